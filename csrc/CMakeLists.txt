@@ -1,0 +1,63 @@
+# The C core as one static library. It needs no Python, so it also builds on its own.
+cmake_minimum_required(VERSION 3.20)
+project(fastoptim_core LANGUAGES C)
+
+option(FASTOPTIM_WERROR "Treat compiler warnings as errors" OFF)
+
+if(CMAKE_C_COMPILER_ID STREQUAL "MSVC")
+  message(FATAL_ERROR "fastoptim needs GCC or Clang; with Visual Studio, set CMAKE_GENERATOR_TOOLSET=ClangCL")
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+function(add_flags target)
+  set(flags ${ARGN})
+  if(MSVC)
+    list(TRANSFORM flags PREPEND "/clang:")
+  endif()
+  target_compile_options(${target} PRIVATE ${flags})
+endfunction()
+
+# No contraction into fused multiply-adds and no fast-math: every build gives the same bits.
+set(common_flags -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(FASTOPTIM_WERROR)
+  list(APPEND common_flags -Werror)
+endif()
+
+add_library(fastoptim_core STATIC
+  batch.c blocks.c dispatch.c ewma.c layout.c norm.c openmp_team.c pool.c rows.c rule_names.c
+  step.c tasks.c update.c walk.c)
+target_include_directories(fastoptim_core PUBLIC .)
+add_flags(fastoptim_core ${common_flags})
+
+if(WIN32)
+  target_sources(fastoptim_core PRIVATE os_windows.c)
+else()
+  find_package(Threads REQUIRED)
+  target_sources(fastoptim_core PRIVATE os_posix.c)
+  target_link_libraries(fastoptim_core PUBLIC Threads::Threads m)
+endif()
+
+function(add_instruction_set isa)
+  foreach(bits 32 64)
+    set(target kernels_${isa}_float${bits})
+    add_library(${target} OBJECT kernels.c)
+    target_compile_definitions(${target} PRIVATE FO_ISA=${isa} FO_BITS=${bits})
+    add_flags(${target} ${common_flags} ${ARGN})
+    target_sources(fastoptim_core PRIVATE $<TARGET_OBJECTS:${target}>)
+  endforeach()
+  target_sources(kernels_${isa}_float64 PRIVATE sums.c)
+endfunction()
+
+# Ask the compiler: CMAKE_SYSTEM_PROCESSOR names the host when macOS builds for the other CPU.
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" FASTOPTIM_X86_64)
+if(FASTOPTIM_X86_64)
+  add_instruction_set(sse2)
+  add_instruction_set(avx2 -mavx2 -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mf16c)
+else()
+  add_instruction_set(neon)
+endif()

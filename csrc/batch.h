@@ -1,0 +1,56 @@
+/* One step's tensors, laid end to end so that tasks are plain ranges of elements. */
+#ifndef FO_BATCH_H
+#define FO_BATCH_H
+
+#include <stdatomic.h>
+
+#include "kernels.h"
+
+/* A sparse gradient with its repeats summed. */
+typedef struct {
+    ptrdiff_t count, width;
+    int64_t *ids;
+    double *sums;
+} fo_rows;
+
+typedef struct {
+    fo_tensor *tensor;
+    const fo_plan *plan;
+    fo_rows *rows; /* NULL for a dense gradient */
+    ptrdiff_t start, size;
+} fo_item;
+
+typedef struct {
+    const fo_step_options *options;
+    const fo_kernels *kernels;
+    fo_item *items;
+    ptrdiff_t item_count, size;
+    int seats;
+    char *scratch;            /* FO_SCRATCH_BYTES a seat, or NULL when every view is flat */
+    atomic_ptrdiff_t culprit; /* the first item found non-finite; item_count while there is none */
+} fo_batch;
+
+/* Handles the elements from `begin` to `end` of one item. */
+typedef void fo_part_handler(void *context, const fo_item *item, ptrdiff_t begin, ptrdiff_t end,
+                             ptrdiff_t task, char *scratch);
+
+/* Cuts the batch into tasks of `task_size` elements, and runs them on the team. */
+void fo_for_each_part(const fo_batch *batch, ptrdiff_t task_size, fo_part_handler *handler,
+                      void *context);
+
+void fo_blame(fo_batch *batch, const fo_item *item);
+
+/* rows.c. The result is one allocation; NULL comes with an outcome in `result`. */
+fo_rows *fo_merge_rows(const fo_tensor *tensor, const fo_kernels *kernels, fo_result *result);
+
+/* norm.c. The unscaled gradients' norm is root / factor, where factor is a power of two. Blames
+ * the items with an element that is not finite, or that would not be after scaling by `scale`. */
+typedef struct {
+    double root, factor;
+} fo_norm;
+fo_norm fo_measure_norm(fo_batch *batch, double scale);
+
+/* update.c. Blames the items in which the guard held an element back. */
+void fo_update(fo_batch *batch);
+
+#endif

@@ -1,0 +1,28 @@
+/* Copies between a strided rectangle of an array and a block whose rows are contiguous. */
+#ifndef FO_BLOCKS_H
+#define FO_BLOCKS_H
+
+#include "fastoptim.h"
+
+typedef struct {
+    char *data;
+    ptrdiff_t column_step, row_step; /* in bytes */
+} fo_grid;
+
+/* Whether a kernel can read the array's elements as they are. */
+static inline bool fo_is_native(const fo_array *array)
+{
+    return array->format <= FO_FLOAT16 && !array->swapped;
+}
+
+/* The format that a gathered block has. */
+static inline fo_format fo_block_format(const fo_array *array)
+{
+    return array->format <= FO_FLOAT16 ? array->format : FO_FLOAT64;
+}
+
+void fo_gather(fo_grid block, fo_grid source, const fo_array *array, ptrdiff_t columns,
+               ptrdiff_t rows);
+void fo_scatter(fo_grid target, fo_grid block, int itemsize, ptrdiff_t columns, ptrdiff_t rows);
+
+#endif

@@ -1,0 +1,38 @@
+/* The exponentially weighted average of a series. */
+#include <math.h>
+
+#include "fastoptim.h"
+
+/* Folds x into a mean whose past weighs *weight. */
+static inline double fold_in(double mean, double *weight, double x, double beta)
+{
+    const double past = *weight * beta;
+    if (isnan(x)) {
+        *weight = past;
+        return mean;
+    }
+    *weight = past + 1;
+    const double gain = 1 / *weight;
+    return past == 0 ? x : past * gain * mean + gain * x;
+}
+
+void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
+             bool bias_correction, double *weights)
+{
+    for (ptrdiff_t block = 0; block < outer; block++) {
+        double *const x = series + block * length * inner;
+        for (ptrdiff_t i = 0; i < inner; i++)
+            weights[i] = 0;
+        for (ptrdiff_t t = 0; t < length; t++)
+            for (ptrdiff_t i = 0; i < inner; i++)
+                x[t * inner + i] =
+                    fold_in(t ? x[(t - 1) * inner + i] : NAN, &weights[i], x[t * inner + i], beta);
+
+        double bias = 0; /* 1 - beta^t */
+        for (ptrdiff_t t = 0; t < length && !bias_correction; t++) {
+            bias = beta * bias + (1 - beta);
+            for (ptrdiff_t i = 0; i < inner; i++)
+                x[t * inner + i] *= bias;
+        }
+    }
+}

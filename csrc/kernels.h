@@ -1,0 +1,69 @@
+/* The loops that are compiled once per instruction set. They see contiguous runs and no threads. */
+#ifndef FO_KERNELS_H
+#define FO_KERNELS_H
+
+#include "fastoptim.h"
+
+typedef struct {
+    ptrdiff_t count;
+    char *data[FO_ROLES];
+    uint8_t formats[FO_ROLES];
+    uint32_t index, index_step; /* C-order positions in the tensor, for stochastic rounding */
+    uint64_t key;
+    double average_lag; /* the share left of the average's distance to the weight; 1: current */
+} fo_run;
+
+/* The gradients' factor. One beyond the normal range is applied as two halves. */
+typedef struct {
+    double first, second;
+} fo_scale;
+
+/* What the tensors with the same settings, precision and count share in one step. */
+typedef struct fo_plan {
+    /* Returns whether the guard held an element back. */
+    bool (*update)(const struct fo_plan *plan, const fo_run *run);
+    double running;          /* the rule's running scalar after this step */
+    double coefficients[28]; /* storage, laid out by the kernel */
+} fo_plan;
+
+typedef struct {
+    const fo_settings *settings;
+    int64_t t;
+    double running;
+    fo_scale scale;
+    bool guard;
+} fo_plan_request;
+
+typedef void fo_planner(fo_plan *plan, const fo_plan_request *request);
+
+typedef struct {
+    double sum, peak;
+} fo_squares;
+
+/* The sum and the largest of (factor * x)^2. */
+typedef fo_squares fo_square_summer(const char *x, fo_format format, ptrdiff_t count,
+                                    double factor);
+/* sums = x, or sums += x. */
+typedef void fo_row_adder(double *sums, const char *x, fo_format format, ptrdiff_t count,
+                          bool first);
+
+typedef struct {
+    const char *name;
+    fo_planner *plan_float32, *plan_float64;
+    fo_square_summer *sum_squares;
+    fo_row_adder *add_row;
+} fo_kernels;
+
+const fo_kernels *fo_current_kernels(void);
+
+#define FO_DECLARE_KERNELS(isa)                                                                    \
+    fo_planner fo_plan_float32_##isa, fo_plan_float64_##isa;                                       \
+    fo_square_summer fo_sum_squares_##isa;                                                         \
+    fo_row_adder fo_add_row_##isa
+
+static inline int fo_format_size(fo_format format)
+{
+    return format == FO_FLOAT32 ? 4 : format == FO_FLOAT64 ? 8 : 2;
+}
+
+#endif

@@ -1,0 +1,25 @@
+/* Reduces a view to the fewest axes, in the order that suits memory. */
+#ifndef FO_LAYOUT_H
+#define FO_LAYOUT_H
+
+#include "fastoptim.h"
+
+/* The element's C-order position is carried along like one more array. */
+enum { FO_POSITION = FO_ROLES };
+
+typedef struct {
+    ptrdiff_t length, steps[FO_ROLES + 1];
+} fo_axis;
+
+/* There are at least two axes. Kernels run along axis 0, and tiles span axes 0 and 1. */
+typedef struct {
+    int ndim;
+    ptrdiff_t origin[FO_ROLES + 1];
+    fo_axis axes[FO_MAX_DIMS];
+    bool transposed; /* some array runs along axis 1 */
+} fo_layout;
+
+/* The view must not be empty. */
+void fo_lay_out(fo_layout *layout, const fo_view *view);
+
+#endif

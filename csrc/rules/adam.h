@@ -1,0 +1,34 @@
+#include "rule.h"
+
+FO_RULE(adam, 3, beta1, beta2, eps, amsgrad, bias_correction, eps_mode)
+
+typedef struct {
+    decay beta1, beta2;
+    epsilon eps;
+    real rate;
+    bool amsgrad;
+} adam_coefficients;
+
+/* Both bias corrections fold into the rate and epsilon, which leaves one divide per element. */
+static inline adam_coefficients adam_prepare(adam_options o, rule_moment *now)
+{
+    const double bias1 = o.bias_correction ? one_minus_power(o.beta1, now->t) : 1;
+    const double bias2 = o.bias_correction ? one_minus_power(o.beta2, now->t) : 1;
+    const double eps_factor = o.eps_mode == EPS_OUTSIDE  ? sqrt(bias2)
+                              : o.eps_mode == EPS_INSIDE ? bias2
+                                                         : 1;
+    return (adam_coefficients){.beta1 = decay_of(o.beta1),
+                               .beta2 = decay_of(o.beta2),
+                               .eps = epsilon_of(o.eps * eps_factor, o.eps_mode),
+                               .rate = now->lr * sqrt(bias2) / bias1,
+                               .amsgrad = o.amsgrad != 0};
+}
+
+FO_INLINE vec adam_update(const adam_coefficients *c, vec p, vec g, vec state[])
+{
+    const vec m = state[0] = average_in(c->beta1, state[0], g);
+    vec v = state[1] = average_in_square(c->beta2, state[1], g);
+    if (c->amsgrad)
+        v = state[2] = vec_max(state[2], v);
+    return p - c->rate * (m / guarded_root(c->eps, v));
+}

@@ -1,0 +1,29 @@
+#include "rule.h"
+
+FO_RULE(sgd, 1, momentum, dampening, nesterov, lr_in_velocity)
+
+typedef struct {
+    real momentum, gain, rate;
+    bool has_momentum, nesterov;
+} sgd_coefficients;
+
+static inline sgd_coefficients sgd_prepare(sgd_options o, rule_moment *now)
+{
+    /* As in torch, the first gradient enters undamped. */
+    const double gain = now->t == 1 || o.momentum == 0 ? 1 : 1 - o.dampening;
+    return (sgd_coefficients){.momentum = o.momentum,
+                              .gain = o.lr_in_velocity ? -now->lr * gain : gain,
+                              .rate = o.lr_in_velocity ? -1 : now->lr,
+                              .has_momentum = o.momentum != 0,
+                              .nesterov = o.nesterov != 0};
+}
+
+FO_INLINE vec sgd_update(const sgd_coefficients *c, vec p, vec g, vec state[])
+{
+    vec direction = c->gain * g;
+    if (c->has_momentum) {
+        const vec b = state[0] = c->momentum * state[0] + direction;
+        direction = c->nesterov ? c->momentum * b + direction : b;
+    }
+    return p - c->rate * direction;
+}

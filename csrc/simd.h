@@ -1,0 +1,198 @@
+/* `real` is float or double, as FO_BITS says, and `vec` is the widest vector of them. Operators
+ * act on each lane. This file holds all that differs between instruction sets. */
+#ifndef FO_SIMD_H
+#define FO_SIMD_H
+
+#include <float.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define FO_INLINE static inline __attribute__((always_inline))
+#define FO_JOIN_(a, b) a##b
+#define FO_JOIN(a, b) FO_JOIN_(a, b)
+#define FO_FOR_ISA(name) FO_JOIN(FO_JOIN(name, _), FO_ISA)
+
+#if FO_BITS == 32
+typedef float real;
+typedef int32_t real_bits;
+#define REAL_MIN FLT_MIN
+#define REAL_MAX FLT_MAX
+#define REAL_FORMAT FO_FLOAT32
+#define X86_SUFFIX _ps
+#define NEON(operation) operation##q_f32
+#else
+typedef double real;
+typedef int64_t real_bits;
+#define REAL_MIN DBL_MIN
+#define REAL_MAX DBL_MAX
+#define REAL_FORMAT FO_FLOAT64
+#define X86_SUFFIX _pd
+#define NEON(operation) operation##q_f64
+#endif
+
+#if defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
+#define VECTOR_BYTES 64
+#define X86(operation) FO_JOIN(_mm512_##operation, X86_SUFFIX)
+#elif defined(__AVX2__) && defined(__F16C__)
+#define VECTOR_BYTES 32
+#define X86(operation) FO_JOIN(_mm256_##operation, X86_SUFFIX)
+#elif defined(__x86_64__)
+#define VECTOR_BYTES 16
+#define X86(operation) FO_JOIN(_mm_##operation, X86_SUFFIX)
+#elif defined(__aarch64__)
+#define VECTOR_BYTES 16
+#else
+#error "fastoptim needs an x86-64 or a 64-bit Arm CPU"
+#endif
+
+#ifdef X86
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+#define LANES (VECTOR_BYTES * 8 / FO_BITS)
+#define LANES_OF(type) type __attribute__((vector_size(LANES * sizeof(type))))
+
+typedef LANES_OF(real) vec;
+typedef LANES_OF(real_bits) vec_mask; /* what a comparison gives: all ones or zero */
+typedef LANES_OF(double) vec_f64;
+typedef LANES_OF(float) vec_f32;
+typedef LANES_OF(uint32_t) vec_u32;
+typedef LANES_OF(uint16_t) vec_u16;
+
+FO_INLINE vec vec_splat(real x) { return x - (vec){0}; }
+
+FO_INLINE vec vec_select(vec_mask mask, vec yes, vec no)
+{
+    return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
+}
+
+FO_INLINE vec vec_abs(vec x) { return (vec)((vec_mask)x & ~(vec_mask)vec_splat(-0.0)); }
+
+/* vec_max and vec_min give b when either side is NaN. */
+#ifdef X86
+FO_INLINE vec vec_sqrt(vec x) { return X86(sqrt)(x); }
+FO_INLINE vec vec_max(vec a, vec b) { return X86(max)(a, b); }
+FO_INLINE vec vec_min(vec a, vec b) { return X86(min)(a, b); }
+#else
+FO_INLINE vec vec_sqrt(vec x) { return NEON(vsqrt)(x); }
+FO_INLINE vec vec_max(vec a, vec b) { return vec_select((vec_mask)(a > b), a, b); }
+FO_INLINE vec vec_min(vec a, vec b) { return vec_select((vec_mask)(a < b), a, b); }
+#endif
+
+FO_INLINE vec_mask vec_is_finite(vec x) { return (vec_mask)(vec_abs(x) <= REAL_MAX); }
+
+FO_INLINE bool vec_all_finite(vec x)
+{
+#if VECTOR_BYTES == 64
+    enum { NAN_OR_INFINITY = 0x99 };
+    return FO_JOIN(X86(fpclass), _mask)(x, NAN_OR_INFINITY) == 0;
+#elif defined(X86)
+    return X86(movemask)((vec)vec_is_finite(x)) == (1 << LANES) - 1;
+#else
+    return vminvq_u32((uint32x4_t)vec_is_finite(x)) != 0;
+#endif
+}
+
+/* The compilers' own conversions split wide vectors, hence the intrinsics. */
+FO_INLINE vec_u32 widen_u16(vec_u16 x)
+{
+#if LANES == 16
+    return (vec_u32)_mm512_cvtepu16_epi32((__m256i)x);
+#elif LANES == 8
+    return (vec_u32)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+    return __builtin_convertvector(x, vec_u32);
+#endif
+}
+
+FO_INLINE vec_u16 high_halves(vec_u32 x)
+{
+#if LANES == 16
+    const __m512i odd = _mm512_set_epi16(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 31, 29, 27,
+                                         25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
+    return (vec_u16)_mm512_castsi512_si256(_mm512_permutexvar_epi16(odd, (__m512i)x));
+#elif LANES == 8
+    const __m256i odd = _mm256_set1_epi64x(0x0f0e0b0a07060302);
+    const __m256i packed = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)x, odd), 8);
+    return (vec_u16)_mm256_castsi256_si128(packed);
+#else
+    return __builtin_convertvector(x >> 16, vec_u16);
+#endif
+}
+
+FO_INLINE vec vec_from_f32(vec_f32 x)
+{
+#if FO_BITS == 64 && LANES == 8
+    return _mm512_cvtps_pd(x);
+#elif FO_BITS == 64 && LANES == 4
+    return _mm256_cvtps_pd(x);
+#else
+    return __builtin_convertvector(x, vec);
+#endif
+}
+
+FO_INLINE vec_f32 f32_from_f16(vec_u16 half)
+{
+#if LANES == 16
+    return _mm512_cvtph_ps((__m256i)half);
+#elif LANES == 8
+    return _mm256_cvtph_ps((__m128i)half);
+#else
+    /* Move the exponent's bias. A subnormal half gets a leading one, which is then subtracted, so
+     * no subnormal float appears: it would be read as zero. */
+    const vec_u32 bits = widen_u16(half), exponent = bits & 0x7c00;
+    const vec_u32 tiny = (vec_u32)(exponent == 0), special = (vec_u32)(exponent == 0x7c00);
+    const vec_u32 bias = (112 << 23) + (special & 112 << 23) + (tiny & 1 << 23);
+    const vec_f32 size = (vec_f32)(((bits & 0x7fff) << 13) + bias) - (vec_f32)(tiny & 113 << 23);
+    return (vec_f32)((vec_u32)size | (bits & 0x8000) << 16);
+#endif
+}
+
+/* x + addend where |x| is below the float whose bits are `bound`; x elsewhere, and for NaN. */
+FO_INLINE vec_u32 add_bits_below(vec_u32 x, vec_u32 addend, uint32_t bound)
+{
+    const vec_f32 size = (vec_f32)(x & 0x7fffffff), limit = (vec_f32)((vec_u32){0} + bound);
+#if LANES == 16
+    const __mmask16 below = _mm512_cmp_ps_mask(size, limit, _CMP_LT_OQ);
+    return (vec_u32)_mm512_mask_add_epi32((__m512i)x, below, (__m512i)x, (__m512i)addend);
+#else
+    return x + (addend & (vec_u32)(size < limit));
+#endif
+}
+
+/* The end of a run, padded with zeros. Nothing past the run is read or written. */
+typedef struct {
+    _Alignas(VECTOR_BYTES) char bytes[2 * VECTOR_BYTES];
+} vec_tail;
+
+#if VECTOR_BYTES == 64
+FO_INLINE __mmask64 first_bytes(size_t count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
+#endif
+
+FO_INLINE void tail_read(vec_tail *tail, const char *from, size_t bytes)
+{
+    *tail = (vec_tail){0};
+#if VECTOR_BYTES == 64
+    for (size_t i = 0; i < bytes; i += 64)
+        _mm512_store_si512(tail->bytes + i,
+                           _mm512_maskz_loadu_epi8(first_bytes(bytes - i), from + i));
+#else
+    memcpy(tail->bytes, from, bytes);
+#endif
+}
+
+/* What is written is never wider than `real`, so it fits one vector. */
+FO_INLINE void tail_write(const vec_tail *tail, char *to, size_t bytes)
+{
+#if VECTOR_BYTES == 64
+    _mm512_mask_storeu_epi8(to, first_bytes(bytes), _mm512_load_si512(tail->bytes));
+#else
+    memcpy(to, tail->bytes, bytes);
+#endif
+}
+
+#endif

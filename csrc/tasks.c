@@ -1,0 +1,47 @@
+#include <stdatomic.h>
+
+#include "fp_mode.h"
+#include "tasks.h"
+
+enum { MAX_SHARES = 64 };
+
+/* A seat starts on its own share, so it streams through memory and meets the same data at each
+ * step. Then it helps with the others, whose owners may be late or absent. */
+typedef struct {
+    fo_task *task;
+    void *context;
+    int share_count;
+    struct {
+        _Alignas(64) atomic_ptrdiff_t next;
+        ptrdiff_t end;
+    } shares[MAX_SHARES];
+} job;
+
+static void claim_tasks(void *argument, int seat)
+{
+    job *j = argument;
+    const fp_mode previous = get_fp_mode();
+    set_fp_mode(KERNEL_FP_MODE);
+    for (int turn = 0; turn < j->share_count; turn++) {
+        const int share = (seat + turn) % j->share_count;
+        for (ptrdiff_t task; (task = j->shares[share].next++) < j->shares[share].end;)
+            j->task(j->context, task, seat);
+    }
+    set_fp_mode(previous);
+}
+
+void fo_run_tasks(const fo_team *team, int seats, ptrdiff_t count, fo_task *task, void *context)
+{
+    job j;
+    j.task = task;
+    j.context = context;
+    j.share_count = seats < MAX_SHARES ? seats : MAX_SHARES;
+    for (int share = 0; share < j.share_count; share++) {
+        atomic_init(&j.shares[share].next, count * share / j.share_count);
+        j.shares[share].end = count * (share + 1) / j.share_count;
+    }
+    if (seats == 1)
+        claim_tasks(&j, 0);
+    else
+        team->run(team, seats, claim_tasks, &j);
+}

@@ -1,0 +1,11 @@
+/* Shares numbered tasks among a team's threads, in the kernels' floating-point mode. */
+#ifndef FO_TASKS_H
+#define FO_TASKS_H
+
+#include "fastoptim.h"
+
+typedef void fo_task(void *context, ptrdiff_t task, int seat);
+
+void fo_run_tasks(const fo_team *team, int seats, ptrdiff_t count, fo_task *task, void *context);
+
+#endif
