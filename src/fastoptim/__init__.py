@@ -1,0 +1,36 @@
+"""Fast, in-place optimizer steps on the CPU.
+
+```python
+opt = fastoptim.Adam(params, lr=1e-3)  # one array, or lists, tuples and dicts of arrays
+opt.step(grads)                        # the same structure; updates params in place
+```
+"""
+
+import contextlib as _contextlib
+
+from fastoptim import _fastoptim, _runtime, kernels, optimizers, schedules
+from fastoptim._averages import EMA, ewma
+from fastoptim._groups import Group
+from fastoptim._rows import Rows
+from fastoptim._runtime import get_num_threads, info, set_num_threads
+from fastoptim.optimizers import *  # noqa: F403
+
+__version__ = _fastoptim.VERSION
+__all__ = [
+    "EMA",
+    "Group",
+    "Rows",
+    "ewma",
+    "get_num_threads",
+    "info",
+    "kernels",
+    "schedules",
+    "set_num_threads",
+]
+__all__ += optimizers.__all__
+
+_runtime.configure_from_environment()
+
+# threadpoolctl has no plug-in discovery, so registering now is what serves a later import of it.
+with _contextlib.suppress(ImportError, AttributeError):
+    from fastoptim import _threadpoolctl  # noqa: F401

@@ -1,0 +1,51 @@
+"""Allocation of optimizer state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastoptim._types import Array
+
+_CACHE_LINE = 64
+_PAGE = 4096
+_LARGE = 16 * _PAGE
+
+# Streams at one offset within their pages compete for the same cache sets, and a load waits for
+# an earlier store to its offset. NumPy's large arrays all start near offset 0.
+_STAGGER = 13 * _CACHE_LINE
+
+Request = tuple[Array, np.dtype[Any]]
+
+
+def _laid_out_like(template: Array, flat: Array) -> Array:
+    """Gives `flat` the template's order of axes and directions, so both are read in step."""
+    order = sorted(range(template.ndim), key=lambda axis: -abs(template.strides[axis]))
+    array = flat.reshape([template.shape[axis] for axis in order]).transpose(np.argsort(order))
+    backwards = tuple(axis for axis, stride in enumerate(template.strides) if stride < 0)
+    return np.flip(array, backwards) if backwards else array
+
+
+def zeros_like(streams: Sequence[Sequence[Request | None]]) -> list[list[Array | None]]:
+    """Zeroed, aligned arrays in one buffer, with each stream's arrays next to each other."""
+    starts: dict[tuple[int, int], int] = {}
+    end = 0
+    for s, stream in enumerate(streams):
+        for i, request in enumerate(stream):
+            if request is not None:
+                size = request[0].size * request[1].itemsize
+                end += ((s + 1) * _STAGGER - end) % (_PAGE if size >= _LARGE else _CACHE_LINE)
+                starts[s, i] = end
+                end += size
+
+    buffer = np.zeros(end + _PAGE, np.uint8)
+    buffer = buffer[-buffer.__array_interface__["data"][0] % _PAGE :]
+
+    def carve(start: int, template: Array, dtype: np.dtype[Any]) -> Array:
+        flat = buffer[start : start + template.size * dtype.itemsize].view(dtype)
+        return _laid_out_like(template, flat)
+
+    return [
+        [request and carve(starts[s, i], *request) for i, request in enumerate(stream)]
+        for s, stream in enumerate(streams)
+    ]

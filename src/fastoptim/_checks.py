@@ -1,0 +1,104 @@
+"""Checks of arguments. Each returns the value as a plain Python object, or raises."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def number(name: str, value: Any) -> float:
+    """Accepts Python and NumPy numbers and 0-d arrays. NaN passes, and fails every range below."""
+    if type(value) is float:
+        return value
+    if (
+        not hasattr(value, "__float__")
+        or isinstance(value, bool | np.bool_ | str | bytes | np.complexfloating)
+        or getattr(value, "ndim", 0) != 0
+    ):
+        raise TypeError(f"{name} must be a real number, not {value!r}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
+
+
+def _require(holds: bool, name: str, wanted: str, value: float) -> float:
+    if not holds:
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")
+    return value
+
+
+def non_negative(name: str, value: Any) -> float:
+    x = number(name, value)
+    return _require(0 <= x < math.inf, name, "finite and at least 0", x)
+
+
+def positive(name: str, value: Any) -> float:
+    x = number(name, value)
+    return _require(0 < x < math.inf, name, "finite and positive", x)
+
+
+def fraction(name: str, value: Any) -> float:
+    x = number(name, value)
+    return _require(0 <= x <= 1, name, "between 0 and 1", x)
+
+
+def decay(name: str, value: Any) -> float:
+    x = number(name, value)
+    return _require(0 <= x < 1, name, "at least 0 and below 1", x)
+
+
+def bound(name: str, value: Any) -> float | None:
+    """A limit to clip at: positive, and possibly infinite or None."""
+    if value is None:
+        return None
+    x = number(name, value)
+    return _require(x > 0, name, "positive or None", x)
+
+
+def integer(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        n = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    _require(n >= lowest, name, f"at least {lowest}", n)
+    _require(highest is None or n <= highest, name, f"at most {highest}", n)
+    return n
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return str(value)
+
+
+def betas(value: Any) -> dict[str, float]:
+    try:
+        beta1, beta2 = value
+    except (TypeError, ValueError):
+        raise ValueError(f"betas must be a pair of numbers, not {value!r}") from None
+    return {"beta1": decay("betas[0]", beta1), "beta2": decay("betas[1]", beta2)}
+
+
+def eps_mode(value: Any, modes: Sequence[str] = ("outside", "inside")) -> int:
+    """The mode's number in the C core."""
+    return modes.index(choice("eps_mode", value, modes))
+
+
+def is_narrow(state_dtype: Any) -> bool:
+    """Takes bfloat16 by name, or as the dtype of ml_dtypes or torch."""
+    if state_dtype is None:
+        return False
+    if str(getattr(state_dtype, "__name__", state_dtype)) not in ("bfloat16", "torch.bfloat16"):
+        raise ValueError(f"state_dtype must be None or 'bfloat16', not {state_dtype!r}")
+    return True

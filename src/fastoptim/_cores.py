@@ -1,0 +1,34 @@
+"""How many cores this process may use."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="surrogateescape").split()
+    except OSError:
+        return []
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """Yields the whole cores allowed by each cgroup that holds this process, in v2 or v1."""
+    for line in _words(root / "proc/self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container may see its own cgroup at the mount's top, which the parents include.
+        leaf = PurePosixPath(group.lstrip("/"))
+        for level in (leaf, *leaf.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            limit = [word for name in files for word in _words(folder / name)]
+            if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
+                yield max(1, int(limit[0]) // int(limit[1]))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores in the affinity mask, or fewer under a cgroup quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *_quotas(root)])

@@ -1,0 +1,32 @@
+# The part of DLPack 1.x's C exchange interface that describes a tensor without allocating.
+# It is a stable ABI, so nothing is compiled against torch.
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+cdef enum:
+    DL_CPU = 1
+    DL_INT = 0
+    DL_UINT = 1
+    DL_FLOAT = 2
+    DL_BFLOAT = 4
+    DL_BOOL = 6
+
+cdef struct DLTensor:
+    void *data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t code
+    uint8_t bits
+    uint16_t lanes
+    int64_t *shape
+    int64_t *strides
+    uint64_t byte_offset
+
+cdef struct DLExchange:
+    uint32_t major
+    uint32_t minor
+    void *previous
+    void *allocate
+    void *export_managed
+    void *import_managed
+    int (*describe)(object tensor, DLTensor *out) except -1

@@ -1,0 +1,50 @@
+# Sorted address ranges. Arrays whose ranges are apart need no closer look for overlap.
+cimport core
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport qsort
+
+
+cdef struct Span:
+    uintptr_t low, high
+
+
+cdef Span span_of(const core.fo_view *view, int role, ptrdiff_t size) noexcept:
+    cdef const core.fo_array *array = &view.arrays[role]
+    cdef Span span = Span(<uintptr_t>array.data, <uintptr_t>array.data)
+    cdef ptrdiff_t reach
+    cdef int d
+    if array.strides == NULL:
+        span.high += size * array.itemsize
+        return span
+    span.high += array.itemsize
+    for d in range(view.ndim):
+        reach = array.strides[d] * (view.shape[d] - 1)
+        span.low += min(reach, 0)
+        span.high += max(reach, 0)
+    return span
+
+
+cdef int compare_spans(const void *a, const void *b) noexcept nogil:
+    return ((<Span *>a).low > (<Span *>b).low) - ((<Span *>a).low < (<Span *>b).low)
+
+
+cdef Py_ssize_t merge_spans(Span *spans, Py_ssize_t count) noexcept:
+    """Sorts, joins those that overlap, and returns how many are left."""
+    cdef Py_ssize_t i, kept = 0
+    qsort(spans, count, sizeof(Span), compare_spans)
+    for i in range(count):
+        if kept and spans[i].low < spans[kept - 1].high:
+            spans[kept - 1].high = max(spans[kept - 1].high, spans[i].high)
+        else:
+            spans[kept] = spans[i]
+            kept += 1
+    return kept
+
+
+cdef bint touches(const Span *spans, Py_ssize_t count, Span span) noexcept:
+    if not count:
+        return False
+    while count > 1:
+        spans += count // 2 if spans[count // 2].low < span.high else 0
+        count -= count // 2
+    return spans.low < span.high and span.low < spans.high

@@ -1,0 +1,35 @@
+"""Lion."""
+
+from typing import Unpack
+
+from fastoptim import _checks
+from fastoptim._config import Recipe, SharedOptions
+from fastoptim._optimizer import Optimizer
+from fastoptim._types import Nest, Rate
+
+
+class Lion(Optimizer):
+    """Steps by the sign of a blend of momentum and gradient, with decoupled weight decay.
+
+        p *= 1 - lr*weight_decay
+        p -= lr*sign(b1*m + (1 - b1)*g)
+        m = b2*m + (1 - b2)*g
+
+    optax has the same rule, but a default `weight_decay` of 1e-3.
+    """
+
+    def __init__(
+        self,
+        params: Nest,
+        lr: Rate = 1e-4,
+        *,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        own = {"betas": betas, "weight_decay": weight_decay}
+        super().__init__(params, lr, own, shared)
+
+    @staticmethod
+    def _recipe(betas: tuple[float, float]) -> Recipe:
+        return Recipe("lion", _checks.betas(betas), {"m": True}, decoupled=True)
