@@ -7,6 +7,8 @@ opt.step(grads)                        # the same structure; updates params in p
 """
 
 import contextlib as _contextlib
+import importlib as _importlib
+import typing as _typing
 
 from fastoptim import _fastoptim, _runtime, kernels, optimizers, schedules
 from fastoptim._averages import EMA, ewma
@@ -20,14 +22,33 @@ __all__ = [
     "EMA",
     "Group",
     "Rows",
+    "constrained",
+    "curvature",
     "ewma",
     "get_num_threads",
     "info",
     "kernels",
+    "reference",
     "schedules",
     "set_num_threads",
+    "training",
 ]
 __all__ += optimizers.__all__
+
+# A step needs none of these, so each is imported on first use.
+_ON_DEMAND = ("constrained", "curvature", "reference", "training")
+if _typing.TYPE_CHECKING:
+    from fastoptim import constrained, curvature, reference, training
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module 'fastoptim' has no attribute {name!r}")
+        return _importlib.import_module(f"fastoptim.{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_ON_DEMAND})
+
 
 _runtime.configure_from_environment()
 
