@@ -15,7 +15,7 @@ class Group:
 
     Any hyperparameter may be overridden except `clip_norm`, `nonfinite` and `seed`, which apply to
     a step as a whole. `lr=` gives the group a rate or schedule of its own, and `lr_scale=` a
-    multiple of the optimizer's. Assigning a number to `opt.lr` moves both kinds in proportion.
+    multiple of the optimizer's. Assigning a number to `opt.lr` scales both kinds in proportion.
     """
 
     def __init__(self, select: str | Callable[[str, Array], Any], **overrides: Any) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -24,6 +24,12 @@ def _loading(what: str) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot load {what}: {error}; nothing was changed") from error
+
+
+def _frozen(value: Any) -> Any:
+    """A copy of a list or array, so that the attribute goes on showing what the steps use."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(value) if isinstance(value, list | Iterator) else value
 
 
 class Optimizer:
@@ -55,7 +61,7 @@ class Optimizer:
         if unknown := given.keys() - defaults.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword {min(unknown)!r}")
         self._params = params
-        self._hyperparameters = defaults | given
+        self._hyperparameters = {k: _frozen(v) for k, v in (defaults | given).items()}
         self._engine = TreeEngine(params)
         leaves = self._engine.parameters(params)
         if not leaves:
@@ -73,6 +79,8 @@ class Optimizer:
                 raise TypeError(f"a group sets {key!r}, which {type(self).__name__} does not take")
         self._rates = Rates.of(lr, self._overrides)
         self._start(leaves)
+        for name, value in self._hyperparameters.items():
+            super().__setattr__(name, value)
 
     def _start(self, leaves: list[Array]) -> None:
         groups = [self._membership[name] for name in self._engine.tree.names]
@@ -106,8 +114,10 @@ class Optimizer:
     def lr(self) -> float:
         """The rate of the next step.
 
-        Assigning a number takes the place of the optimizer's schedule, if it had one, and scales
-        every group's rate in proportion. Assigning a schedule undoes that scaling.
+        Assigning a number makes it the next step's rate, and scales the rest of the schedule and
+        every group's rate in proportion: `opt.lr *= 0.5` halves them all from here on. Where the
+        schedule gives 0 there is no proportion, and a positive number takes its place. Assigning a
+        schedule replaces the optimizer's, and undoes the scaling.
         """
         return self._rates.lr(self.step_count)
 
@@ -248,16 +258,21 @@ class Optimizer:
         self._start(self._engine.parameters(self._params))
         self.load_state_dict(state[1])
 
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return vars(self)["_hyperparameters"][name]
-        except KeyError:
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
+    if TYPE_CHECKING:
+
+        def __getattr__(self, hyperparameter: str) -> Any: ...
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self).get("_hyperparameters", ()):
-            super().__setattr__(name, value)
-            return
+        if name in getattr(self, "_hyperparameters", ()):
+            value = _frozen(value)
+            self._set_hyperparameter(name, value)
+        elif "_recipe" in vars(type(self)) and name[:1] != "_" and not hasattr(type(self), name):
+            # `opt.learning_rate = x` would do nothing. A user's subclass may keep what it likes.
+            known = ", ".join(["lr", *self._hyperparameters])
+            raise AttributeError(f"{self._kind()} has no hyperparameter {name!r}; it has {known}")
+        super().__setattr__(name, value)
+
+    def _set_hyperparameter(self, name: str, value: Any) -> None:
         values = self._hyperparameters | {name: value}
         settings, layouts = self._configured(values)
         policy = step_policy(values)
@@ -271,6 +286,7 @@ class Optimizer:
     def __repr__(self) -> str:
         usual = STAGE_DEFAULTS | STEP_DEFAULTS
         shown = {k: v for k, v in self._hyperparameters.items() if k not in usual or v != usual[k]}
-        lr = self._rates.base if self._rates.assigned is None else self._rates.assigned
         values = "".join(f", {key}={value!r}" for key, value in shown.items())
-        return f"{type(self).__name__}(<{len(self._membership)} arrays>, lr={lr!r}{values})"
+        return (
+            f"{type(self).__name__}(<{len(self._membership)} arrays>, lr={self._rates!r}{values})"
+        )
