@@ -9,27 +9,35 @@ less those that concern state: `ema`, `groups`, `state_dtype`, `seed` and the in
 `fastoptim.reference` has the same functions in plain NumPy.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastoptim import _checks, optimizers
-from fastoptim._config import configure, step_policy
-from fastoptim._fastoptim import ListEngine
+from fastoptim._config import GroupConfig, configure, step_policy
+from fastoptim._fastoptim import ListEngine, Policy
 from fastoptim._optimizer import Optimizer
 from fastoptim._state import MAX_COUNT
 
 __all__ = []
 
+_SCALARS = {float, int, bool, str, type(None), np.float32, np.float64}
 _SHARED = {
-    "grad_scale": 1.0,
     "clip_norm": None,
     "clip_value": None,
     "maximize": False,
     "nonfinite": "raise",
 }
+
+
+def _immutable(values: Iterable[Any]) -> bool:
+    for value in values:
+        if type(value) not in _SCALARS and not (type(value) is tuple and _immutable(value)):
+            return False
+    return True
 
 
 def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
@@ -40,8 +48,8 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
     fixed = {k: own[k] for k in own if k.startswith("initial_")}
     state = configure(optimizer._recipe, own).recipe.state
     arrays = {"p": True, "g": True, **state}
-    keywords = {"step": None, "lr": declared["lr"].default}
-    keywords |= {k: v for k, v in own.items() if k not in fixed} | _SHARED
+    options = {"lr": declared["lr"].default} | {k: own[k] for k in own if k not in fixed} | _SHARED
+    keywords = {"step": None, **options, "grad_scale": 1.0}
     public = Signature(
         [
             Parameter(k, Parameter.POSITIONAL_OR_KEYWORD, default=Parameter.empty if used else None)
@@ -50,11 +58,26 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
         + [Parameter(k, Parameter.KEYWORD_ONLY, default=v) for k, v in keywords.items()]
     )
 
-    def kernel(*args: Any, **kwargs: Any) -> None:
-        values: dict[str, Any] = keywords | public.bind(*args, **kwargs).arguments
-        p, g, *slots = (values.pop(key, None) for key in arrays)
-        step, lr, grad_scale = values.pop("step"), values.pop("lr"), values.pop("grad_scale")
-        config = configure(optimizer._recipe, values | fixed, _checks.non_negative("lr", lr))
+    required = sum(arrays.values())
+
+    def prepare(**given: Any) -> tuple[GroupConfig, Policy]:
+        values = options | given
+        lr = _checks.non_negative("lr", values.pop("lr"))
+        return configure(optimizer._recipe, values | fixed, lr), step_policy(values)
+
+    # Checking the keywords takes as long as updating tens of thousands of elements.
+    prepared = lru_cache(maxsize=16, typed=True)(prepare)
+
+    def kernel(*args: Any, **given: Any) -> None:
+        if not (required <= len(args) <= len(arrays) and given.keys() <= keywords.keys()):
+            try:
+                given = public.bind(*args, **given).arguments
+            except TypeError as error:
+                raise TypeError(f"{name}() {error}") from None
+            args = tuple(given.pop(key, None) for key in arrays)
+        p, g, *slots = *args, *[None] * (len(arrays) - len(args))
+        step, grad_scale = given.pop("step", None), given.pop("grad_scale", 1.0)
+        config, policy = (prepared if _immutable(given.values()) else prepare)(**given)
         if step is None and config.recipe.uses_count:
             raise TypeError(f"{name}() needs step=, the number of this update, from 1")
         count = 0 if step is None else _checks.integer("step", step, 1, MAX_COUNT) - 1
@@ -65,7 +88,7 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
             raise TypeError(f"bfloat16 weights need fastoptim.{optimizer.__name__}, not {name}()")
         if g is not None:
             job = (config.settings, 0, p, g, count, None, *slots)
-            ListEngine().step([job], lambda _: "p", step_policy(values), grad_scale)
+            ListEngine().step([job], lambda _: "p", policy, grad_scale)
 
     kernel.__name__ = kernel.__qualname__ = name
     kernel.__doc__ = f"One update of `fastoptim.{optimizer.__name__}`, in place."
