@@ -12,6 +12,8 @@ from fastoptim._types import Array, Nest
 # With these settings a step is p -= lr*(p - x): one compiled pass over a whole nest.
 _PLAIN = {"momentum": 0, "dampening": 0, "nesterov": 0, "lr_in_velocity": 0}
 _TOWARDS = (Settings("sgd", _PLAIN, (), weight_decay=1, maximize=True),)
+# With these it is p = (1 - lr)*p + lr*x, which at lr = 1 gives x however large p was.
+_REPLACE = (Settings("sgd", _PLAIN, (), weight_decay=1, decoupled=True, maximize=True),)
 _ALL_OR_NOTHING = Policy(clip_norm=math.inf)
 
 
@@ -36,7 +38,7 @@ def ewma(x: Any, beta: float, axis: int = 0, bias_correction: bool = True) -> Ar
     if not series.ndim:
         raise ValueError("x must be a series, not one number; fastoptim.EMA takes one at a time")
     axis = _checks.integer("axis", axis, -series.ndim, series.ndim - 1) % series.ndim
-    if np.ma.is_masked(x):
+    if isinstance(x, np.ma.MaskedArray):
         series = np.where(x.mask, np.nan, series)
     shape = series.shape
     blocks = series.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
@@ -64,12 +66,18 @@ class EMA:
         for name, leaf in zip(engine.tree.names, engine.tree.leaves(x, "value"), strict=True):
             if leaf is None:
                 raise TypeError(f"{subject('value', name)} is None; nothing was updated")
-        gain = 1 - self._beta
-        if self._corrected and self._beta:
-            gain /= -math.expm1((self._count + 1) * math.log(self._beta)) if self._count else gain
-        engine.step(mean, x, 1.0, _TOWARDS, (gain,), _ALL_OR_NOTHING)
+        gain = self._gain()
+        engine.step(mean, x, 1.0, _REPLACE if gain == 1 else _TOWARDS, (gain,), _ALL_OR_NOTHING)
         self._mean, self._engine = mean, engine
         self._count += 1
+
+    def _gain(self) -> float:
+        """The next value's share of the average."""
+        if not self._corrected or not self._beta:
+            return 1 - self._beta
+        if not self._count:
+            return 1.0
+        return (1 - self._beta) / -math.expm1((self._count + 1) * math.log(self._beta))
 
     @property
     def value(self) -> Nest:

@@ -1,6 +1,7 @@
 """The checkpoint file. docs/checkpoints.md describes the format."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -36,6 +37,8 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(os.fsdecode(path)))
     if target.exists() and not target.is_file():
         raise OSError(f"cannot save to {os.fspath(path)!r}: it is not a regular file")
+    if target.exists() and not os.access(target, os.W_OK):  # A rename would not ask.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     draft = target.with_name(f".fastoptim-{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("xb") as file:

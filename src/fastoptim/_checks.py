@@ -14,7 +14,8 @@ def number(name: str, value: Any) -> float:
         return value
     if (
         not hasattr(value, "__float__")
-        or isinstance(value, bool | np.bool_ | str | bytes | np.complexfloating)
+        or isinstance(value, bool)
+        or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "bcmMSU")
         or getattr(value, "ndim", 0) != 0
     ):
         raise TypeError(f"{name} must be a real number, not {value!r}")

@@ -131,7 +131,9 @@ def one_cycle(peak: float, steps: int, warmup_fraction: float = 0.3) -> Schedule
 
 def warmup(schedule: Rate, steps: int) -> Schedule:
     """`schedule(0) * k/steps` at first, then `schedule(k - steps)`. A number stays constant."""
-    after = schedule if callable(schedule) else piecewise([], [schedule])
+    after = (
+        schedule if callable(schedule) else piecewise([], [_checks.non_negative("lr", schedule)])
+    )
     steps = _checks.integer("steps", steps, 0)
 
     def formula(k: int) -> float:
