@@ -1,0 +1,49 @@
+"""Replacements for `torch.optim`'s classes, for parameters on the CPU.
+
+    from fastoptim.torch import AdamW
+
+Each takes the arguments of torch's class, and `clip_norm`, `nonfinite`, `state_dtype` and `seed`.
+"""
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "fastoptim.torch needs torch 2.10 or later, which is not installed", name="torch"
+    ) from None
+
+if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(
+        "fastoptim.torch needs torch 2.10 or later, to read tensors through DLPack's C exchange "
+        f"API, but this is torch {torch.__version__}"
+    )
+
+from fastoptim.torch._optimizers import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Lion,
+    NAdam,
+    RAdam,
+    RMSprop,
+    SparseAdam,
+)
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "SparseAdam",
+]
