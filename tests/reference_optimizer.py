@@ -1,0 +1,100 @@
+"""What an optimizer class should do, stage after stage in float64, around `fastoptim.reference`."""
+
+import math
+
+import numpy as np
+from array_cases import widened
+from optimizer_table import slots_of
+
+import fastoptim as fo
+
+
+class ReferenceParameter:
+    def __init__(self, variant, p, lr, clip_value=None, maximize=False, ema=None):
+        self.variant, self.lr = variant, lr
+        self.clip_value, self.maximize, self.ema = clip_value, maximize, ema
+        self.p = np.array(p, np.float64)
+        self.state = variant.initial_state(self.p)
+        self.uncorrected_average = np.zeros_like(self.p)
+        self.count = 0
+
+    def densified(self, gradient):
+        """The whole gradient, and which of its elements are present."""
+        if not isinstance(gradient, fo.Rows):
+            return np.array(gradient, np.float64), np.ones(self.p.shape, bool)
+        g, present = np.zeros_like(self.p), np.zeros(self.p.shape, bool)
+        np.add.at(g, gradient.ids, np.asarray(gradient.values, np.float64))
+        present[gradient.ids] = True
+        return g, present
+
+    def update(self, g, where):
+        if self.clip_value is not None:
+            g = np.clip(g, -self.clip_value, self.clip_value)
+        if self.maximize:
+            g = -g
+        self.count += 1
+        arrays = [self.p, *self.state]
+        p, *state = parts = [array[where] for array in arrays]
+        options = {"step": self.count, "lr": self.lr, "nonfinite": "propagate"}
+        self.variant.apply(self.variant.reference, p, g[where], state, **options)
+        for array, part in zip(arrays, parts, strict=True):
+            array[where] = part
+        if self.ema is not None:
+            self.uncorrected_average = self.ema * self.uncorrected_average + (1 - self.ema) * self.p
+
+    @property
+    def average(self):
+        if self.ema is None or not self.count:
+            return self.p
+        return self.uncorrected_average / (1 - self.ema**self.count)
+
+
+class ReferenceOptimizer:
+    def __init__(self, parameters, clip_norm=None, nonfinite="raise"):
+        self.parameters, self.clip_norm, self.nonfinite = parameters, clip_norm, nonfinite
+        self.step_count = self.skipped_steps = 0
+        self.grad_norm = None
+
+    @np.errstate(all="ignore")
+    def step(self, grads, grad_scale=1.0):
+        """Returns whether the step should raise FloatingPointError."""
+        jobs = []
+        for name, gradient in grads.items():
+            if gradient is not None:
+                g, present = self.parameters[name].densified(gradient)
+                jobs.append((self.parameters[name], g * grad_scale, present))
+        self.grad_norm = math.sqrt(sum(np.sum(g * g) for _, g, _ in jobs))
+
+        guarded = self.nonfinite != "propagate" and not math.isfinite(self.grad_norm)
+        if guarded and self.nonfinite == "skip":
+            self.skipped_steps += 1
+            return False
+        if guarded and self.clip_norm is not None:
+            return True
+
+        factor = 1.0
+        if self.clip_norm is not None and not self.grad_norm <= self.clip_norm:
+            factor = self.clip_norm / self.grad_norm
+        for parameter, g, present in jobs:
+            parameter.update(g * factor, present & np.isfinite(g) if guarded else present)
+        self.step_count += 1
+        return guarded
+
+    def assert_matches(self, opt, params):
+        assert (opt.step_count, opt.skipped_steps) == (self.step_count, self.skipped_steps)
+        entries = opt.state_dict()["state"]
+        for name, expected in self.parameters.items():
+            assert entries[name]["count"] == expected.count
+            actual = [params[name], *slots_of(entries[name]).values()]
+            for array, values in zip(actual, [expected.p, *expected.state], strict=True):
+                assert_close(array, values)
+        if any(parameter.ema is not None for parameter in self.parameters.values()):
+            with opt.averaged():
+                for name, expected in self.parameters.items():
+                    assert_close(params[name], expected.average)
+
+
+def assert_close(actual, expected):
+    """For several steps on values near 1. The sharper bound of one step is in test_accuracy.py."""
+    tolerance = 1e-12 if actual.dtype == np.float64 else 2e-5
+    np.testing.assert_allclose(widened(actual), expected, rtol=tolerance, atol=tolerance)
