@@ -1,0 +1,1 @@
+"""The comparison with other CPU optimizers. docs/performance.md describes the method."""

@@ -1,0 +1,69 @@
+"""The contenders. A module here imports one library, and runs in a process of its own."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from benchmarks.workloads import Array, Workload
+
+
+class Stepper:
+    """One library's optimizer, built from a workload and the first weights, which it may keep."""
+
+    step: Callable[[], object]
+    eps_mode: str | None = None  # Set where the library's formula is not the reference's default.
+
+    def feed(self, gradients: list[Any]) -> None:
+        """Sets the gradients of the steps that follow."""
+        raise NotImplementedError
+
+    def weights(self) -> list[Array]:
+        raise NotImplementedError
+
+    def averages(self) -> list[Array]:
+        """The bias-corrected average of the weights, if the workload keeps one."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    module: str
+    factory: str
+    options: dict[str, Any] = field(default_factory=dict)
+    changes: dict[str, Any] = field(default_factory=dict)  # To the row's workload.
+    threads: int | None = None  # None is the run's count.
+
+    def on(self, label: str, **changes: Any) -> "Contender":
+        """The same contender on a variant of the row's workload."""
+        return replace(self, name=f"{self.name}, {label}", changes=changes)
+
+    def load(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.factory)
+
+
+def _in(module: str) -> str:
+    return f"{__name__}.{module}"
+
+
+OURS = Contender("fastoptim", _in("ours"), "Ours")
+OURS_ONE_THREAD = replace(OURS, name="fastoptim, 1 thread", threads=1)
+ADAPTER = Contender("fastoptim.torch", _in("adapter"), "Adapter")
+LIMIT = Contender("limit", _in("limit"), "Limit")
+PYTHON = Contender("pure Python", _in("pure_python"), "PurePython")
+REFERENCE = Contender("fo.reference", _in("with_numpy"), "Reference")
+NUMPY = Contender("NumPy", _in("with_numpy"), "Textbook")
+NUMPY_OUT = Contender("NumPy out=", _in("with_numpy"), "InPlace")
+NUMPY_SPARSE = Contender("NumPy add.at", _in("with_numpy"), "Sparse")
+NUMBA = Contender("numba", _in("with_numba"), "Numba")
+TORCH = Contender("torch default", _in("with_torch"), "Torch")
+TORCH_FOREACH = replace(TORCH, name="torch foreach", options={"foreach": True})
+TORCH_FUSED = replace(TORCH, name="torch fused", options={"fused": True})
+TORCH_SPARSE = replace(TORCH, name="torch sparse")
+OPTAX = Contender("optax", _in("with_optax"), "Optax")
+DEEPSPEED = Contender("DeepSpeed", _in("with_deepspeed"), "DeepSpeed")
+
+
+def workload_of(contender: Contender, workload: Workload) -> Workload:
+    return replace(workload, **contender.changes)

@@ -1,0 +1,103 @@
+"""The limit: the fastest variant of limit.c, which only moves a step's bytes."""
+
+import ctypes
+import functools
+import os
+import statistics
+import subprocess
+import tempfile
+import timeit
+from pathlib import Path
+
+import numpy as np
+
+import fastoptim as fo
+from benchmarks.trials import Trial, WrongResultError
+from benchmarks.workloads import Array, Workload
+
+_LINE = 64
+_HUGE_PAGE = 2 << 20
+_STAGGERS = (17 * _LINE, 0, 4096 * 33 + 13 * _LINE)  # Bytes between the streams' page offsets.
+_FIELDS = ("units", "threads", "group", "distance", "hint", "streaming", "lanes", "chunk")
+
+Variant = dict[str, int]
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (("streams", ctypes.c_void_p * 4), *((name, ctypes.c_ssize_t) for name in _FIELDS))
+
+
+@functools.cache
+def _library(widths: tuple[int, ...]) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        built = os.path.join(folder, "limit.so")
+        flags = ["-O2", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        macros = [f"-DWIDTHS={','.join(map(str, widths))}", f"-DNARROWEST={min(widths)}"]
+        source = Path(__file__).with_suffix(".c")
+        subprocess.run(
+            [os.environ.get("CC", "cc"), *flags, *macros, source, "-o", built], check=True
+        )
+        return ctypes.CDLL(built)
+
+
+class Limit(Trial):
+    """The tensors lie end to end, aligned, in buffers that NumPy puts on huge pages if it can."""
+
+    def __init__(self, workload: Workload) -> None:
+        state = workload.state_dtype or np.result_type(workload.dtype, np.float32)
+        dtypes = [workload.dtype] * 2 + [state] * workload.moments
+        widths = tuple(np.dtype(dtype).itemsize for dtype in dtypes)
+        self.units = -(-workload.size * min(widths) // _LINE)
+        self.lengths = [self.units * _LINE * width // min(widths) for width in widths]
+        slack = 2 * _HUGE_PAGE + len(widths) * max(_STAGGERS)
+        self.buffers = [np.ones((length + slack) // 4, np.uint32) for length in self.lengths]
+        self.run = _library(widths).run
+        self.variant = self._fastest_variant()
+        self.step = self._bound(self.variant)
+        self.note = ", ".join(f"{key} {value}" for key, value in self.variant.items())
+
+    def _streams(self, stagger: int) -> list[Array]:
+        streams = []
+        for i, (buffer, length) in enumerate(zip(self.buffers, self.lengths, strict=True)):
+            start = -buffer.ctypes.data % _HUGE_PAGE + i * stagger
+            streams.append(buffer[start // 4 : (start + length) // 4])
+        return streams
+
+    def _bound(self, variant: Variant) -> functools.partial[None]:
+        plan = _Plan(units=self.units, **{k: v for k, v in variant.items() if k in _FIELDS})
+        for i, stream in enumerate(self._streams(variant["stagger"])):
+            plan.streams[i] = stream.ctypes.data
+        return functools.partial(self.run, ctypes.byref(plan))
+
+    def _fastest_variant(self) -> Variant:
+        """Settles one choice at a time, racing its values in interleaved rounds."""
+        threads = fo.get_num_threads()
+        choices = {
+            "threads": sorted({threads, max(threads // 2, 1), 1}, reverse=True),
+            "distance": (0, 512, 1024, 2048, 4096),
+            "hint": (0, 1, 2),
+            "group": (1, 2, 4),
+            "streaming": (0, 1),
+            "lanes": (1, 2),
+            "stagger": _STAGGERS,
+            "chunk": (0, 1 << 15),
+        }
+        best = {key: values[0] for key, values in choices.items()}
+        calls = max(1, min(200, 500_000 // self.units))
+        for key in (*choices, "distance"):
+            steps = {value: self._bound(best | {key: value}) for value in choices[key]}
+            times: dict[int, list[float]] = {value: [] for value in steps}
+            for _ in range(5 if calls > 1 else 3):
+                for value, step in steps.items():
+                    times[value].append(timeit.timeit(step, number=calls))
+            best[key] = min(times, key=lambda value: statistics.median(times[value]))
+        return best
+
+    def check(self) -> None:
+        """With a gradient of ones, a pass adds one to every word of the other streams."""
+        gradient, *written = self._streams(self.variant["stagger"])
+        for stream in (gradient, *written):
+            stream.fill(1)
+        self.step()
+        if any(stream.min() != 2 or stream.max() != 2 for stream in written):
+            raise WrongResultError("the loop did not write every element once")

@@ -1,0 +1,28 @@
+"""DeepSpeed's CPU optimizers, which it compiles for this CPU on first use."""
+
+import functools
+from typing import Any
+
+import cpuinfo
+import torch
+from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+from benchmarks.contenders.with_torch import Torch
+from benchmarks.workloads import CLIP_NORM
+
+# Every DeepSpeedCPUAdam that is built asks for this, and the answer takes a second.
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+
+
+class DeepSpeed(Torch):
+    def build(self, options: dict[str, Any]) -> torch.optim.Optimizer:
+        if self.workload.rule == "adagrad":
+            return DeepSpeedCPUAdagrad(self.params, **options)
+        full_precision = self.workload.state_dtype is None
+        return DeepSpeedCPUAdam(self.params, fp32_optimizer_states=full_precision, **options)
+
+    def clipped_step(self) -> None:
+        """DeepSpeed can scale the gradients inside its step, which saves a pass."""
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self.params]).item()
+        self.optimizer.step(grad_scale=min(1.0, CLIP_NORM / norm))

@@ -1,0 +1,62 @@
+"""optax under `jit`, with the weights and the state donated."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.contenders import Stepper
+from benchmarks.workloads import CLIP_NORM, EMA, WEIGHT_DECAY, Array, Workload
+
+jax.config.update("jax_platforms", "cpu")
+
+
+def _transform(workload: Workload) -> optax.GradientTransformation:
+    lr = workload.hyperparameters["lr"]
+    rule = {
+        "momentum": optax.sgd(lr * 0.1, momentum=0.9),
+        "adagrad": optax.adagrad(lr, initial_accumulator_value=0, eps=1e-20),
+        "rmsprop": optax.rmsprop(lr, decay=0.99, eps_in_sqrt=False),
+        "adam": optax.adam(lr),
+        "adamw": optax.adamw(lr, weight_decay=WEIGHT_DECAY),
+    }[workload.rule]
+    if workload.clip_and_average:
+        return optax.chain(optax.clip_by_global_norm(CLIP_NORM), rule)
+    return rule
+
+
+class Optax(Stepper):
+    def __init__(self, workload: Workload, params: list[Array]) -> None:
+        jax.config.update("jax_enable_x64", workload.dtype == "float64")
+        transform = _transform(workload)
+
+        def update(params: Any, state: Any, sums: Any, gradients: Any) -> Any:
+            updates, state = transform.update(gradients, state, params)
+            params = optax.apply_updates(params, updates)
+            return params, state, sums and optax.incremental_update(params, sums, 1 - EMA)
+
+        self.update = jax.jit(update, donate_argnums=(0, 1, 2))
+        self.in_numpy_loop = workload.kind == "numpy loop"
+        self.params = [jnp.array(p) for p in params]
+        self.state = transform.init(self.params)
+        self.sums = [jnp.zeros_like(p) for p in self.params] if workload.clip_and_average else None
+        self.count = 0
+
+    def feed(self, gradients: list[Array]) -> None:
+        self.gradients = gradients if self.in_numpy_loop else [jnp.array(g) for g in gradients]
+
+    def step(self) -> None:
+        self.params, self.state, self.sums = self.update(
+            self.params, self.state, self.sums, self.gradients
+        )
+        self.params[0].block_until_ready()  # The outputs of one call become ready together.
+        self.count += 1
+
+    def weights(self) -> list[Array]:
+        """Views, which the caller must drop before the next step: a viewed buffer is not reused."""
+        return [np.asarray(p) for p in self.params]
+
+    def averages(self) -> list[Array]:
+        return [np.asarray(total) / (1 - EMA**self.count) for total in self.sums]

@@ -1,0 +1,223 @@
+"""The rows of the comparison: each has a workload, its contenders and its targets."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks import contenders as c
+from benchmarks.contenders import Contender
+from benchmarks.workloads import Workload, gpt2_small, mlp
+
+MILLION = 1_000_000
+LARGE = 33 * MILLION
+
+
+@dataclass(frozen=True)
+class Target:
+    """Ours is `factor` times as fast as the fastest rival, or takes at most that times as long."""
+
+    label: str
+    rivals: tuple[Contender, ...]
+    factor: float
+    at_most: bool = False
+    measure: str = "step"
+
+
+@dataclass(frozen=True)
+class Row:
+    """The first contender is ours. Those that may come close to it are listed next."""
+
+    name: str
+    title: str
+    workload: Workload
+    contenders: tuple[Contender, ...]
+    targets: tuple[Target, ...] = ()
+    peers: tuple[Contender, ...] = ()
+    measure: str = "step"
+    statistic: str = "median"
+    seconds: float = 0.04  # The timed part of a turn.
+    memory: bool = False
+
+
+def _torch(rule: str) -> tuple[Contender, ...]:
+    if rule == "lion":
+        return (replace(c.TORCH, name="torch operations"),)
+    fused = rule in ("adam", "adamw", "adagrad", "momentum")
+    return (c.TORCH_FUSED,) * fused + (c.TORCH_FOREACH, c.TORCH)
+
+
+def _peers(workload: Workload) -> tuple[Contender, ...]:
+    """DeepSpeed has no float64, no RMSprop and no momentum."""
+    deepspeed = workload.rule in ("adam", "adagrad") and workload.dtype != "float64"
+    first, *others = _torch(workload.rule)
+    return (c.DEEPSPEED,) * deepspeed + (first, c.OPTAX, *others, c.NUMPY_OUT, c.NUMPY)
+
+
+def _flat(size: int, **options: object) -> Workload:
+    return Workload(((size,),), **options)
+
+
+def _dense(name: str, title: str, workload: Workload, factor: float | None = None) -> Row:
+    peers = _peers(workload)
+    python = (c.PYTHON,) * (workload.size <= 10_000)
+    contenders = (c.OURS, c.LIMIT, *peers, c.NUMBA, c.OURS_ONE_THREAD, *python)
+    targets = (Target("peer", peers, factor),) if factor else ()
+    return Row(name, title, workload, contenders, targets, peers)
+
+
+def _past_cache(name: str, title: str, workload: Workload, memory: bool = False) -> Row:
+    row = _dense(name, title, workload, 1)
+    near_limit = Target("limit", (c.LIMIT,), 1.1, at_most=True)
+    return replace(row, targets=(*row.targets, near_limit), memory=memory)
+
+
+def _against_python(rule: str, title: str) -> Row:
+    contenders = (c.OURS, c.REFERENCE, c.NUMPY, c.PYTHON)
+    targets = (
+        Target("pure Python", (c.PYTHON,), 300),
+        Target("textbook NumPy", (c.REFERENCE, c.NUMPY), 15),
+    )
+    workload = _flat(MILLION, rule=rule)
+    title = f"{title} on 1M, beside Python"
+    return Row(f"python-{rule}", title, workload, contenders, targets * (rule == "adam"))
+
+
+def _clip_and_average() -> Row:
+    workload = _flat(LARGE, rule="adamw", clip_and_average=True)
+    peers = (c.DEEPSPEED, c.OPTAX, *_torch("adamw"))
+    target = Target("torch", _torch("adamw"), 1.7)
+    title = "clip_norm + AdamW + ema on 33M"
+    return Row("clip-adamw-ema", title, workload, (c.OURS, *peers), (target,), peers)
+
+
+def _numpy_loop(width: int, factor: float | None = None) -> Row:
+    workload = Workload(((width, width),), kind="numpy loop")
+    peers = _peers(workload)
+    targets = (Target("peer", peers, factor, measure="iteration"),) if factor else ()
+    targets += (Target("1 thread", (c.OURS_ONE_THREAD,), 1.05, at_most=True, measure="iteration"),)
+    contenders = (c.OURS, c.OURS_ONE_THREAD, *(*peers, c.NUMBA) * bool(factor))
+    name, title = f"iteration-{width}", f"NumPy iteration, {width}²"
+    return Row(name, title, workload, contenders, targets, peers, "iteration", "mean", 0.12)
+
+
+def _against_itself(
+    name: str, title: str, workload: Workload, usual: Contender, factor: float, *others: Contender
+) -> Row:
+    target = Target(usual.name.removeprefix("fastoptim, "), (usual,), factor, at_most=True)
+    return Row(name, title, workload, (c.OURS, usual, *others), (target,), others)
+
+
+def _sparse(rule: str, title: str) -> Row:
+    taller = c.OURS.on("10x as tall", shapes=((600_000, 32),))
+    targets = (
+        Target("NumPy", (c.NUMPY_SPARSE,), 10),
+        Target("torch", (c.TORCH_SPARSE,), 5),
+        Target("10x as tall", (taller,), 1 / 1.5),
+    )
+    peers = (c.NUMPY_SPARSE, c.TORCH_SPARSE)
+    workload = Workload(((60_000, 32),), rule, "sparse")
+    title = f"sparse {title}, 256 ids of 60,000 x 32"
+    return Row(f"sparse-{rule}", title, workload, (c.OURS, taller, *peers), targets, peers)
+
+
+def _torch_loop(name: str, title: str, model: str, factor: float, rule: str = "adam") -> Row:
+    workload = Workload(rule=rule, kind="torch loop", model=model)
+    torch = _torch(rule)
+    peers = (*torch, c.DEEPSPEED) if rule == "adam" else torch
+    targets = (Target("torch", torch, factor), Target("torch", torch, 1, measure="iteration"))
+    title = f"torch loop, {title}"
+    return Row(f"torch-{name}", title, workload, (c.ADAPTER, *peers), targets, peers, seconds=0.1)
+
+
+def _narrow(
+    name: str, title: str, workload: Workload, factor: float | None, *equal: Contender
+) -> Row:
+    """`equal` store as many bytes as ours does."""
+    full = {"dtype": "float32", "state_dtype": None}
+    peers = tuple(p.on("float32", **full) for p in (c.DEEPSPEED, c.TORCH_FUSED, c.OPTAX))
+    targets = (Target("float32 peer", peers, factor),) if factor else ()
+    targets += (Target("equal storage", equal, 1),) * bool(equal)
+    contenders = (c.OURS, c.LIMIT, *equal, *peers, c.OURS.on("float32", **full))
+    return Row(name, title, workload, contenders, targets, (*equal, *peers), memory=True)
+
+
+_NEW_RULES = ("RMSprop", "Adamax", "NAdam", "RAdam", "Adadelta", "Lion")
+_IMPORTS = (
+    (c.OURS, "fastoptim"),
+    (c.NUMPY, "numpy"),
+    (c.NUMBA, "numba"),
+    (c.OPTAX, "optax"),
+    (replace(c.TORCH, name="torch"), "torch"),
+    (c.DEEPSPEED, "deepspeed"),
+)
+
+ROWS = (
+    _dense("tiny", "4 tensors, 2,400 weights", Workload(mlp(64, 28, 20)), 10),
+    _dense("many", "200 tensors of 1,000", Workload(((1000,),) * 200), 12),
+    _dense("mlp", "MLP 784-256-128-10", Workload(mlp(784, 256, 128, 10)), 2),
+    _dense("1m-adam", "1M", _flat(MILLION), 1.3),
+    _dense("1m-float64", "1M, float64", _flat(MILLION, dtype="float64"), 1.3),
+    _dense("1m-momentum", "Momentum on 1M", _flat(MILLION, rule="momentum"), 1.3),
+    _dense("1m-adagrad", "Adagrad on 1M", _flat(MILLION, rule="adagrad"), 1.3),
+    _dense("1m-rmsprop", "RMSprop on 1M", _flat(MILLION, rule="rmsprop"), 3),
+    _past_cache("large-2p25", "2^25 weights", _flat(2**25)),
+    _past_cache("large-33m", "33M", _flat(LARGE), memory=True),
+    _past_cache("large-gpt2", "GPT-2 small, 124M in 148 tensors", Workload(gpt2_small())),
+    _clip_and_average(),
+    _narrow("bf16-state", "33M, bfloat16 state", _flat(LARGE, state_dtype="bfloat16"), 1.25),
+    _narrow(
+        "bf16-weights",
+        "33M, bfloat16 weights and gradients",
+        _flat(LARGE, dtype="bfloat16"),
+        None,
+        c.DEEPSPEED,
+    ),
+    _narrow(
+        "bf16-all",
+        "33M, all in bfloat16",
+        _flat(LARGE, dtype="bfloat16", state_dtype="bfloat16"),
+        1.7,
+        c.DEEPSPEED,
+        c.TORCH_FUSED,
+    ),
+    _sparse("adagrad", "Adagrad"),
+    _sparse("adam", "Adam"),
+    *(
+        _numpy_loop(n, 2 if n in (512, 1024) else None)
+        for n in (128, 256, 384, 512, 768, 1024, 2048)
+    ),
+    _torch_loop("layer", "1024² layer", "layer", 1.5),
+    _torch_loop("transformer", "small transformer", "transformer", 1.5),
+    _torch_loop("many", "200 tensors of 32²", "deep", 3),
+    *(_torch_loop(r.lower(), f"{r} on 1024²", "layer", 3, r.lower()) for r in _NEW_RULES),
+    _against_itself(
+        "aged",
+        "1M, after 2,000 zero gradients",
+        _flat(MILLION, zero_gradients=2000),
+        c.OURS.on("fresh state", zero_gradients=0),
+        1.1,
+        c.DEEPSPEED,
+        c.TORCH_FUSED,
+        c.OPTAX,
+    ),
+    _against_itself(
+        "gradient-fortran",
+        "1024², Fortran-order gradient",
+        Workload(((1024, 1024),), gradient_order="F"),
+        c.OURS.on("matching gradient", gradient_order="C"),
+        2,
+    ),
+    _against_itself(
+        "gradient-float64",
+        "1M, float64 gradient",
+        _flat(MILLION, gradient_dtype="float64"),
+        c.OURS.on("matching gradient", gradient_dtype=None),
+        1.5,
+    ),
+    *(_against_python(title.lower(), title) for title in ("Momentum", "RMSprop", "Adam")),
+    *(_dense(f"size-1e{n}", f"10^{n} weights", _flat(10**n)) for n in range(2, 9)),
+    Row(
+        "import",
+        "start Python and import",
+        Workload(kind="import"),
+        tuple(replace(contender, options={"module": name}) for contender, name in _IMPORTS),
+    ),
+)

@@ -1,0 +1,169 @@
+"""A library's own process. It is stopped outside its turns, so its idle threads cannot spin."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import trials
+from benchmarks.contenders import Contender
+from benchmarks.workloads import Workload
+
+_PATIENCE = 600  # Seconds. DeepSpeed compiles itself within one request.
+_THREAD_VARIABLES = (
+    "FASTOPTIM_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "PJRT_NPROC",  # XLA
+)
+
+
+class ContenderError(Exception):
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
+
+
+class Worker:
+    """The parent's handle. `own_threads` limits fastoptim alone, and leaves BLAS its threads."""
+
+    def __init__(self, threads: int, own_threads: int | None) -> None:
+        environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))
+        environment["FASTOPTIM_NUM_THREADS"] = str(own_threads or threads)
+        environment["DS_ACCELERATOR"] = "cpu"
+        environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+        self.connection, theirs = multiprocessing.Pipe()
+        # In a group of its own, a stopped worker is hung up on by the system if its parent dies.
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(theirs.fileno())],
+            cwd=Path(__file__).parent.parent,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            process_group=0,
+        )
+        theirs.close()
+
+    def send(self, *request: Any) -> None:
+        self.process.send_signal(signal.SIGCONT)
+        with contextlib.suppress(OSError):  # `receive` reports a dead worker.
+            self.connection.send(request)
+
+    def receive(self) -> Any:
+        try:
+            if not self.connection.poll(_PATIENCE):
+                self.process.kill()
+            reply = self.connection.recv()
+        except (EOFError, OSError):
+            raise ContenderError(
+                "failed", f"its process ended with {self.process.wait()}"
+            ) from None
+        self.process.send_signal(signal.SIGSTOP)
+        if isinstance(reply, tuple) and reply[0] == "error":
+            raise ContenderError(*reply[1:])
+        return reply
+
+    def ask(self, *request: Any) -> Any:
+        self.send(*request)
+        return self.receive()
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.connection.close()
+
+
+class Workers(contextlib.AbstractContextManager):
+    """Starts a worker for each module when it is first needed, and again if it has died."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.running: dict[tuple[str, int | None], Worker] = {}
+
+    def of(self, contender: Contender) -> Worker:
+        key = contender.module, contender.threads
+        if key in self.running and self.running[key].process.poll() is not None:
+            self.running.pop(key).close()
+        if key not in self.running:
+            self.running[key] = Worker(self.threads, contender.threads)
+        return self.running[key]
+
+    def __exit__(self, *exception: object) -> None:
+        for worker in self.running.values():
+            worker.close()
+
+
+def _memory(field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+class _Server:
+    def __init__(self) -> None:
+        self.trials: dict[str, trials.Trial] = {}
+
+    def load(self, contender: Contender) -> None:
+        contender.load()
+
+    def build(self, contender: Contender, workload: Workload, memory: bool) -> dict[str, Any]:
+        memory = memory and sys.platform == "linux"
+        before = memory and _memory("VmRSS")
+        trial = self.trials[contender.name] = trials.build(contender, workload)
+        details: dict[str, Any] = {"note": trial.note} if trial.note else {}
+        if memory:
+            trial.step()  # JAX frees the check's arrays at its next call.
+            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+            trial.step()
+            details["bytes_per_weight"] = (_memory("VmHWM") - before) / workload.size
+        return details
+
+    def turn(self, name: str, seconds: float, statistic: str) -> dict[str, float]:
+        if name not in self.trials:
+            raise RuntimeError("its process ended in another contender's turn")
+        return self.trials[name].turn(seconds, statistic)._asdict()
+
+    def drop(self, name: str) -> None:
+        self.trials.pop(name, None)
+        gc.collect()
+
+
+def _requests(connection: Connection) -> Iterator[tuple[Any, ...]]:
+    with contextlib.suppress(EOFError):
+        while True:
+            yield connection.recv()
+
+
+def _serve(connection: Connection) -> None:
+    # glibc maps fresh pages for each temporary until a larger block has been freed. Freeing one
+    # now spares the peers that cost, and makes a row's time independent of the rows before it.
+    np.empty(31 << 20, np.uint8)
+    server = _Server()
+    for method, *arguments in _requests(connection):
+        try:
+            reply = getattr(server, method)(*arguments)
+        except ModuleNotFoundError as error:
+            reply = "error", "missing", str(error)
+        except trials.WrongResultError as error:
+            reply = "error", "wrong", str(error)
+        except Exception as error:
+            traceback.print_exc()
+            reply = "error", "failed", f"{type(error).__name__}: {error}".splitlines()[0]
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

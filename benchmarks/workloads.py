@@ -1,0 +1,107 @@
+"""What is updated, by which rule, and the numbers that every contender starts from."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+# Apart from these, every contender uses the defaults that torch and fastoptim share.
+RATES = {
+    "adadelta": 1.0,
+    "adagrad": 1e-2,
+    "adam": 1e-3,
+    "adamax": 2e-3,
+    "adamw": 1e-3,
+    "lion": 1e-4,
+    "momentum": 1e-2,
+    "nadam": 2e-3,
+    "radam": 1e-3,
+    "rmsprop": 1e-2,
+}
+WEIGHT_DECAY = 0.1
+CLIP_NORM = 1.0
+EMA = 0.999
+BATCH = 64
+IDS_PER_STEP = 256
+
+_PERIOD = 65521  # A prime, so that the values do not line up with pages or vectors.
+
+
+class SparseGradient(NamedTuple):
+    ids: Array
+    values: Array
+
+
+@dataclass(frozen=True)
+class Workload:
+    shapes: tuple[Shape, ...] = ()
+    rule: str = "adam"
+    kind: Literal["dense", "sparse", "numpy loop", "torch loop", "import"] = "dense"
+    dtype: str = "float32"
+    state_dtype: str | None = None  # None is full precision.
+    gradient_dtype: str | None = None  # None is the parameters' dtype.
+    gradient_order: Literal["C", "F"] = "C"
+    clip_and_average: bool = False
+    zero_gradients: int = 0  # The steps that age the state before it is timed.
+    model: str | None = None  # A torch loop takes its shapes from this.
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        decay = {"weight_decay": WEIGHT_DECAY} if self.rule == "adamw" else {}
+        return {"lr": RATES[self.rule], **decay}
+
+    @property
+    def moments(self) -> int:
+        """The number of state arrays for each parameter."""
+        return 1 if self.rule in ("momentum", "adagrad", "rmsprop", "lion") else 2
+
+    def parameters(self) -> list[Array]:
+        rng = np.random.default_rng(0)
+        return [_normal(rng, shape, 0.05, self.dtype) for shape in self.shapes]
+
+    def gradients(self, step: int) -> list[Array]:
+        """Their scale changes with the step, or Adam's result would not show the clipping."""
+        rng = np.random.default_rng([1, step])
+        scale, dtype = (0.03, 0.01)[step % 2], self.gradient_dtype or self.dtype
+        arrays = (_normal(rng, shape, scale, dtype) for shape in self.shapes)
+        return [np.asarray(array, order=self.gradient_order) for array in arrays]
+
+    def sparse_gradient(self, rng: np.random.Generator) -> SparseGradient:
+        """A third of the ids repeat one of the others."""
+        ((height, width),) = self.shapes
+        repeats = IDS_PER_STEP // 3
+        ids = rng.choice(height, IDS_PER_STEP - repeats, replace=False)
+        ids = rng.permutation(np.concatenate([ids, rng.choice(ids, repeats)]))
+        return SparseGradient(ids, _normal(rng, (IDS_PER_STEP, width), 0.01, self.dtype))
+
+
+def _normal(rng: np.random.Generator, shape: Shape, scale: float, dtype: str) -> Array:
+    """Repeats one block of draws, because drawing 10^8 numbers takes longer than the timing."""
+    array = np.empty(shape, dtype)
+    flat = array.reshape(-1)
+    block = (scale * rng.standard_normal(min(flat.size, _PERIOD))).astype(dtype)
+    for start in range(0, flat.size, _PERIOD):
+        flat[start : start + _PERIOD] = block[: flat.size - start]
+    return array
+
+
+def mlp(*widths: int) -> tuple[Shape, ...]:
+    layers = zip(widths, widths[1:], strict=False)
+    return tuple(shape for n, m in layers for shape in ((n, m), (m,)))
+
+
+def gpt2_small() -> tuple[Shape, ...]:
+    d = 768
+    norm = ((d,), (d,))
+    block = (*norm, *mlp(d, 3 * d), *mlp(d, d), *norm, *mlp(d, 4 * d, d))
+    return ((50257, d), (1024, d), *block * 12, *norm)
