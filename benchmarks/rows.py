@@ -105,17 +105,17 @@ def _against_itself(
     return Row(name, title, workload, (c.OURS, usual, *others), (target,), others)
 
 
-def _sparse(rule: str, title: str) -> Row:
-    taller = c.OURS.on("10x as tall", shapes=((600_000, 32),))
-    targets = (
-        Target("NumPy", (c.NUMPY_SPARSE,), 10),
-        Target("torch", (c.TORCH_SPARSE,), 5),
-        Target("10x as tall", (taller,), 1 / 1.5),
-    )
+def _sparse(rule: str) -> tuple[Row, Row]:
     peers = (c.NUMPY_SPARSE, c.TORCH_SPARSE)
+    targets = (Target("NumPy", (c.NUMPY_SPARSE,), 10), Target("torch", (c.TORCH_SPARSE,), 5))
     workload = Workload(((60_000, 32),), rule, "sparse")
-    title = f"sparse {title}, 256 ids of 60,000 x 32"
-    return Row(f"sparse-{rule}", title, workload, (c.OURS, taller, *peers), targets, peers)
+    name, title = f"sparse-{rule}", f"sparse {rule.title()}, 256 ids in"
+    tall = replace(workload, shapes=((600_000, 32),))
+    short = c.OURS.on("60,000 rows", shapes=workload.shapes)
+    return (
+        Row(name, f"{title} 60,000 x 32", workload, (c.OURS, *peers), targets, peers),
+        _against_itself(f"{name}-tall", f"{title} 600,000 x 32", tall, short, 1.5, *peers),
+    )
 
 
 def _torch_loop(name: str, title: str, model: str, factor: float, rule: str = "adam") -> Row:
@@ -178,8 +178,8 @@ ROWS = (
         c.DEEPSPEED,
         c.TORCH_FUSED,
     ),
-    _sparse("adagrad", "Adagrad"),
-    _sparse("adam", "Adam"),
+    *_sparse("adagrad"),
+    *_sparse("adam"),
     *(
         _numpy_loop(n, 2 if n in (512, 1024) else None)
         for n in (128, 256, 384, 512, 768, 1024, 2048)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
@@ -96,8 +97,7 @@ def _normal(rng: np.random.Generator, shape: Shape, scale: float, dtype: str) ->
 
 
 def mlp(*widths: int) -> tuple[Shape, ...]:
-    layers = zip(widths, widths[1:], strict=False)
-    return tuple(shape for n, m in layers for shape in ((n, m), (m,)))
+    return tuple(shape for n, m in pairwise(widths) for shape in ((n, m), (m,)))
 
 
 def gpt2_small() -> tuple[Shape, ...]:
