@@ -18,5 +18,5 @@ set_target_properties(_fastoptim PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hi
 target_link_libraries(_fastoptim PRIVATE fastoptim_core Python::NumPy)
 target_compile_definitions(_fastoptim PRIVATE
   NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION FASTOPTIM_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
-add_flags(_fastoptim -Wall $<$<BOOL:${FASTOPTIM_WERROR}>:-Werror>)
+add_flags(_fastoptim -Wall)
 install(TARGETS _fastoptim DESTINATION fastoptim)

@@ -5,7 +5,7 @@ project(fastoptim_core LANGUAGES C)
 option(FASTOPTIM_WERROR "Treat compiler warnings as errors" OFF)
 
 if(CMAKE_C_COMPILER_ID STREQUAL "MSVC")
-  message(FATAL_ERROR "fastoptim needs GCC or Clang; with Visual Studio, set CMAKE_GENERATOR_TOOLSET=ClangCL")
+  message(FATAL_ERROR "fastoptim needs GCC or Clang; with Visual Studio, pass -TClangCL")
 endif()
 
 set(CMAKE_C_STANDARD 11)
@@ -14,6 +14,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 function(add_flags target)
   set(flags ${ARGN})
+  if(FASTOPTIM_WERROR)
+    list(APPEND flags -Werror)
+  endif()
   if(MSVC)
     list(TRANSFORM flags PREPEND "/clang:")
   endif()
@@ -22,8 +25,9 @@ endfunction()
 
 # No contraction into fused multiply-adds and no fast-math: every build gives the same bits.
 set(common_flags -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
-if(FASTOPTIM_WERROR)
-  list(APPEND common_flags -Werror)
+if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
+  # On Windows, GCC spills AVX vectors with aligned moves to a stack that it does not align.
+  list(APPEND common_flags -Wa,-muse-unaligned-vector-move)
 endif()
 
 add_library(fastoptim_core STATIC

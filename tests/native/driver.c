@@ -1,0 +1,116 @@
+/* Checks that the core writes the same bits on each instruction set, with any number of threads and
+ * beside other callers. Prints a digest of those bits, to compare between builds and machines. */
+#include <inttypes.h>
+#include <math.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "fastoptim.h"
+#include "workload.h"
+
+enum { CALLERS = 4 };
+
+static uint64_t expected[SCENARIOS];
+
+static void check_scenarios(int first, int end)
+{
+    for (int number = first; number < end; number++)
+        if (run_scenario(number) != expected[number]) {
+            fprintf(stderr, "scenario %d differs on %s with %d threads\n", number,
+                    fo_isa_name(fo_get_isa()), fastoptim_get_num_threads());
+            exit(1);
+        }
+}
+
+typedef struct {
+    int awaited;
+    atomic_int arrived;
+    int visits[MOST_SEATS]; /* not atomic, so that ThreadSanitizer checks the pool's ordering */
+} meeting;
+
+static void attend(void *job, int seat)
+{
+    meeting *m = job;
+    m->visits[seat]++;
+    atomic_fetch_add_explicit(&m->arrived, 1, memory_order_relaxed);
+    while (!seat && atomic_load_explicit(&m->arrived, memory_order_relaxed) < m->awaited)
+        sched_yield();
+}
+
+/* The caller alone could do all the work, which would hide a worker that never wakes. So here it
+ * may wait for all of them. */
+static void check_seats(int seats, bool await_all)
+{
+    meeting m = {.awaited = await_all ? seats : 1};
+    const fo_team team = fo_pool_team();
+    team.run(&team, seats, attend, &m);
+    for (int seat = 0; seat < MOST_SEATS; seat++)
+        REQUIRE((seat < m.awaited) <= m.visits[seat] && m.visits[seat] <= (seat < seats));
+}
+
+static void *call_beside_others(void *argument)
+{
+    const int caller = (int)(intptr_t)argument;
+    for (int number = FIRST_LARGE - CALLERS + caller; number < SCENARIOS - 1; number += 2) {
+        fastoptim_set_num_threads(2 + (number + caller) % 7);
+        check_scenarios(number, number + 1);
+        for (int round = 0; round < 100; round++)
+            check_seats(2 + round % 11, false);
+    }
+    return NULL;
+}
+
+static void check_concurrent_callers(void)
+{
+    pthread_t callers[CALLERS];
+    for (intptr_t i = 0; i < CALLERS; i++)
+        REQUIRE(!pthread_create(&callers[i], NULL, call_beside_others, (void *)i));
+    for (int i = 0; i < CALLERS; i++)
+        REQUIRE(!pthread_join(callers[i], NULL));
+}
+
+static uint64_t mix_ewma(uint64_t hash)
+{
+    enum { OUTER = 2, LENGTH = 50, INNER = 3, SIZE = OUTER * LENGTH * INNER };
+    for (int corrected = 0; corrected < 2; corrected++) {
+        double series[SIZE], weights[INNER];
+        for (int i = 0; i < SIZE; i++)
+            series[i] = i % 13 == 12 ? NAN : i % 7 / 3.0;
+        fo_ewma(series, OUTER, LENGTH, INNER, 0.9, corrected, weights);
+        for (int i = 0; i < SIZE; i++) {
+            REQUIRE(series[i] >= 0 && series[i] <= 2);
+            uint64_t bits;
+            memcpy(&bits, &series[i], sizeof bits);
+            hash = mix(hash, bits);
+        }
+    }
+    return hash;
+}
+
+int main(void)
+{
+    uint64_t digest = mix_ewma(0);
+    fo_set_isa(0);
+    fastoptim_set_num_threads(1);
+    for (int number = 0; number < SCENARIOS; number++)
+        digest = mix(digest, expected[number] = run_scenario(number));
+
+    for (int isa = 0; isa < fo_isa_count(); isa++) {
+        fo_set_isa(isa);
+        fastoptim_set_num_threads(1);
+        if (isa)
+            check_scenarios(0, SCENARIOS - 1);
+        fastoptim_set_num_threads(3);
+        check_scenarios(FIRST_LARGE, SCENARIOS - 1);
+    }
+    fastoptim_set_num_threads(MOST_SEATS);
+    check_scenarios(FIRST_LARGE, SCENARIOS);
+    for (int seats = 2; seats <= MOST_SEATS; seats += 4)
+        check_seats(seats, true);
+    check_concurrent_callers();
+
+    printf("%016" PRIx64 " %s\n", digest, fo_isa_name(fo_get_isa()));
+    return 0;
+}

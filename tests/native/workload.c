@@ -1,0 +1,250 @@
+/* C leaves the order of operands open, so no expression here draws two random numbers. */
+#include "workload.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "fastoptim.h"
+
+enum { TENSORS = 3, STEPS = 3, MOST_ROWS = 40 };
+typedef enum { C_ORDER, FORTRAN, SLICED, REVERSED, BROADCAST } layout;
+
+/* Allocated to the byte, so that AddressSanitizer sees any access beyond it. */
+typedef struct {
+    char *base;
+    ptrdiff_t count, strides[2];
+} buffer;
+
+typedef struct {
+    ptrdiff_t shape[2];
+    buffer buffers[FO_ROLES];
+    int64_t row_ids[MOST_ROWS];
+    bool sparse;
+} storage;
+
+uint64_t mix(uint64_t hash, uint64_t value)
+{
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
+    return hash ^ hash >> 29;
+}
+
+static int below(uint64_t *rng, int limit)
+{
+    *rng = *rng * 6364136223846793005u + 1442695040888963407u;
+    return (int)((*rng >> 32) * limit >> 32);
+}
+
+static double between(uint64_t *rng, double low, double high)
+{
+    return low + (high - low) * below(rng, 1 << 30) * 0x1p-30;
+}
+
+static void store(char *to, const fo_array *array, double x)
+{
+    const float single = (float)x;
+    const long double extended = x;
+    uint64_t bits = 0;
+    memcpy(&bits, &single, sizeof single);
+    const void *from = &bits;
+    if (array->format == FO_FLOAT64)
+        from = &x;
+    else if (array->format == FO_LONG_DOUBLE)
+        from = &extended;
+    else if (array->format == FO_BFLOAT16)
+        bits >>= 16;
+    else if (array->format == FO_FLOAT16) /* not subnormal: qemu 7.2 flushes those, unlike a CPU */
+        bits = (bits & 0xbfff) | 0x0400;
+    else if (array->format == FO_BOOL)
+        bits = x > 0;
+    else if (array->format != FO_FLOAT32)
+        bits = (int64_t)(array->format == FO_SIGNED ? 5 * x : 5 * fabs(x));
+    for (int i = 0; i < array->itemsize; i++)
+        to[array->swapped ? array->itemsize - 1 - i : i] = ((const char *)from)[i];
+}
+
+static fo_array make_array(buffer *b, const ptrdiff_t shape[2], fo_format format, layout order,
+                           uint64_t *rng)
+{
+    static const int sizes[] = {[FO_FLOAT32] = 4,  [FO_FLOAT64] = 8,
+                                [FO_BFLOAT16] = 2, [FO_FLOAT16] = 2,
+                                [FO_BOOL] = 1,     [FO_LONG_DOUBLE] = sizeof(long double)};
+    const ptrdiff_t size = sizes[format] ? sizes[format] : 1 << below(rng, 4);
+    const ptrdiff_t height = shape[0], width = shape[1];
+    const ptrdiff_t steps[][2] = {[C_ORDER] = {width, 1},
+                                  [FORTRAN] = {1, height},
+                                  [SLICED] = {2 * width, 2},
+                                  [REVERSED] = {-width, -1},
+                                  [BROADCAST] = {0, 1}};
+    free(b->base);
+    b->count = order == SLICED      ? 2 * height * width - 1
+               : order == BROADCAST ? width
+                                    : height * width;
+    b->base = calloc(b->count, size);
+    REQUIRE(b->base);
+    for (int axis = 0; axis < 2; axis++)
+        b->strides[axis] = steps[order][axis] * size;
+    return (fo_array){b->base + (order == REVERSED ? (b->count - 1) * size : 0),
+                      order == C_ORDER ? NULL : b->strides, format, size, false};
+}
+
+static void fill(const buffer *b, const fo_array *array, uint64_t *rng)
+{
+    for (ptrdiff_t i = 0; i < b->count; i++)
+        store(b->base + i * array->itemsize, array, between(rng, -1, 1));
+}
+
+static layout any_layout(uint64_t *rng, layout last)
+{
+    return below(rng, 2) ? C_ORDER : (layout)below(rng, last + 1);
+}
+
+/* A hyperparameter that is not named here is a decay rate, or can take the value of one. */
+static double any_option(const char *name, uint64_t *rng)
+{
+    static const char *const switches[] = {"amsgrad",  "bias_correction", "centered",
+                                           "eps_mode", "lr_in_velocity",  "nesterov"};
+    for (size_t i = 0; i < sizeof switches / sizeof *switches; i++)
+        if (!strncmp(name, switches[i], strlen(switches[i])))
+            return below(rng, 2);
+    return strncmp(name, "eps", 3) ? between(rng, 0.5, 0.999) : 1e-6;
+}
+
+static fo_settings any_settings(int rule, uint64_t *rng)
+{
+    fo_settings s = {.rule = rule, .lr = between(rng, 0.001, 0.1)};
+    double *option = s.options;
+    for (const char *names = fo_rule_options(rule); *names; names += strcspn(names, ",")) {
+        names += strspn(names, ", ");
+        *option++ = any_option(names, rng);
+    }
+    s.weight_decay = below(rng, 2) * 0.1;
+    s.clip_value = below(rng, 4) ? INFINITY : 0.5;
+    s.ema = below(rng, 3) ? 0 : 0.9;
+    s.decoupled = below(rng, 2);
+    s.maximize = below(rng, 2);
+    return s;
+}
+
+/* A plain tensor is contiguous float32 or float64, like most real ones. */
+static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain, uint64_t *rng)
+{
+    fo_tensor t = {.view = {s->shape, s->shape[0] * s->shape[1], 2, {{0}}}, .running = NAN};
+    t.key = below(rng, 1 << 30);
+    const fo_format weight = below(rng, plain ? FO_FLOAT64 + 1 : FO_BFLOAT16 + 1);
+    const fo_format full = weight == FO_FLOAT64 ? FO_FLOAT64 : FO_FLOAT32;
+    const fo_format state = plain || below(rng, 3) ? full : FO_BFLOAT16;
+    for (int role = FO_WEIGHT; role < (settings->ema ? FO_ROLES : FO_AVERAGE); role++) {
+        const fo_format format = role == FO_WEIGHT ? weight : role == FO_AVERAGE ? full : state;
+        const layout order = plain ? C_ORDER : any_layout(rng, REVERSED);
+        t.view.arrays[role] = make_array(&s->buffers[role], s->shape, format, order, rng);
+    }
+    fill(&s->buffers[FO_WEIGHT], &t.view.arrays[FO_WEIGHT], rng);
+    s->sparse = !plain && !below(rng, 5);
+    if (s->sparse && settings->ema)
+        REQUIRE(t.averaged_until = calloc(s->shape[0], sizeof(int64_t)));
+    return t;
+}
+
+/* Returns whether it planted an infinity. */
+static bool make_gradient(fo_tensor *t, storage *s, bool plain, bool may_spoil, uint64_t *rng)
+{
+    fo_array *g = &t->view.arrays[FO_GRADIENT];
+    buffer *b = &s->buffers[FO_GRADIENT];
+    t->row_ids = s->sparse && below(rng, 4) ? s->row_ids : NULL;
+    if (t->row_ids) {
+        t->row_count = 1 + below(rng, MOST_ROWS);
+        for (ptrdiff_t i = 0; i < t->row_count; i++)
+            s->row_ids[i] = below(rng, (int)s->shape[0]);
+        const fo_format format = below(rng, FO_FLOAT16 + 1);
+        *g = make_array(b, (ptrdiff_t[]){t->row_count, s->shape[1]}, format, C_ORDER, rng);
+    } else if (plain) {
+        *g = make_array(b, s->shape, t->view.arrays[FO_WEIGHT].format, C_ORDER, rng);
+    } else {
+        const fo_format format = below(rng, below(rng, 2) ? FO_FLOAT16 + 1 : FO_LONG_DOUBLE + 1);
+        *g = make_array(b, s->shape, format, any_layout(rng, BROADCAST), rng);
+        g->swapped = !below(rng, 8) && g->itemsize > 1;
+    }
+    fill(b, g, rng);
+    if (!may_spoil || g->format > FO_BFLOAT16 || below(rng, 12))
+        return false;
+    store(g->data, g, INFINITY);
+    return true;
+}
+
+static uint64_t mix_bytes(uint64_t hash, const void *data, size_t size)
+{
+    uint64_t word;
+    for (; size >= sizeof word; data = (const char *)data + sizeof word, size -= sizeof word) {
+        memcpy(&word, data, sizeof word);
+        hash = mix(hash, word);
+    }
+    word = 0;
+    memcpy(&word, data, size);
+    return mix(hash, word);
+}
+
+static uint64_t hash_written(const fo_tensor *tensors, const storage *stores)
+{
+    uint64_t hash = 0;
+    for (int i = 0; i < TENSORS; i++)
+        for (int role = FO_WEIGHT; role < FO_ROLES; role++) {
+            const buffer *b = &stores[i].buffers[role];
+            if (b->base)
+                hash = mix_bytes(hash, b->base, b->count * tensors[i].view.arrays[role].itemsize);
+        }
+    return hash;
+}
+
+uint64_t run_scenario(int number)
+{
+    uint64_t rng = mix(1, number + 2);
+    const bool large = number >= FIRST_LARGE, largest = number == SCENARIOS - 1;
+    const fo_settings settings = any_settings(number % fo_rule_count(), &rng);
+    fo_step_options options = {.seed = number, .grad_scale = below(&rng, 2) ? 1 : 0.3};
+    options.clip_norm = number % 3 ? 0 : 2;
+    options.nonfinite = below(&rng, FO_PROPAGATE + 1);
+
+    storage stores[TENSORS] = {0};
+    fo_tensor tensors[TENSORS];
+    bool plain[TENSORS];
+    for (int i = 0; i < TENSORS; i++) {
+        for (int axis = 0; axis < 2; axis++)
+            stores[i].shape[axis] = largest && !i ? 1900
+                                    : large       ? 200 + below(&rng, 120)
+                                                  : 1 + below(&rng, 45);
+        plain[i] = largest || !below(&rng, 4);
+        tensors[i] = make_tensor(&stores[i], &settings, plain[i], &rng);
+    }
+
+    uint64_t hash = 0, written = hash_written(tensors, stores);
+    for (int step = 0; step < (largest ? 1 : STEPS); step++) {
+        /* x86 and Arm make NaNs of different sign, so none is left to propagate. */
+        const bool may_spoil = !largest && options.nonfinite != FO_PROPAGATE;
+        bool spoiled = false;
+        for (int i = 0; i < TENSORS; i++) {
+            tensors[i].settings = i && !below(&rng, 10) ? NULL : &settings;
+            if (tensors[i].settings)
+                spoiled |= make_gradient(&tensors[i], &stores[i], plain[i], may_spoil, &rng);
+        }
+        options.team = fo_pool_team();
+        const fo_result result = fo_step(tensors, TENSORS, &options);
+
+        const bool dropped = spoiled && (options.clip_norm || options.nonfinite == FO_SKIP);
+        REQUIRE(result.outcome == (dropped   ? FO_NONFINITE
+                                   : spoiled ? FO_DONE_EXCEPT_NONFINITE
+                                             : FO_DONE));
+        const uint64_t before = written;
+        written = hash_written(tensors, stores);
+        REQUIRE(dropped == (written == before));
+        hash = mix(mix(hash, written), spoiled ? result.culprit : 0);
+        if (result.has_norm && !spoiled)
+            hash = mix_bytes(hash, &result.norm, sizeof result.norm);
+    }
+
+    for (int i = 0; i < TENSORS; i++) {
+        for (int role = 0; role < FO_ROLES; role++)
+            free(stores[i].buffers[role].base);
+        free(tensors[i].averaged_until);
+    }
+    return hash;
+}
