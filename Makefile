@@ -1,44 +1,71 @@
-# Each target sets up what it needs in a local virtual environment.
+# Each target sets up what it needs in a local virtual environment. See docs/development.md.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc src -type f -not -name '*.pyc')
+DOCUMENTED := fastoptim fastoptim.torch
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-torch lint bench
+.PHONY: demo test test-torch stress lint docs figures dist bench
 .SECONDARY:
+.NOTPARALLEL:
 
 demo: $(VENV)/fastoptim $(VENV)/group-demo
-	$(BIN)/python examples/digits.py
+	@"$(BIN)/python" examples/digits.py
 
 test: $(VENV)/fastoptim $(VENV)/group-test
-	$(BIN)/python -m pytest --ignore tests/with_torch --ignore tests/with_mpi
+	@"$(BIN)/pytest" --quiet --ignore tests/with_torch --ignore tests/with_mpi $(ARGS)
 
-test-torch: $(VENV)/fastoptim $(VENV)/group-test $(VENV)/group-torch $(VENV)/group-distributed
-	$(BIN)/python -m pytest tests/with_torch tests/with_mpi
+test-torch: $(VENV)/fastoptim $(VENV)/group-test $(VENV)/group-test-torch
+	@"$(BIN)/pytest" --quiet tests/with_torch tests/with_mpi $(ARGS)
+
+stress: $(VENV)/fastoptim $(VENV)/group-test-portable
+	@FASTOPTIM_STRESS=long "$(BIN)/pytest" --verbose tests/test_stress.py tests/test_stateful.py $(ARGS)
 
 lint: $(VENV)/fastoptim $(VENV)/group-lint $(VENV)/group-torch
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(BIN)/cython-lint src/fastoptim/*.pyx src/fastoptim/binding/*
-	$(BIN)/clang-format --dry-run --Werror $(shell git ls-files '*.c' '*.h')
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/cython-lint" src/fastoptim/*.pyx src/fastoptim/binding/*
+	"$(BIN)/clang-format" --dry-run --Werror $$(find csrc tests benchmarks -name '*.[ch]')
+
+docs: $(VENV)/fastoptim $(VENV)/group-docs $(VENV)/group-torch
+	@rm -rf docs/api
+	@"$(BIN)/python" -W error::UserWarning -m pdoc --docformat markdown -o docs/api $(DOCUMENTED)
+	@echo "The API reference is in docs/api/index.html"
+
+figures: $(VENV)/fastoptim $(VENV)/group-test
+	for name in paths loss_curves averages diagnosis; do \
+	  "$(BIN)/python" examples/$$name.py docs/images/$$name.png || exit 1; \
+	done
+
+# `build` makes the wheel from the sdist, which shows that the sdist is whole.
+dist: $(VENV)/group-dist
+	@rm -rf dist
+	"$(BIN)/python" -m build --outdir dist/unrepaired
+	"$(BIN)/auditwheel" repair --wheel-dir dist dist/unrepaired/*.whl
+	@mv dist/unrepaired/*.tar.gz dist && rm -r dist/unrepaired && ls -l dist
 
 # A peer that does not install is reported as missing.
 bench: $(VENV)/fastoptim $(VENV)/group-bench
-	-$(MAKE) --keep-going $(VENV)/group-torch $(VENV)/group-peers
-	$(BIN)/python -m benchmarks $(ARGS)
+	-@$(MAKE) --no-print-directory --keep-going $(VENV)/group-torch $(VENV)/group-peers
+	@"$(BIN)/python" -m benchmarks $(ARGS)
 
 $(VENV)/ready:
-	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) 'pip>=25.1'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "fastoptim needs Python 3.11 or later: try make PYTHON=python3.11"; exit 1; }
+	@echo "Creating a virtual environment in $(VENV)"
+	@$(PYTHON) -m venv $(VENV)
+	@$(INSTALL) 'pip>=25.1'
 	@touch $@
 
 $(VENV)/group-%: pyproject.toml | $(VENV)/ready
-	DS_ACCELERATOR=cpu $(INSTALL) --group $*
+	@echo "Installing the '$*' dependencies"
+	@DS_ACCELERATOR=cpu $(INSTALL) --group $*
 	@touch $@
 
 $(VENV)/fastoptim: $(SOURCES) | $(VENV)/ready
-	$(INSTALL) .
+	@echo "Compiling and installing fastoptim"
+	@$(INSTALL) .
 	@touch $@
