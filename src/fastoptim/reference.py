@@ -61,7 +61,9 @@ def _with_shared_options(rule: Update) -> Update:
                 raise FloatingPointError("gradient 'p' is not finite; nothing was updated")
             bad = ~np.isfinite(g)
             g = np.where(bad, 0, g)
-            _, _, *slots = own.bind(p, g, *state, **options).args
+            arguments = own.bind(p, g, *state, **options)
+            arguments.apply_defaults()
+            _, _, *slots = arguments.args
             kept = [(array, array[bad]) for array in (p, *slots) if array is not None]
 
         if clip_norm is not None and not (norm := _norm(g)) <= clip_norm:
