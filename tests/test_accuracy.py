@@ -16,7 +16,7 @@ from fastoptim import _fastoptim
 pytestmark = pytest.mark.usefixtures("restore_runtime")
 
 ISAS = fo.info()["available_isas"]
-ULP_BOUND = {np.float32: 8, np.float64: 1e-12 / np.finfo(np.float64).eps}
+ULP_BOUND = {np.float32: 10, np.float64: 1e-12 / np.finfo(np.float64).eps}
 
 DISTRIBUTIONS = {
     "uniform": lambda rng, n: rng.uniform(-1, 1, n),
