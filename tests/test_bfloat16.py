@@ -120,6 +120,21 @@ def test_second_moment_decays_where_rounding_to_nearest_stalls():
     assert nearest == 1
 
 
+@each_variant
+def test_narrow_state_takes_no_wild_step_under_a_steady_gradient(variant):
+    """There a centered variance is a small difference of two rounded numbers."""
+    grads = 1 + 0.1 * np.random.default_rng(0).standard_normal((500, 128), np.float32)
+    largest = []
+    for state_dtype in (None, "bfloat16"):
+        p, path = np.zeros(128, np.float32), np.zeros((501, 128), np.float32)
+        opt = variant.build(p, state_dtype=state_dtype)
+        for g, row in zip(grads, path[1:], strict=True):
+            opt.step(g)
+            row[...] = p
+        largest.append(abs(np.diff(path, axis=0)).max())
+    assert largest[1] < 2 * largest[0]
+
+
 def test_small_updates_add_up_where_rounding_to_nearest_stalls():
     p, nearest = np.ones(4096, bfloat16), np.ones(1, bfloat16)
     opt, g = fo.SGD(p, lr=1e-4), np.ones_like(p)
