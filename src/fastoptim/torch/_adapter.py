@@ -1,26 +1,26 @@
 """What every replacement adds to torch's class: the step, the extra keywords, and exact loading."""
 
+import functools
 import inspect
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar, overload
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fastoptim import _checks
-from fastoptim._config import step_policy
-from fastoptim._fastoptim import ListEngine, Policy, subject
-from fastoptim.torch import _state, _team
+from fastoptim._fastoptim import ListEngine, subject
+from fastoptim.torch import _state
 from fastoptim.torch._batch import Batch, name_of
-from fastoptim.torch._rule import Group, Rule, refuse_unsupported_modes
+from fastoptim.torch._rule import STEP_KEYWORDS, Group, Rule, policy_of, refuse_unsupported_modes
 
+Arguments = ParamSpec("Arguments")
 Loss = TypeVar("Loss")
 
-_STEP_KEYWORDS = ("clip_norm", "nonfinite", "seed")
-_EXTRA_KEYWORDS = (*_STEP_KEYWORDS, "state_dtype")
+_EXTRA_KEYWORDS = (*STEP_KEYWORDS, "state_dtype")
 
 
 class Adapter(torch.optim.Optimizer):
@@ -61,7 +61,7 @@ class Adapter(torch.optim.Optimizer):
         _make_extras_plain(self.defaults)
         for group in self.param_groups:
             self._admit(group, self.defaults)
-        self._policy()
+        policy_of(self.param_groups)
         # With fused=True, torch's class tells GradScaler that it unscales and skips by itself.
         self._step_supports_amp_scaling = False
         self._start_engine()
@@ -92,6 +92,7 @@ class Adapter(torch.optim.Optimizer):
     def _start_engine(self) -> None:
         self._engine = ListEngine(tensors=True)
         self._turn = threading.RLock()
+        self._state_dtypes: list[Any] = []  # of the groups, when the state was last looked over
 
     @property
     def grad_norm(self) -> float | None:
@@ -103,12 +104,12 @@ class Adapter(torch.optim.Optimizer):
         if "clip_norm" not in self.defaults:  # torch's constructor is still running
             return super().add_param_group(param_group)
         if isinstance(param_group, dict) and self.param_groups:
-            for keyword in _STEP_KEYWORDS:
+            for keyword in STEP_KEYWORDS:
                 param_group.setdefault(keyword, self.param_groups[0][keyword])
         super().add_param_group(param_group)
         try:
             self._admit(param_group, self.defaults)
-            self._policy()
+            policy_of(self.param_groups)
         except Exception:
             self.param_groups.pop()
             raise
@@ -118,18 +119,27 @@ class Adapter(torch.optim.Optimizer):
             group.setdefault(keyword, extras[keyword])
         _make_extras_plain(group)
         refuse_unsupported_modes(group)
-        self._rule.plan(group)
+        self._rule.plan(group).settings(group)
 
-    def _policy(self) -> Policy:
-        first, *others = self.param_groups or [self.defaults]
-        for group in others:
-            for keyword in _STEP_KEYWORDS:
-                if group[keyword] != first[keyword]:
-                    raise ValueError(
-                        f"{keyword} applies to the whole step, so every group must have the same, "
-                        f"but they have {first[keyword]!r} and {group[keyword]!r}"
-                    )
-        return step_policy(first, torch.get_num_threads(), _team.openmp)
+    @staticmethod
+    def profile_hook_step(func: Callable[Arguments, Loss]) -> Callable[Arguments, Loss]:
+        """torch's wrapper runs the hooks and labels the step for the profiler. It takes as long as
+        updating a layer, so it is passed over while there is neither."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Adapter, *args: Any, **kwargs: Any) -> Any:
+            is_observed = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.autograd.profiler._is_profiler_enabled
+            )
+            run: Callable[..., Any] = observed if is_observed else func
+            return run(self, *args, **kwargs)
+
+        return cast("Callable[Arguments, Loss]", step)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -149,22 +159,33 @@ class Adapter(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
         with self._turn:
-            groups = self.param_groups
-            for group in groups:
+            state_dtypes = []
+            for group in self.param_groups:
                 refuse_unsupported_modes(group)
-            policy = self._policy()
-            initial = self.defaults.get("initial_accumulator_value", 0.0)
-            batch = Batch(self._rule, groups, self.state, initial)
-            written = True  # Ctrl-C arrives when the native call has finished.
-            try:
-                written = self._engine.step(batch.jobs, batch.name_of, policy)
-                self.skipped_steps += not written
-            except Exception as error:
-                written = isinstance(error, FloatingPointError) and groups[0]["clip_norm"] is None
-                raise
-            finally:
-                if written:
-                    batch.commit()
+                state_dtypes.append(group["state_dtype"])
+            if state_dtypes == self._state_dtypes:
+                try:
+                    return self._run(hasty=True)
+                except TypeError:
+                    pass  # Nothing was written. A closer look mends or explains it.
+            self._run(hasty=False)
+            self._state_dtypes = state_dtypes
+
+    def _run(self, hasty: bool) -> None:
+        groups = self.param_groups
+        policy = policy_of(groups or [self.defaults])
+        initial = self.defaults.get("initial_accumulator_value", 0.0)
+        batch = Batch(self._rule, groups, self.state, initial, hasty)
+        written = True  # Ctrl-C arrives when the native call has finished.
+        try:
+            written = self._engine.step(batch.jobs, batch.name_of, policy)
+            self.skipped_steps += not written
+        except Exception as error:
+            written = isinstance(error, FloatingPointError) and groups[0]["clip_norm"] is None
+            raise
+        finally:
+            if written:
+                batch.commit()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state dict of this class or torch's, as a copy and without loss of precision.
@@ -206,13 +227,12 @@ class Adapter(torch.optim.Optimizer):
         ):
             for keyword in _EXTRA_KEYWORDS:
                 group.setdefault(keyword, old[keyword])
-            try:
-                plan = self._rule.plan(group)
-            except KeyError as error:
+            if missing := [k for k in ("lr", *self._rule.keywords) if k not in group]:
                 raise ValueError(
-                    f"the state dict has no {error} in its groups, so it is not of "
+                    f"the state dict's groups have no {missing[0]!r}, so it is not that of "
                     f"{type(self).__name__}; nothing was loaded"
-                ) from None
+                )
+            plan = self._rule.plan(group)
             for p, saved_id in zip(group["params"], ids["params"], strict=True):
                 if state := unclaimed.pop(saved_id, None):
                     if problem := _state.why_unfit(self._rule, plan, p, state):
@@ -220,7 +240,7 @@ class Adapter(torch.optim.Optimizer):
                         raise ValueError(f"{name} {problem}; nothing was loaded")
                     states[p] = _state.loaded(self._rule, plan, p, state)
                 position += 1
-        self._policy()
+        policy_of(self.param_groups)
         states.update(unclaimed)  # torch keeps entries that belong to no parameter
         return states
 

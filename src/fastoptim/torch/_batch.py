@@ -13,8 +13,6 @@ from fastoptim.torch._state import State
 from fastoptim.torch._tensors import as_real, on_shared_indices, why_unreadable, why_unwritable
 
 _PLAIN_TYPES = (torch.nn.Parameter, Tensor)
-_FULL_DTYPES = {k: v for k, v in _state.FULL_PRECISION.items() if not k.is_complex}
-_NARROW_DTYPES = dict.fromkeys(_FULL_DTYPES, torch.bfloat16)
 
 # SGD keeps no count unless it rounds. It only asks whether an update is the first.
 _NOT_FIRST = 1
@@ -31,8 +29,16 @@ def name_of(groups: list[Group], key: int) -> str:
 
 
 class Batch:
+    """A `hasty` batch passes on what looks usual, and relies on the engine to raise TypeError for
+    the rest. Each question put to a tensor adds several percent to a step over small ones."""
+
     def __init__(
-        self, rule: Rule, groups: list[Group], states: dict[Tensor, State], initial: float
+        self,
+        rule: Rule,
+        groups: list[Group],
+        states: dict[Tensor, State],
+        initial: float,
+        hasty: bool,
     ) -> None:
         self.rule = rule
         self.groups = groups
@@ -44,7 +50,7 @@ class Batch:
         self.gathered: list[tuple[Tensor, tuple[Tensor, ...], Tensor]] = []
         first_key = 0
         for group in groups:
-            self._add_group(group, first_key)
+            self._add_group(group, first_key, hasty)
             first_key += len(group["params"])
 
     def name_of(self, key: int) -> str:
@@ -58,18 +64,12 @@ class Batch:
             whole.data[index] = part
         torch.autograd.graph.increment_version(self.weights)
 
-    def _add_group(self, group: Group, first_key: int) -> None:
-        """This loop is much of a step over small tensors, so it handles the usual case itself: a
-        plain, dense, real tensor whose state is ready."""
+    def _add_group(self, group: Group, first_key: int, hasty: bool) -> None:
         rule, plan = self.rule, self.rule.plan(group)
-        settings, running, counted = (
-            plan.settings,
-            rule.running,
-            rule.count != "none" or plan.narrow,
-        )
+        settings, running, narrow = plan.settings(group), rule.running, plan.narrow
         first, second, third = (*settings.slots, None, None, None)[:3]
-        slot_dtypes = _NARROW_DTYPES if plan.narrow else _FULL_DTYPES
-        plain_types = _PLAIN_TYPES if "dense" in rule.gradients else ()
+        always_counted, takes_sparse = rule.count != "none" or narrow, "sparse" in rule.gradients
+        usual_types = _PLAIN_TYPES if hasty and "dense" in rule.gradients else ()
         state_of, jobs, weights, bfloat16 = self.states.get, self.jobs, self.weights, torch.bfloat16
         no_state: State = {}
 
@@ -79,22 +79,19 @@ class Batch:
                 continue
             weights.append(p)
             if (
-                type(p) in plain_types
+                type(p) in usual_types
                 and type(grad) is Tensor
-                and not (grad.is_sparse or p.is_neg())
+                and not (p.is_neg() or (takes_sparse and grad.is_sparse))
             ):
-                state, dtype = state_of(p, no_state), p.dtype
+                state = state_of(p, no_state)
+                counted = always_counted or p.dtype is bfloat16 or "step" in state
                 try:
-                    slot_dtype = slot_dtypes[dtype]
-                    has_count = counted or dtype is bfloat16
-                    count = state["step"] if has_count else _NOT_FIRST
-                    slot = first and state[first]
-                    if (type(count) is Tensor) is has_count and (
-                        not first or (slot is not None and slot.dtype is slot_dtype)
-                    ):
+                    count = state["step"] if counted else _NOT_FIRST
+                    if type(count) is Tensor or not counted:
                         jobs.append((
                             settings, key, p, grad, count, running and state[running],
-                            slot, second and state[second], third and state[third],
+                            first and state[first], second and state[second],
+                            third and state[third],
                         ))  # fmt: skip
                         continue
                 except KeyError:
@@ -107,18 +104,15 @@ class Batch:
         state = self.states.get(p, {})
         self._check(group, plan, key, p, grad, state)
         state = _state.with_scalars(self.rule, plan, p, state)
-        settings = plan.settings
+        settings = plan.settings(group)
         is_sgd = self.rule.count == "none"
         if is_sgd and plan.slots and state.get(plan.slots[0]) is None and group["dampening"]:
             # A buffer's first gradient is not damped, however late momentum is switched on.
-            settings = self.rule.plan(group | {"dampening": 0.0}).settings
+            settings = self.rule.plan(group | {"dampening": 0.0}).settings(group)
 
         if grad.is_sparse and is_sgd and plan.slots:
             grad = self._meet_momentum(plan, p, grad, state)
-        dtype = _state.slot_dtype(plan, p)
-        for name in plan.slots:
-            slot = state.get(name)
-            state[name] = _state.new_slot(plan, p, self.initial) if slot is None else slot.to(dtype)
+        _state.complete_slots(plan, p, state, self.initial)
         self._add_job(settings, key, p, grad, state)
         if self.rule.count == "int":
             state["step"] += 1

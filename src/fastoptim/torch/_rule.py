@@ -2,24 +2,35 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from fastoptim import _checks
-from fastoptim._config import Recipe, configure
-from fastoptim._fastoptim import Settings
+from fastoptim._config import Recipe, step_policy
+from fastoptim._fastoptim import Policy, Settings
+from fastoptim.torch import _team
 
 Group = dict[str, Any]
 
+STEP_KEYWORDS = ("clip_norm", "nonfinite", "seed")
+_SHARED_KEYWORDS = ("maximize", "weight_decay", "decoupled_weight_decay", "state_dtype")
+_PLANS_KEPT = 256
+
 
 class Plan(NamedTuple):
-    """A group's hyperparameters as they are now."""
+    """What follows from a group's hyperparameters, other than its rate."""
 
-    settings: Settings
+    settings_at: Callable[[float], Settings]
     slots: tuple[str, ...]  # the keys of the state tensors in use
     narrow: bool
+
+    def settings(self, group: Group) -> Settings:
+        lr = group["lr"]
+        return self.settings_at(lr if type(lr) is float and 0 <= lr < math.inf else _rate(group))
 
 
 class Rule:
@@ -45,38 +56,77 @@ class Rule:
     ) -> None:
         self.recipe = recipe
         self.slots = slots
-        self.fixed = {"weight_decay": 0.0, **(fixed or {})}
+        self.fixed = dict(fixed or {})
         self.running = running
         self.count = count
         self.gradients = gradients
         self.keywords = [k for k in inspect.signature(recipe).parameters if k not in self.fixed]
+        self._watched = (*self.keywords, *_SHARED_KEYWORDS)
+        self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def plan(self, group: Group) -> Plan:
-        values = self.fixed | {k: _plain(group[k]) for k in (*self.keywords, "maximize")}
-        values["weight_decay"] = _plain(group.get("weight_decay", 0.0))
-        if values.get("eps") == 0:
-            values["eps"] = math.ulp(0.0)
-        if "nesterov" in values and not values["momentum"]:  # a scheduler may take it to 0
-            values["nesterov"] = False
+        """Remembers plans, because right after a backward pass, with cold caches, checking a group
+        takes as long as updating a layer. Only plain values are kept, so tensors are read anew."""
+        values = tuple(map(group.get, self._watched))
+        try:
+            return self._plans[values]
+        except (KeyError, TypeError):
+            values = _plain(values)
+        plan = self._make_plan(dict(zip(self._watched, values, strict=True)))
+        if len(self._plans) >= _PLANS_KEPT:
+            self._plans.clear()
+        self._plans[values] = plan
+        return plan
 
-        def recipe_in_torch_terms(**own: Any) -> Recipe:
-            recipe = self.recipe(**own)
-            return recipe._replace(
-                state=dict(zip(self.slots, recipe.state.values(), strict=True)),
-                decoupled=recipe.decoupled or bool(group.get("decoupled_weight_decay")),
-            )
+    def _make_plan(self, values: Group) -> Plan:
+        own = {keyword: values[keyword] for keyword in self.keywords}
+        if own.get("eps") == 0:
+            own["eps"] = math.ulp(0.0)
+        if "nesterov" in own and not own["momentum"]:  # a scheduler may take it to 0
+            own["nesterov"] = False
+        recipe = self.recipe(**own, **self.fixed)
+        in_use = zip(self.slots, recipe.state.values(), strict=True)
+        slots = tuple(key if used else None for key, used in in_use)
+        settings_at = partial(
+            Settings,
+            recipe.rule,
+            recipe.options,
+            slots,
+            weight_decay=_checks.non_negative("weight_decay", values["weight_decay"] or 0.0),
+            decoupled=recipe.decoupled or bool(values["decoupled_weight_decay"]),
+            maximize=bool(values["maximize"]),
+        )
+        narrow = _checks.is_narrow(values["state_dtype"])
+        return Plan(settings_at, tuple(filter(None, slots)), narrow)
 
-        settings = configure(recipe_in_torch_terms, values, _rate(group)).settings
-        slots = tuple(filter(None, settings.slots))
-        return Plan(settings, slots, _checks.is_narrow(group["state_dtype"]))
+
+def policy_of(groups: list[Group]) -> Policy:
+    first = groups[0]
+    for group in groups[1:]:
+        for keyword in STEP_KEYWORDS:
+            if group[keyword] != first[keyword]:
+                raise ValueError(
+                    f"{keyword} applies to the whole step, so every group must have the same, "
+                    f"but they have {first[keyword]!r} and {group[keyword]!r}"
+                )
+    values = first["clip_norm"], first["nonfinite"], first["seed"]
+    return _policy(_plain(values), torch.get_num_threads(), _team.openmp)
+
+
+@lru_cache
+def _policy(values: tuple[Any, ...], threads: int, openmp: tuple[int, int] | None) -> Policy:
+    return step_policy(dict(zip(STEP_KEYWORDS, values, strict=True)), threads, openmp)
 
 
 def _plain(value: Any) -> Any:
-    if type(value) is float:
+    """Python's own numbers in place of those of torch and NumPy, and tuples in place of lists."""
+    if value is None or type(value) in (float, int, bool, str):
         return value
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return tuple(map(_plain, value))
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.item() if math.prod(value.shape) == 1 else _plain(value.tolist())
+    return value
 
 
 def _rate(group: Group) -> float:

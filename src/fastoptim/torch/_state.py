@@ -31,13 +31,21 @@ def new_slot(plan: Plan, p: Tensor, initial: float) -> Tensor:
     return torch.full_like(p, value, dtype=slot_dtype(plan, p))
 
 
+def complete_slots(plan: Plan, p: Tensor, state: State, initial: float) -> None:
+    """Adds the slots that are missing. The others follow a change of the parameter's dtype."""
+    dtype = slot_dtype(plan, p)
+    for key in plan.slots:
+        slot = state.get(key)
+        state[key] = new_slot(plan, p, initial) if slot is None else slot.to(p.device, dtype)
+
+
 def with_scalars(rule: Rule, plan: Plan, p: Tensor, state: State) -> State:
     """A copy of `state` whose count and running scalar have the form that a step needs."""
     state = dict(state)
     rounds = plan.narrow or p.dtype is torch.bfloat16
     if rule.count == "int":
         state["step"] = int(state.get("step", 0))
-    elif rule.count == "tensor" or rounds:
+    elif rule.count == "tensor" or rounds or "step" in state:
         # Stochastic rounding draws on the count, which in float32 would stop at 2**24.
         state["step"] = _scalar(state.get("step", 0), wide=rounds)
     if rule.running:
