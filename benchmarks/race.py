@@ -27,9 +27,10 @@ def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: i
     for heat in _heats(row, race.standing(others)):
         for contender in heat:
             race.build(contender)
-        race.run(ours, heat, rounds)
-        race.drop(heat)
-    race.drop([ours])
+        race.run(ours, heat, rounds * row.repeats)
+        for contender in heat:
+            workers.drop(contender)
+    workers.drop(ours)
 
     results = {c.name: race.results[c.name] for c in entrants}
     peer = _fastest(results, row.peers, row.measure)
@@ -83,11 +84,6 @@ class _Race:
         with self._recording_failure(contender):
             request = "build", contender, self.row.workload, self.row.memory
             self.results[contender.name] |= self.workers.of(contender).ask(*request)
-
-    def drop(self, contenders: Sequence[Contender]) -> None:
-        for contender in contenders:
-            with contextlib.suppress(ContenderError):
-                self.workers.of(contender).ask("drop", contender.name)
 
     def run(self, ours: Contender, others: list[Contender], rounds: int) -> None:
         turns: dict[str, list[Result]] = {c.name: [] for c in (ours, *others)}

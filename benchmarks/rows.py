@@ -34,6 +34,7 @@ class Row:
     measure: str = "step"
     statistic: str = "median"
     seconds: float = 0.04  # The timed part of a turn.
+    repeats: int = 1  # Multiplies the rounds, where a target is a matter of a few percent.
     memory: bool = False
 
 
@@ -48,7 +49,8 @@ def _peers(workload: Workload) -> tuple[Contender, ...]:
     """DeepSpeed has no float64, no RMSprop and no momentum."""
     deepspeed = workload.rule in ("adam", "adagrad") and workload.dtype != "float64"
     first, *others = _torch(workload.rule)
-    return (c.DEEPSPEED,) * deepspeed + (first, c.OPTAX, *others, c.NUMPY_OUT, c.NUMPY)
+    optax = (c.OPTAX, c.OPTAX_SYNC) if workload.size < 10 * MILLION else (c.OPTAX,)
+    return (c.DEEPSPEED,) * deepspeed + (first, *optax, *others, c.NUMPY_OUT, c.NUMPY)
 
 
 def _flat(size: int, **options: object) -> Workload:
@@ -61,6 +63,13 @@ def _dense(name: str, title: str, workload: Workload, factor: float | None = Non
     contenders = (c.OURS, c.LIMIT, *peers, c.NUMBA, c.OURS_ONE_THREAD, *python)
     targets = (Target("peer", peers, factor),) if factor else ()
     return Row(name, title, workload, contenders, targets, peers)
+
+
+def _size(exponent: int) -> Row:
+    """The slower forms of torch and NumPy are left to the other rows."""
+    row = _dense(f"size-1e{exponent}", f"10^{exponent} weights", _flat(10**exponent))
+    slower = (c.TORCH_FOREACH, c.TORCH, c.NUMPY, c.OPTAX_SYNC)
+    return replace(row, contenders=tuple(x for x in row.contenders if x not in slower))
 
 
 def _past_cache(name: str, title: str, workload: Workload, memory: bool = False) -> Row:
@@ -95,14 +104,15 @@ def _numpy_loop(width: int, factor: float | None = None) -> Row:
     targets += (Target("1 thread", (c.OURS_ONE_THREAD,), 1.05, at_most=True, measure="iteration"),)
     contenders = (c.OURS, c.OURS_ONE_THREAD, *(*peers, c.NUMBA) * bool(factor))
     name, title = f"iteration-{width}", f"NumPy iteration, {width}²"
-    return Row(name, title, workload, contenders, targets, peers, "iteration", "mean", 0.12)
+    row = Row(name, title, workload, contenders, targets, peers, "iteration", "mean")
+    return replace(row, seconds=0.06, repeats=2 if factor else 3)
 
 
 def _against_itself(
     name: str, title: str, workload: Workload, usual: Contender, factor: float, *others: Contender
 ) -> Row:
     target = Target(usual.name.removeprefix("fastoptim, "), (usual,), factor, at_most=True)
-    return Row(name, title, workload, (c.OURS, usual, *others), (target,), others)
+    return Row(name, title, workload, (c.OURS, usual, *others), (target,), others, repeats=2)
 
 
 def _sparse(rule: str) -> tuple[Row, Row]:
@@ -213,7 +223,7 @@ ROWS = (
         1.5,
     ),
     *(_against_python(title.lower(), title) for title in ("Momentum", "RMSprop", "Adam")),
-    *(_dense(f"size-1e{n}", f"10^{n} weights", _flat(10**n)) for n in range(2, 9)),
+    *(_size(exponent) for exponent in range(2, 9)),
     Row(
         "import",
         "start Python and import",

@@ -197,7 +197,7 @@ class Import(Trial):
         subprocess.run(self.command, check=True, capture_output=True)
 
     def check(self) -> None:
-        self.step()
+        """Each step checks its own exit status."""
 
 
 def build(contender: Contender, workload: Workload) -> Trial:

@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -89,19 +90,27 @@ class Worker:
 
 
 class Workers(contextlib.AbstractContextManager):
-    """Starts a worker for each module when it is first needed, and again if it has died."""
+    """Starts a worker when it is first needed, and again if it has died."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.running: dict[tuple[str, int | None], Worker] = {}
+        self.running: dict[str, Worker] = {}
 
     def of(self, contender: Contender) -> Worker:
-        key = contender.module, contender.threads
+        key = contender.name if contender.own_process else contender.module
         if key in self.running and self.running[key].process.poll() is not None:
             self.running.pop(key).close()
         if key not in self.running:
             self.running[key] = Worker(self.threads, contender.threads)
         return self.running[key]
+
+    def drop(self, contender: Contender) -> None:
+        """Frees the contender's arrays."""
+        if not contender.own_process:
+            with contextlib.suppress(ContenderError):
+                self.of(contender).ask("drop", contender.name)
+        elif worker := self.running.pop(contender.name, None):
+            worker.close()
 
     def __exit__(self, *exception: object) -> None:
         for worker in self.running.values():
@@ -121,6 +130,8 @@ class _Server:
 
     def build(self, contender: Contender, workload: Workload, memory: bool) -> dict[str, Any]:
         memory = memory and sys.platform == "linux"
+        if memory:  # What a library loads on first use is not the cost of these weights.
+            trials.build(contender, replace(workload, shapes=((1000,),)))
         before = memory and _memory("VmRSS")
         trial = self.trials[contender.name] = trials.build(contender, workload)
         details: dict[str, Any] = {"note": trial.note} if trial.note else {}
@@ -149,7 +160,7 @@ def _requests(connection: Connection) -> Iterator[tuple[Any, ...]]:
 
 def _serve(connection: Connection) -> None:
     # glibc maps fresh pages for each temporary until a larger block has been freed. Freeing one
-    # now spares the peers that cost, and makes a row's time independent of the rows before it.
+    # now spares the peers that cost, whichever rows come first.
     np.empty(31 << 20, np.uint8)
     server = _Server()
     for method, *arguments in _requests(connection):

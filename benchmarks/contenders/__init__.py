@@ -33,7 +33,10 @@ class Contender:
     factory: str
     options: dict[str, Any] = field(default_factory=dict)
     changes: dict[str, Any] = field(default_factory=dict)  # To the row's workload.
-    threads: int | None = None  # None is the run's count.
+    # A new process for each row, so that variants of ours, which are compared to within a few
+    # percent, have the same history of allocations. The others share one for each module.
+    own_process: bool = False
+    threads: int | None = None  # fastoptim's, in its own process. None is the run's count.
 
     def on(self, label: str, **changes: Any) -> "Contender":
         """The same contender on a variant of the row's workload."""
@@ -47,7 +50,7 @@ def _in(module: str) -> str:
     return f"{__name__}.{module}"
 
 
-OURS = Contender("fastoptim", _in("ours"), "Ours")
+OURS = Contender("fastoptim", _in("ours"), "Ours", own_process=True)
 OURS_ONE_THREAD = replace(OURS, name="fastoptim, 1 thread", threads=1)
 ADAPTER = Contender("fastoptim.torch", _in("adapter"), "Adapter")
 LIMIT = Contender("limit", _in("limit"), "Limit")
@@ -62,6 +65,7 @@ TORCH_FOREACH = replace(TORCH, name="torch foreach", options={"foreach": True})
 TORCH_FUSED = replace(TORCH, name="torch fused", options={"fused": True})
 TORCH_SPARSE = replace(TORCH, name="torch sparse")
 OPTAX = Contender("optax", _in("with_optax"), "Optax")
+OPTAX_SYNC = Contender("optax sync", _in("with_optax_sync"), "Optax")
 DEEPSPEED = Contender("DeepSpeed", _in("with_deepspeed"), "DeepSpeed")
 
 

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import statistics
 import subprocess
 import tempfile
 import timeit
@@ -70,28 +69,29 @@ class Limit(Trial):
         return functools.partial(self.run, ctypes.byref(plan))
 
     def _fastest_variant(self) -> Variant:
-        """Settles one choice at a time, racing its values in interleaved rounds."""
+        """Settles one choice at a time. Those that matter most get a second look."""
         threads = fo.get_num_threads()
         choices = {
             "threads": sorted({threads, max(threads // 2, 1), 1}, reverse=True),
-            "distance": (0, 512, 1024, 2048, 4096),
-            "hint": (0, 1, 2),
-            "group": (1, 2, 4),
+            "chunk": (0, 1 << 15),
+            "distance": (0, 512, 1024, 2048),
+            "hint": (1, 0, 2),
+            "group": (2, 1, 4),
             "streaming": (0, 1),
             "lanes": (1, 2),
             "stagger": _STAGGERS,
-            "chunk": (0, 1 << 15),
         }
         best = {key: values[0] for key, values in choices.items()}
-        calls = max(1, min(200, 500_000 // self.units))
-        for key in (*choices, "distance"):
-            steps = {value: self._bound(best | {key: value}) for value in choices[key]}
-            times: dict[int, list[float]] = {value: [] for value in steps}
-            for _ in range(5 if calls > 1 else 3):
-                for value, step in steps.items():
-                    times[value].append(timeit.timeit(step, number=calls))
-            best[key] = min(times, key=lambda value: statistics.median(times[value]))
+        for key in (*choices, "distance", "threads"):
+            best = self._race([best | {key: value} for value in choices[key]])
         return best
+
+    def _race(self, variants: list[Variant]) -> Variant:
+        """Compares within each round, since a machine's speed drifts by more than they differ."""
+        steps = [self._bound(variant) for variant in variants]
+        calls = max(1, min(200, 500_000 // self.units))
+        times = np.array([[timeit.timeit(s, number=calls) for s in steps] for _ in range(5)])
+        return variants[np.median(times / times.mean(axis=1, keepdims=True), axis=0).argmin()]
 
     def check(self) -> None:
         """With a gradient of ones, a pass adds one to every word of the other streams."""

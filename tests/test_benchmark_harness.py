@@ -1,0 +1,108 @@
+"""The comparison's own safeguards. Nothing here asserts a time."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks import contenders, tables, trials
+from benchmarks.contenders import OURS, Contender
+from benchmarks.contenders.ours import Ours
+from benchmarks.race import judge, run_row
+from benchmarks.rows import ROWS, Row, Target
+from benchmarks.worker import Workers
+from benchmarks.workloads import Workload, gpt2_small
+
+SMALL = Workload(((300, 70), (7,)))
+CLIPPED = replace(SMALL, rule="adamw", clip_and_average=True)
+
+
+class SkipsTheLastWeight(Ours):
+    def step(self):
+        last = self.params[0][-1, -1]
+        super().step()
+        self.params[0][-1, -1] = last
+
+
+class Misconfigured(Ours):
+    def __init__(self, workload, params, **settings):
+        super().__init__(workload, params)
+        for name, value in settings.items():
+            setattr(self.optimizer, name, value)
+
+
+class AveragesNothing(Ours):
+    def averages(self):
+        return self.params
+
+
+class DiesWhenTimed(Ours):
+    def step(self):
+        if self.optimizer.step_count == trials.Dense.checked_steps:
+            os._exit(3)
+        super().step()
+
+
+def fake(factory, **options):
+    return Contender(factory, __name__, factory, options)
+
+
+@pytest.mark.parametrize(
+    ("contender", "workload"),
+    [
+        (fake("SkipsTheLastWeight"), SMALL),
+        (fake("Misconfigured", betas=(0.8, 0.999)), SMALL),
+        (fake("Misconfigured", lr=1.01e-3), Workload(((1000, 32),), kind="sparse")),
+        (fake("Misconfigured", lr=0), replace(SMALL, dtype="bfloat16", state_dtype="bfloat16")),
+        (fake("Misconfigured", bias_correction=False), Workload(((32, 32),), kind="numpy loop")),
+        (fake("Misconfigured", clip_norm=math.inf), CLIPPED),
+        (fake("Misconfigured", weight_decay=0), CLIPPED),
+        (fake("AveragesNothing"), CLIPPED),
+    ],
+)
+def test_a_wrong_result_is_caught_where_the_right_one_passes(contender, workload):
+    trials.build(OURS, workload)
+    with pytest.raises(trials.WrongResultError):
+        trials.build(contender, workload)
+
+
+def test_a_row_survives_wrong_missing_and_dying_contenders(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    missing = Contender("absent", "no_such_optimizer_library", "Adam")
+    peers = (fake("SkipsTheLastWeight"), fake("DiesWhenTimed"), missing, contenders.NUMPY_OUT)
+    row = Row("row", "a row", SMALL, (OURS, *peers), (Target("peer", peers, 0),), peers)
+    with Workers(threads=1) as workers:
+        result = run_row(replace(row, seconds=0.001), row.contenders, workers, rounds=2)
+
+    statuses = [entry["status"] for entry in result["contenders"].values()]
+    assert statuses == ["ok", "wrong", "failed", "missing", "ok"]
+    assert result["peer"] == "NumPy out="
+    assert "open, without SkipsTheLastWeight; DiesWhenTimed; absent" in tables.row_text(result)
+
+
+@pytest.mark.parametrize(
+    ("factor", "at_most", "ratio", "verdict"),
+    [
+        (1.9, False, 2, "met"),
+        (3, False, 2, "missed"),
+        (0.6, True, 0.5, "met"),
+        (0.4, True, 0.5, "missed"),
+    ],
+)
+def test_a_target_is_judged_against_the_fastest_rival(factor, at_most, ratio, verdict):
+    rivals = (contenders.NUMPY, contenders.TORCH)
+    results = {
+        rival.name: {"status": "ok", "step": {"ratio": slower, "range": [slower, slower]}}
+        for rival, slower in zip(rivals, (4, 2), strict=True)
+    }
+    judged = judge(Target("peer", rivals, factor, at_most), results)
+    assert (judged["ratio"], judged["verdict"]) == (ratio, verdict)
+
+
+def test_the_workloads_are_what_their_titles_say():
+    assert len(gpt2_small()) == 148
+    sizes = {row.name: row.workload.size for row in ROWS}
+    assert len(sizes) == len(ROWS)
+    assert (sizes["tiny"], sizes["mlp"], sizes["large-gpt2"]) == (2400, 235_146, 124_439_808)
