@@ -1,0 +1,109 @@
+"""A file in version 1 of the format keeps opening. tests/data/README.md says how it was made."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from observing import ROOT, bits
+
+import fastoptim as fo
+
+FILE = ROOT / "tests/data/checkpoint_v1.npz"
+STEPS, EMA, HALVED_AT = 4, 0.5, 2
+ROWS = "埋め込み/0"
+# Each parameter's dtype, and how close to a float64 run its weights and state stay.
+KINDS = {
+    "layer.1/W": (np.float32, 1e-5),
+    "7": (np.float64, 1e-13),
+    ROWS: (np.float32, 1e-5),
+    "narrow state": (np.float32, 0.03),
+    "../narrow weights": (ml_dtypes.bfloat16, 0.03),
+}
+
+
+def build():
+    leaves = {name: np.ones((3, 2), dtype) for name, (dtype, _) in KINDS.items()}
+    params = dict(leaves)
+    params[7], params["埋め込み"] = params.pop("7"), [params.pop(ROWS)]
+    groups = [fo.Group("narrow state", state_dtype="bfloat16")]
+    return leaves, fo.NAdam(params, lr=0.125, ema=EMA, groups=groups)
+
+
+def gradient(name, k):
+    """The rows that step k touches, and their gradient."""
+    rows = [k % 2] if name == ROWS else [0, 1, 2]
+    return rows, (np.arange(1.0, 7).reshape(3, 2) / 8 + k + len(name) / 16)[rows]
+
+
+def train(opt, steps):
+    for k in steps:
+        grads = {name: gradient(name, k)[1] for name in KINDS if name != ROWS}
+        grads[7], grads["埋め込み"] = grads.pop("7"), [fo.Rows(*gradient(ROWS, k))]
+        if k == HALVED_AT:
+            opt.lr *= 0.5
+        opt.step(grads)
+
+
+def write(path):
+    _, opt = build()
+    train(opt, range(STEPS))
+    opt.save(path)
+
+
+def by_reference(name, steps):
+    p, m, v, average = np.ones((3, 2)), *np.zeros((3, 3, 2))
+    for k in range(steps):
+        rows, g = gradient(name, k)
+        touched = p[rows], m[rows], v[rows]
+        lr = 0.125 if k < HALVED_AT else 0.0625
+        fo.reference.nadam(touched[0], g, *touched[1:], step=k + 1, lr=lr)
+        p[rows], m[rows], v[rows] = touched
+        average = EMA * average + (1 - EMA) * p
+    return p, m, v, average / (1 - EMA**steps)
+
+
+def as_float64(array):
+    return (array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array).astype(float)
+
+
+@pytest.mark.parametrize("more_steps", [0, 3])
+def test_the_file_gives_the_values_of_the_reference(more_steps):
+    leaves, opt = build()
+    opt.load(FILE)
+    train(opt, range(STEPS, STEPS + more_steps))
+    assert (opt.step_count, opt.lr) == (STEPS + more_steps, 0.0625)
+    state = opt.state_dict()["state"]
+    with opt.averaged():
+        averages = {name: leaf.copy() for name, leaf in leaves.items()}
+    for name, (_, tolerance) in KINDS.items():
+        found = leaves[name], state[name]["m"], state[name]["v"], averages[name]
+        expected = by_reference(name, STEPS + more_steps)
+        assert_allclose([*map(as_float64, found)], expected, rtol=tolerance, err_msg=name)
+
+
+def test_numpy_alone_reads_the_same_bits():
+    leaves, opt = build()
+    opt.load(FILE)
+    state = opt.state_dict()["state"]
+    assert state["narrow state"]["v"].dtype == np.uint16
+    assert_array_equal(state[ROWS]["averaged_until"], [3, 4, 0])
+    with np.load(FILE, allow_pickle=False) as file:
+        manifest = json.loads(file["manifest"].tobytes())
+        assert (manifest["format"], manifest["version"]) == ("fastoptim checkpoint", 1)
+        for name, entry in manifest["state"].items():
+            read = {k: file[v] if isinstance(v, str) else v for k, v in entry.items()}
+            assert read.pop("weights").tobytes() == leaves[name].tobytes()
+            assert bits(read) == bits(state[name])
+
+
+def test_save_still_writes_this_layout(tmp_path):
+    """If this fails, the format has changed, and needs a new version and a fixture of its own."""
+    write(tmp_path / "now")
+    layouts = []
+    for path in (FILE, tmp_path / "now"):
+        with np.load(path) as file:
+            manifest = json.loads(file["manifest"].tobytes(), parse_float=lambda _: float)
+            layouts.append([manifest, {k: bits(file[k])[:2] for k in file if k != "manifest"}])
+    assert layouts[0] == layouts[1]

@@ -1,0 +1,96 @@
+"""The arguments that docs/conventions.md gives reproduce optax."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import fastoptim as fo
+
+LR = 0.01
+RMSPROP = partial(fo.RMSprop, alpha=0.9, eps_mode="inside")
+SAME = {
+    "sgd": (optax.sgd, fo.SGD),
+    "nesterov": (
+        partial(optax.sgd, momentum=0.9, nesterov=True),
+        partial(fo.SGD, momentum=0.9, nesterov=True),
+    ),
+    "adagrad": (
+        optax.adagrad,
+        partial(fo.Adagrad, eps=1e-7, initial_accumulator_value=0.1, eps_mode="inside"),
+    ),
+    "rmsprop": (optax.rmsprop, RMSPROP),
+    "centered": (partial(optax.rmsprop, centered=True), partial(RMSPROP, centered=True)),
+    "adam": (optax.adam, fo.Adam),
+    "adamw": (optax.adamw, partial(fo.AdamW, weight_decay=1e-4)),
+    "adamax": (optax.adamax, fo.Adamax),
+    "adadelta": (optax.adadelta, fo.Adadelta),
+    "lion": (optax.lion, partial(fo.Lion, weight_decay=1e-3)),
+    "clipping": (
+        lambda lr: optax.chain(optax.clip_by_global_norm(2), optax.clip(1), optax.sgd(lr)),
+        partial(fo.SGD, clip_norm=2, clip_value=1),
+    ),
+}
+SAME_AT_A_CONSTANT_RATE = partial(optax.rmsprop, momentum=0.9), partial(RMSPROP, momentum=0.9)
+DIFFERENT = {
+    "amsgrad": (optax.amsgrad, partial(fo.Adam, amsgrad=True)),
+    "nadam": (optax.nadam, fo.NAdam),
+    "radam": (optax.radam, fo.RAdam),
+    "rmsprop with momentum": SAME_AT_A_CONSTANT_RATE,
+}
+
+
+@pytest.fixture(autouse=True)
+def in_float64():
+    with jax.enable_x64(True):
+        yield
+
+
+def distance(theirs, ours, lr):
+    """After 30 steps on gradients of all sizes, so that the place of eps shows."""
+    grads = np.random.default_rng(0).normal(size=(30, 12)) * np.logspace(-9, 0.5, 12)
+    transformation, weights, p = theirs(lr), jax.numpy.ones(12), np.ones(12)
+    state, opt = transformation.init(weights), ours(p, lr)
+    for g in map(jax.numpy.asarray, grads):
+        update, state = transformation.update(g, state, weights)
+        weights = weights + update
+        opt.step(g)
+    return np.abs(p - np.asarray(weights)).max()
+
+
+def falling(k):
+    return LR / (1 + int(k))
+
+
+@pytest.mark.parametrize("pair", SAME.values(), ids=SAME)
+def test_the_same_path(pair):
+    assert distance(*pair, falling) < 1e-12
+
+
+def test_rmsprop_with_momentum_at_a_constant_rate():
+    assert distance(*SAME_AT_A_CONSTANT_RATE, LR) < 1e-12
+
+
+@pytest.mark.parametrize("pair", DIFFERENT.values(), ids=DIFFERENT)
+def test_what_the_page_calls_different_is(pair):
+    assert distance(*pair, falling) > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (optax.linear_schedule(1.0, 0.1, 8), fo.schedules.linear(1, 0.1, 8)),
+        (optax.cosine_decay_schedule(2.0, 8, alpha=0.1), fo.schedules.cosine(2, 8, end=0.2)),
+        (optax.exponential_decay(1.0, 3, 0.5, staircase=True), fo.schedules.exponential(1, 0.5, 3)),
+        (
+            optax.warmup_cosine_decay_schedule(0.0, 2.0, 3, 10),
+            fo.schedules.warmup(fo.schedules.cosine(2, 7), 3),
+        ),
+    ],
+)
+def test_schedules(theirs, ours):
+    assert_allclose([*map(ours, range(13))], [*map(theirs, range(13))], rtol=1e-6, atol=1e-12)
+    assert fo.SGD(np.ones(1), lr=theirs).lr == pytest.approx(ours(0))
