@@ -11,10 +11,12 @@ from fastoptim._types import Nest, Rate
 class Adadelta(Optimizer):
     """Scales each gradient by the recent size of the updates over that of the gradients.
 
-    s = rho*s + (1 - rho)*g*g
-    delta = sqrt(d + eps)/sqrt(s + eps) * g
-    d = rho*d + (1 - rho)*delta*delta
-    p -= lr*delta
+        s = rho*s + (1 - rho)*g*g
+        delta = sqrt(d + eps)/sqrt(s + eps) * g
+        d = rho*d + (1 - rho)*delta*delta
+        p -= lr*delta
+
+    The rule finds its own step size, so `lr` is usually left at 1.
     """
 
     def __init__(

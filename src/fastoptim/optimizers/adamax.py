@@ -11,9 +11,11 @@ from fastoptim._types import Nest, Rate
 class Adamax(Optimizer):
     """Adam with a fading maximum in place of the second moment, as in torch.
 
-    m = b1*m + (1 - b1)*g
-    u = max(b2*u, abs(g) + eps)
-    p -= lr/(1 - b1**t) * m/u
+        m = b1*m + (1 - b1)*g
+        u = max(b2*u, abs(g) + eps)
+        p -= lr/(1 - b1**t) * m/u
+
+    `u` needs no bias correction.
     """
 
     def __init__(

@@ -11,9 +11,11 @@ from fastoptim._types import Nest, Rate
 class NAdam(Optimizer):
     """Adam with Nesterov momentum, as in torch. `m`, `v` and `v_hat` are Adam's.
 
-    mu(t) = b1*(1 - 0.96**(t*momentum_decay)/2);    P(t) = mu(1)*...*mu(t)
-    m_hat = mu(t + 1)*m/(1 - P(t + 1)) + (1 - mu(t))*g/(1 - P(t))
-    p -= lr*m_hat/(sqrt(v_hat) + eps)
+        mu(t) = b1*(1 - 0.96**(t*momentum_decay)/2);    P(t) = mu(1)*...*mu(t)
+        m_hat = mu(t + 1)*m/(1 - P(t + 1)) + (1 - mu(t))*g/(1 - P(t))
+        p -= lr*m_hat/(sqrt(v_hat) + eps)
+
+    `decoupled_weight_decay=True` decays the weights as `AdamW` does.
     """
 
     def __init__(

@@ -11,9 +11,11 @@ from fastoptim._types import Nest, Rate
 class RAdam(Optimizer):
     """Rectified Adam, as in torch. `m`, `m_hat` and `v` are Adam's.
 
-    limit = 2/(1 - b2) - 1;    rho = limit - 2*t*b2**t/(1 - b2**t)
-    r = sqrt((rho - 4)*(rho - 2)*limit/((limit - 4)*(limit - 2)*rho))
-    p -= lr*m_hat * r*sqrt(1 - b2**t)/(sqrt(v) + eps)     # p -= lr*m_hat while rho <= 5
+        limit = 2/(1 - b2) - 1;    rho = limit - 2*t*b2**t/(1 - b2**t)
+        r = sqrt((rho - 4)*(rho - 2)*limit/((limit - 4)*(limit - 2)*rho))
+        p -= lr*m_hat * r*sqrt(1 - b2**t)/(sqrt(v) + eps)     # p -= lr*m_hat while rho <= 5
+
+    `decoupled_weight_decay=True` decays the weights as `AdamW` does.
     """
 
     def __init__(

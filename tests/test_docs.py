@@ -1,0 +1,14 @@
+import pytest
+from doc_pages import pages, run_page
+
+
+@pytest.mark.parametrize("page", pages(with_torch=False))
+def test_the_blocks_run(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+def test_the_blocks_of_a_page_share_names_and_a_failure_gives_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nx = 1\n```\n\n- Item\n  ```python\n  assert x == 2\n  ```\n")
+    with pytest.raises(AssertionError, match=r'(?s)page\.md", line 7.*AssertionError'):
+        run_page(page, tmp_path)
