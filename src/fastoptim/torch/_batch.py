@@ -110,7 +110,7 @@ class Batch:
             # A buffer's first gradient is not damped, however late momentum is switched on.
             settings = self.rule.plan(group | {"dampening": 0.0}).settings(group)
 
-        if grad.is_sparse and is_sgd and plan.slots:
+        if is_sgd and plan.slots:
             grad = self._meet_momentum(plan, p, grad, state)
         _state.complete_slots(plan, p, state, self.initial)
         self._add_job(settings, key, p, grad, state)
@@ -146,16 +146,23 @@ class Batch:
             problem = "is sparse, which weight_decay does not support"
         if problem:
             raise refusal(RuntimeError, "gradient", problem)
+        # The engine checks the indices that it is given, which are those of plain rows.
+        if grad.is_sparse and (grad.sparse_dim() > 1 or group.get("momentum")):
+            limits = torch.tensor(grad.shape[: grad.sparse_dim()], device="cpu")[:, None]
+            if ((grad._indices() < 0) | (grad._indices() >= limits)).any():
+                raise refusal(IndexError, "gradient", "has an index out of range")
 
     def _meet_momentum(self, plan: Plan, p: Tensor, grad: Tensor, state: State) -> Tensor:
         """SGD's momentum moves every entry that it holds, so the gradient must cover them all.
         As in torch, a buffer that starts from a sparse gradient is sparse."""
         buffer = state.get(plan.slots[0])
-        grad = grad.to(_state.FULL_PRECISION[p.dtype])
-        if buffer is None or (buffer.is_sparse and buffer.sparse_dim() == grad.sparse_dim()):
-            grad, state[plan.slots[0]] = on_shared_indices(grad, buffer)
-            return grad
-        state[plan.slots[0]] = buffer.to_dense()
+        if grad.is_sparse:
+            grad = grad.to(_state.FULL_PRECISION[p.dtype])
+            if buffer is None or (buffer.is_sparse and buffer.sparse_dim() == grad.sparse_dim()):
+                grad, state[plan.slots[0]] = on_shared_indices(grad, buffer)
+                return grad
+        if buffer is not None:
+            state[plan.slots[0]] = buffer.to_dense()
         return grad.to_dense()
 
     def _add_job(self, settings: Settings, key: int, p: Tensor, grad: Tensor, state: State) -> None:

@@ -1,0 +1,211 @@
+"""The kinds of tensor that the replacements take, and those that they refuse."""
+
+import warnings
+
+import pytest
+import torch
+from adapter_pair import (
+    DENSE,
+    Pair,
+    assert_same_bits,
+    give_gradients,
+    parameters,
+    params_of,
+    run,
+    snapshot,
+)
+from torch.nn import Parameter
+
+import fastoptim.torch as ft
+
+LAYOUTS = {
+    "channels_last": lambda t: t.contiguous(memory_format=torch.channels_last),
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "sliced": lambda t: t.repeat_interleave(2, dim=-1)[..., 1::2],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(layout):
+    def make():
+        return [Parameter(LAYOUTS[layout](p.detach())) for p in parameters([(4, 3, 5, 6)])]
+
+    pair = Pair("AdamW", make=make)
+    (p,) = params_of(pair.ours)
+    place = p.data_ptr(), p.stride()
+    pair.run(3).check()
+    assert (p.data_ptr(), p.stride()) == place
+    ours, theirs = (next(iter(o.state.values()))["exp_avg"] for o in pair)
+    assert ours.stride() == theirs.stride()
+
+
+@pytest.mark.parametrize("view", [torch.Tensor._neg_view, lambda g: g[:1].expand_as(g)])
+def test_gradients_that_are_lazy_views(view):
+    pair = Pair("Adam", make=lambda: parameters([(4, 3)]))
+    for step in range(3):
+        for optimizer in pair:
+            give_gradients(optimizer, step)
+            (p,) = params_of(optimizer)
+            p.grad = view(p.grad)
+            optimizer.step()
+    pair.check()
+
+
+def test_replaced_data():
+    pair = Pair("Adam", make=lambda: parameters([(4, 3)])).run(2)
+    old = params_of(pair.ours)[0].data
+    before = old.clone()
+    for optimizer in pair:
+        params_of(optimizer)[0].data = torch.ones(3, 4, dtype=torch.float64).T
+    pair.run(2).check()
+    assert_same_bits(old, before)
+
+
+def test_state_follows_a_new_dtype():
+    pair = Pair("Adam", make=lambda: parameters(dtype=torch.float32)).run(2)
+    for optimizer in pair:
+        for p in params_of(optimizer):
+            p.data, p.grad = p.data.double(), None
+    pair.theirs.load_state_dict(pair.theirs.state_dict())  # torch casts only here
+    pair.run(2).check(1e-6)
+
+
+@pytest.mark.parametrize("name", sorted(set(DENSE) - {"Lion"}))
+def test_complex_parameters(name):
+    options = {"SGD": {"momentum": 0.9}, "Adagrad": {"initial_accumulator_value": 0.5}}
+    pair = Pair(name, options.get(name), lambda: parameters(dtype=torch.complex128) + parameters())
+    for step in range(7):
+        for optimizer in pair:
+            give_gradients(optimizer, step)
+            p = params_of(optimizer)[0]
+            p.grad = p.grad.conj() if optimizer is pair.ours else p.grad.conj_physical()
+            optimizer.step()
+    pair.check()
+
+
+def test_plain_tensors_and_subclasses():
+    class Tagged(Parameter):
+        pass
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(func, types, args, kwargs)
+
+    def make():
+        a, b, c = (p.detach() for p in parameters([(3,)] * 3))
+        return [a, Tagged(b), c.as_subclass(Watched)]
+
+    ours, plain = run(ft.Adam(make()), 3), run(ft.Adam(parameters([(3,)] * 3)), 3)
+    assert [p.tolist() for p in params_of(ours)] == [p.tolist() for p in params_of(plain)]
+
+
+class Wrapper(torch.Tensor):
+    """Like DTensor or a quantized tensor, it has no memory where it says."""
+
+    @staticmethod
+    def __new__(cls):
+        return cls._make_wrapper_subclass(cls, (3,), strides=(1,), storage_offset=64)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return cls()
+
+
+UNUSABLE = {
+    "float16.*float32 or bfloat16": lambda: torch.ones(3, dtype=torch.float16),
+    "torch.int64": lambda: torch.ones(3, dtype=torch.int64),
+    "float8": lambda: torch.ones(3).to(torch.float8_e4m3fn),
+    "device 'meta'": lambda: torch.ones(3, device="meta"),
+    "is sparse": lambda: torch.ones(3).to_sparse(),
+    "mkldnn": lambda: torch.ones(3).to_mkldnn(),
+    "negated": lambda: torch.ones(3)._neg_view(),
+    "conjugated": lambda: torch.ones(3, dtype=torch.complex64).conj(),
+    "share memory": lambda: torch.ones(1).expand(3),
+    "Wrapper": Wrapper,
+}
+
+
+@pytest.mark.parametrize("problem", UNUSABLE)
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+def test_refused_parameters_are_named_and_nothing_changes(problem, name, earlier_steps):
+    good, bad = Parameter(torch.ones(3)), UNUSABLE[problem]()
+    optimizer = getattr(ft, name)([("good", good), ("head.bias", bad)])
+    good.grad = torch.ones(3)
+    for _ in range(earlier_steps):  # A parameter without a gradient is no obstacle.
+        optimizer.step()
+    before = good.detach().clone(), good._version, repr(optimizer.state)
+    bad.grad = bad.clone()
+    with pytest.raises((TypeError, ValueError), match=f"'head.bias' .*{problem}.*nothing was upd"):
+        optimizer.step()
+    assert_same_bits(good.detach(), before[0])
+    assert (good._version, repr(optimizer.state)) == before[1:]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda p: setattr(p, "data", torch.ones(9, dtype=p.dtype)), r"shape \(9,\)"),
+        (lambda p: setattr(p, "data", p.data._neg_view()), "negated"),
+        (lambda p: setattr(p, "data", p.data.half()), "float16"),
+        (lambda p: setattr(p, "grad", p.data), "overlap|share"),
+        (lambda p: setattr(p, "grad", p.grad.to_sparse()), "is sparse"),
+        (lambda p: p.data.untyped_storage().resize_(0), "no memory"),
+    ],
+)
+def test_a_parameter_spoiled_during_a_run(spoil, message):
+    first, last = parameters([(3,), (4,)])
+    optimizer = run(ft.Adam([{"params": [first]}, {"params": [last]}]), 2)
+    before = first.detach().clone(), repr(optimizer.state_dict())
+    spoil(last)
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message) as refusal:
+        optimizer.step()
+    assert "'param_groups[1][0]'" in str(refusal.value)
+    assert_same_bits(first.detach(), before[0])
+    assert repr(optimizer.state_dict()) == before[1]
+
+
+@pytest.mark.parametrize("tie", [lambda p: p, lambda p: Parameter(p.data.T)])
+def test_tied_weights_listed_twice_are_refused(tie):
+    (p,) = parameters([(3, 3)])
+    with warnings.catch_warnings(action="ignore"):  # torch warns of duplicates
+        optimizer = ft.Adam([("embed", p), ("head", tie(p))])
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"'embed' and .*'head'.*once"):
+        run(optimizer, 1)
+    assert_same_bits(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("Adam", {"differentiable": True}),
+        ("Adam", {"capturable": True}),
+        ("RMSprop", {"alpha": 1.0}),
+        ("SGD", {"momentum": 1.5}),
+        ("SGD", {"lr": float("nan")}),
+        ("Lion", {"lr": -1e-3}),
+        ("Lion", {"weight_decay": -1.0}),
+        ("Lion", {"betas": (0.9, 1.0)}),
+        ("Adam", {"clip_norm": 0.0}),
+        ("Adam", {"nonfinite": "ignore"}),
+        ("Adam", {"state_dtype": torch.float16}),
+        ("Adam", {"seed": -1}),
+    ],
+)
+def test_refused_options_are_named_wherever_they_come_from(name, option):
+    cls, (keyword,) = getattr(ft, name), option
+    with pytest.raises(ValueError, match=keyword):
+        cls(parameters(), **option)
+    with pytest.raises(ValueError, match=keyword):
+        cls([{"params": parameters(), **option}])
+
+    optimizer = run(cls(parameters()), 2)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=keyword):
+        optimizer.add_param_group({"params": parameters(), **option})
+    optimizer.param_groups[0].update(option)
+    with pytest.raises(ValueError, match=keyword):
+        optimizer.step()
+    assert_same_bits(snapshot(optimizer), before)
