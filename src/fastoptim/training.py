@@ -88,7 +88,7 @@ def softmax_cross_entropy(logits: Any, labels: Any) -> tuple[np.floating[Any], A
         # The top class adds exactly 1 to the sum. Kept apart, it cannot swallow a tiny loss.
         gradient = np.exp(z)
         gradient[top] = 0
-        others = gradient.sum(axis=1)
+        others = gradient.sum(axis=1) + z[top]  # Adds 0, or NaN if the top is not finite.
         gradient /= 1 + others[:, None]
         gradient[top] = -others / (1 + others)
         z -= np.log1p(others)[:, None]

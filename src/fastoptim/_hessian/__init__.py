@@ -1,0 +1,1 @@
+"""What `fastoptim.curvature` is built on: flat weights, differences of gradients, and solvers."""
