@@ -32,7 +32,9 @@ lint: $(VENV)/fastoptim $(VENV)/group-lint $(VENV)/group-torch
 
 docs: $(VENV)/fastoptim $(VENV)/group-docs $(VENV)/group-torch
 	@rm -rf docs/api
-	@"$(BIN)/python" -W error::UserWarning -m pdoc --docformat markdown -o docs/api $(DOCUMENTED)
+	@"$(BIN)/python" -W error -m pdoc --docformat markdown -o docs/api $(DOCUMENTED)
+	@! grep -r --include='*.html' '<em>' docs/api || \
+	  { echo "A * above was read as emphasis: put the formula in a fenced block"; exit 1; }
 	@echo "The API reference is in docs/api/index.html"
 
 figures: $(VENV)/fastoptim $(VENV)/group-test
