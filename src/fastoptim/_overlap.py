@@ -1,5 +1,6 @@
 """The exact test for shared memory, for arrays whose address ranges cross."""
 
+import math
 from collections.abc import Iterator
 from itertools import combinations
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from fastoptim._types import Array
 
 # Deciding overlap is NP-complete for arbitrary strides; slices need a tiny part of this.
 _MAX_WORK = 10**6
+_MOST_TRIED_IN_PAIRS = 32
 
 
 class Region(NamedTuple):
@@ -68,7 +70,26 @@ def _suspects(footprints: list[_Footprint]) -> Iterator[tuple[_Footprint, _Footp
             if all(f.high <= period for f in folded):
                 yield from _suspects(folded)
                 continue
-        yield from combinations(cluster, 2)
+        few = len(cluster) <= _MOST_TRIED_IN_PAIRS
+        yield from combinations(cluster, 2) if few else _collisions(cluster)
+
+
+def _collisions(cluster: list[_Footprint]) -> Iterator[tuple[_Footprint, _Footprint]]:
+    """Marks what is written on a map, and yields pairs only for an array that meets a mark."""
+    unfolded = sorted((_footprint(f.region, f.written) for f in cluster), key=lambda f: -f.written)
+    origin = min(f.low for f in unfolded)
+    unit = math.gcd(
+        *(math.gcd(f.low - origin, f.region.itemsize, *(s for s, _ in f.axes)) for f in unfolded)
+    )
+    marks = np.zeros((max(f.high for f in unfolded) - origin) // unit, bool)
+    for i, f in enumerate(unfolded):
+        axes = [*((s // unit, n) for s, n in f.axes), (1, f.region.itemsize // unit)]
+        strides, shape = zip(*axes, strict=True)
+        cells: Array = np.ndarray(shape, bool, marks, (f.low - origin) // unit, strides)
+        if cells.any():
+            yield from ((earlier, f) for earlier in unfolded[:i])
+        if f.written:
+            cells[...] = True
 
 
 def _as_array(region: Region) -> Array:

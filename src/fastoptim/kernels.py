@@ -75,7 +75,7 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
             except TypeError as error:
                 raise TypeError(f"{name}() {error}") from None
             args = tuple(given.pop(key, None) for key in arrays)
-        p, g, *slots = *args, *[None] * (len(arrays) - len(args))
+        p, g, *slots = args + (None,) * (len(arrays) - len(args))
         step, grad_scale = given.pop("step", None), given.pop("grad_scale", 1.0)
         config, policy = (prepared if _immutable(given.values()) else prepare)(**given)
         if step is None and config.recipe.uses_count:

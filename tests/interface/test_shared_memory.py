@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from observing import refused
 
 import fastoptim as fo
+from fastoptim import _overlap
 
 TIED = "share memory (list a tied weight once and add its gradients"
 OVERWRITTEN = "share memory (the step would overwrite the gradient; pass a copy of it)"
@@ -66,13 +67,32 @@ def test_gradients_may_share_memory_with_each_other():
     assert_array_equal(table, [[0, 0, 1]] * 3)
 
 
-def test_the_columns_of_a_matrix_are_not_compared_in_pairs(monkeypatch):
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda m: list(m.T),
+        lambda m: [m[:, 0], *m[:, 1:]],
+        lambda m: [part for i in range(len(m)) for part in (m[i:, i], m[i, i + 1 :])],
+    ],
+    ids=["columns", "a column and rows", "triangles"],
+)
+def test_many_pieces_of_a_matrix_are_not_compared_in_pairs(monkeypatch, cut):
     comparisons = []
     monkeypatch.setattr(np, "shares_memory", lambda *pair, max_work: comparisons.append(pair))
-    table = np.zeros((3, 2000))
-    fo.SGD(list(table.T), lr=1).step(list(np.ones((2000, 3))))
-    assert_array_equal(table, -1)
-    assert len(comparisons) <= 2000
+    matrix = np.zeros((300, 300))
+    pieces = cut(matrix)
+    fo.SGD(pieces, lr=1).step([np.ones(piece.shape) for piece in pieces])
+    assert_array_equal(matrix, -1)
+    assert len(comparisons) <= len(pieces)
+    monkeypatch.undo()
+    with refused(ValueError, TIED):
+        fo.SGD([*pieces, matrix[150].view(np.float32)[401:402]])
+
+
+@pytest.fixture(params=["in pairs", "on a map"])
+def either_search(request, monkeypatch):
+    if request.param == "on a map":
+        monkeypatch.setattr(_overlap, "_MOST_TRIED_IN_PAIRS", 0)
 
 
 SIZE = 72
@@ -95,7 +115,8 @@ def cells(make):
     return set(make(np.arange(SIZE)).ravel().tolist())
 
 
-@settings(max_examples=400)
+@pytest.mark.usefixtures("either_search")
+@settings(max_examples=250)
 @given(st.lists(view_makers(), min_size=2, max_size=4))
 def test_parameters_are_refused_exactly_when_they_share_an_element(makers):
     flat = np.zeros(SIZE)
@@ -109,7 +130,8 @@ def test_parameters_are_refused_exactly_when_they_share_an_element(makers):
     assert flat.tolist() == [-(i in covered) for i in range(SIZE)]
 
 
-@settings(max_examples=300)
+@pytest.mark.usefixtures("either_search")
+@settings(max_examples=150)
 @given(view_makers(), st.lists(view_makers(), min_size=1, max_size=3))
 def test_gradients_are_refused_exactly_when_they_share_an_element(weights, gradients):
     flat = np.ones(SIZE)
