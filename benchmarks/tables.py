@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from benchmarks.race import Result
@@ -85,7 +85,9 @@ def targets(run: Result) -> str:
     counts = Counter(target["verdict"] for _, target in found)
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in ("met", "missed", "open"))
     header = ("workload", "target", "against", "measured (range of rounds)", "verdict")
-    return f"{_table(header, lines)}\n\nTargets: {tally}."
+    beaten = "; ".join(row["title"] for row in run["rows"] if _beat_the_limit(row))
+    caveat = f" A contender was faster than the limit loop on: {beaten}." if beaten else ""
+    return f"{_table(header, lines)}\n\nTargets: {tally}.{caveat}"
 
 
 def _speedups(rows: Iterable[Result]) -> str:
@@ -99,7 +101,7 @@ def _speedups(rows: Iterable[Result]) -> str:
     return _table(("workload", "fastoptim", "fastest peer", "speed-up"), lines)
 
 
-def _grid(rows: Sequence[Result], cell: object) -> str:
+def _grid(rows: Sequence[Result], cell: Callable[[Result, Result | None], str]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row["contenders"]))
     lines = [
         (row["title"], *(cell(row, row["contenders"].get(name)) for name in names)) for row in rows

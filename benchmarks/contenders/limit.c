@@ -1,6 +1,7 @@
 /* The memory traffic of an optimizer step without its arithmetic: read the gradient, and read and
  * write every other stream. WIDTHS lists the bytes of an element in each stream, the gradient
  * first, and NARROWEST is the least of them. A unit is the elements in one line of that stream. */
+#include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
 #ifdef __x86_64__
@@ -36,7 +37,7 @@ typedef struct {
     ptrdiff_t hint;      /* 0 prefetches into L1, 1 into L2, and 2 as non-temporal */
     ptrdiff_t streaming; /* whether stores bypass the cache */
     ptrdiff_t lanes;     /* places that a thread reads from in turn: 1 or 2 */
-    ptrdiff_t chunk;     /* units that a thread claims at a time, or 0 for equal shares */
+    ptrdiff_t chunk;     /* units claimed at a time, from any share; 0 keeps to the thread's own */
 } plan;
 
 INLINE int bytes_in_unit(int stream) { return LINE * widths[stream] / NARROWEST; }
@@ -103,16 +104,23 @@ static void run_part(const plan *p, ptrdiff_t begin, ptrdiff_t end)
 
 void run(const plan *p)
 {
-    const ptrdiff_t n = p->units;
-    if (p->threads == 1) {
+    const ptrdiff_t n = p->units, threads = p->threads;
+    if (threads == 1) {
         run_part(p, 0, n);
-    } else if (p->chunk) {
-#pragma omp parallel for schedule(dynamic) num_threads(p->threads)
-        for (ptrdiff_t begin = 0; begin < n; begin += p->chunk)
-            run_part(p, begin, begin + p->chunk < n ? begin + p->chunk : n);
-    } else {
-#pragma omp parallel for schedule(static) num_threads(p->threads)
-        for (ptrdiff_t share = 0; share < p->threads; share++)
-            run_part(p, n * share / p->threads, n * (share + 1) / p->threads);
+        return;
+    }
+    struct {
+        _Alignas(2 * LINE) atomic_ptrdiff_t next;
+    } shares[threads];
+    for (ptrdiff_t share = 0; share < threads; share++)
+        atomic_init(&shares[share].next, n * share / threads);
+    const ptrdiff_t chunk = p->chunk ? p->chunk : n, visits = p->chunk ? threads : 1;
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (ptrdiff_t own = 0; own < threads; own++) {
+        for (ptrdiff_t visit = 0; visit < visits; visit++) {
+            const ptrdiff_t share = (own + visit) % threads, end = n * (share + 1) / threads;
+            for (ptrdiff_t at; (at = atomic_fetch_add(&shares[share].next, chunk)) < end;)
+                run_part(p, at, at + chunk < end ? at + chunk : end);
+        }
     }
 }

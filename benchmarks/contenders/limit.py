@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import subprocess
 import tempfile
@@ -17,6 +18,7 @@ from benchmarks.workloads import Array, Workload
 _LINE = 64
 _HUGE_PAGE = 2 << 20
 _STAGGERS = (17 * _LINE, 0, 4096 * 33 + 13 * _LINE)  # Bytes between the streams' page offsets.
+_WINDOW = 250_000  # Units, each a cache line of the narrowest stream.
 _FIELDS = ("units", "threads", "group", "distance", "hint", "streaming", "lanes", "chunk")
 
 Variant = dict[str, int]
@@ -52,7 +54,7 @@ class Limit(Trial):
         self.buffers = [np.ones((length + slack) // 4, np.uint32) for length in self.lengths]
         self.run = _library(widths).run
         self.variant = self._fastest_variant()
-        self.step = self._bound(self.variant)
+        self.step = self._bound(self.variant, 0, self.units)
         self.note = ", ".join(f"{key} {value}" for key, value in self.variant.items())
 
     def _streams(self, stagger: int) -> list[Array]:
@@ -62,19 +64,19 @@ class Limit(Trial):
             streams.append(buffer[start // 4 : (start + length) // 4])
         return streams
 
-    def _bound(self, variant: Variant) -> functools.partial[None]:
-        plan = _Plan(units=self.units, **{k: v for k, v in variant.items() if k in _FIELDS})
+    def _bound(self, variant: Variant, start: int, units: int) -> functools.partial[None]:
+        plan = _Plan(units=units, **{k: v for k, v in variant.items() if k in _FIELDS})
         for i, stream in enumerate(self._streams(variant["stagger"])):
-            plan.streams[i] = stream.ctypes.data
+            plan.streams[i] = stream.ctypes.data + start * stream.nbytes // self.units
         return functools.partial(self.run, ctypes.byref(plan))
 
     def _fastest_variant(self) -> Variant:
-        """Settles one choice at a time. Those that matter most get a second look."""
+        """Settles one choice at a time, starting from the values that usually win."""
         threads = fo.get_num_threads()
         choices = {
             "threads": sorted({threads, max(threads // 2, 1), 1}, reverse=True),
-            "chunk": (0, 1 << 15),
-            "distance": (0, 512, 1024, 2048),
+            "chunk": (1 << 13, 1 << 10, 0),
+            "distance": (1024, 0, 512, 2048),
             "hint": (1, 0, 2),
             "group": (2, 1, 4),
             "streaming": (0, 1),
@@ -83,15 +85,26 @@ class Limit(Trial):
         }
         best = {key: values[0] for key, values in choices.items()}
         for key in (*choices, "distance", "threads"):
-            best = self._race([best | {key: value} for value in choices[key]])
+            others = [best | {key: value} for value in choices[key] if value != best[key]]
+            best = self._race([best, *others])
         return best
 
     def _race(self, variants: list[Variant]) -> Variant:
-        """Compares within each round, since a machine's speed drifts by more than they differ."""
-        steps = [self._bound(variant) for variant in variants]
-        calls = max(1, min(200, 500_000 // self.units))
-        times = np.array([[timeit.timeit(s, number=calls) for s in steps] for _ in range(5)])
-        return variants[np.median(times / times.mean(axis=1, keepdims=True), axis=0).argmin()]
+        """Compares in many short rounds, since a machine drifts by more than variants differ.
+
+        Far past the cache, a sample covers the next window of the buffers in place of them all.
+        """
+        units = _WINDOW if self.units >= 4 * _WINDOW else self.units
+        starts = itertools.cycle(range(0, self.units - units + 1, units))
+        calls = max(1, min(100, _WINDOW // units))
+        times = np.empty((25, len(variants)))
+        for sample in np.ndindex(times.shape):
+            step = self._bound(variants[sample[1]], next(starts), units)
+            if units == self.units:
+                step()  # So that the cache holds what this variant leaves there.
+            times[sample] = timeit.timeit(step, number=calls)
+        ratios = np.median(times / times[:, :1], axis=0)
+        return variants[ratios.argmin() if ratios.min() < 0.99 else 0]
 
     def check(self) -> None:
         """With a gradient of ones, a pass adds one to every word of the other streams."""
