@@ -50,7 +50,7 @@ def _speedups(axes: Axes, rows: list[Result]) -> None:
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_ylim(len(rows), -1)
-    axes.set_title("Speed-up over the fastest peer (higher is better)")
+    axes.set_title("Speed-up over the fastest of NumPy, torch, optax and DeepSpeed")
 
 
 def _time_per_weight(axes: Axes, rows: list[Result]) -> None:

@@ -133,7 +133,7 @@ def _torch_loop(name: str, title: str, model: str, factor: float, rule: str = "a
     torch = _torch(rule)
     peers = (*torch, c.DEEPSPEED) if rule == "adam" else torch
     targets = (Target("torch", torch, factor), Target("torch", torch, 1, measure="iteration"))
-    title = f"torch loop, {title}"
+    title = f"step in torch, {title}"
     return Row(f"torch-{name}", title, workload, (c.ADAPTER, *peers), targets, peers, seconds=0.1)
 
 
