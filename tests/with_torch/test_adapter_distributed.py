@@ -72,8 +72,8 @@ def test_zero_checkpoint_opens_in_one_process(ranks, single, example, adamw):
 
 def test_zero_follows_a_scheduler(ranks, example):
     model = example["network"]()
-    for_five_steps = {"optimizer": torch.optim.AdamW(model.parameters()), "steps": 5}
-    example["train"](model, **for_five_steps)
-    for_five_steps["optimizer"].param_groups[0]["lr"] /= 2
-    example["train"](model, **for_five_steps)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        example["train"](model, optimizer, steps=5)
+        optimizer.param_groups[0]["lr"] /= 2
     torch.testing.assert_close(ranks[0]["scheduled"], model.state_dict(), **CLOSE)

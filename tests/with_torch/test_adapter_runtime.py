@@ -63,9 +63,9 @@ def test_ctrl_c_during_the_native_call_keeps_the_new_state():
 
 
 TEAM = """
-import ctypes, os, signal
+import os, signal
 import sklearn.utils  # loads another OpenMP runtime first
-import threadpoolctl, torch
+import torch
 import fastoptim.torch as ft
 
 def threads_after_a_step(count):

@@ -123,6 +123,17 @@ def test_sparse_after_dense(name, options):
     check(pair.run(1))
 
 
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_complex_tables(momentum):
+    pair = Pair("SGD", {"momentum": momentum}, lambda: parameters([SHAPE], torch.complex128))
+    for optimizer in pair:
+        (p,) = params_of(optimizer)
+        for row in (2, 5):
+            p.grad = (p.detach() * (torch.arange(9) == row)[:, None, None]).to_sparse(1)
+            optimizer.step()
+    check(pair)
+
+
 def test_dense_after_sparse_momentum():
     """torch fails here, so its buffer is made dense by hand."""
     pair = Pair("SGD", {"momentum": 0.9}, table)

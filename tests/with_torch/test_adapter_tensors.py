@@ -13,6 +13,7 @@ from adapter_pair import (
     params_of,
     run,
     snapshot,
+    through_a_file,
 )
 from torch.nn import Parameter
 
@@ -49,6 +50,18 @@ def test_gradients_that_are_lazy_views(view):
             p.grad = view(p.grad)
             optimizer.step()
     pair.check()
+
+
+def test_large_state_is_staggered_and_still_torchs():
+    def make():
+        return [Parameter(torch.ones(2048, 2048).T)]
+
+    pair = Pair("Adam", make=make).run(1)
+    (state,) = pair.ours.state.values()
+    assert state["exp_avg"].stride() == (1, 2048)
+    assert (state["exp_avg"].data_ptr() - state["exp_avg_sq"].data_ptr()) % 4096
+    pair.theirs.load_state_dict(through_a_file(pair.ours.state_dict()))
+    pair.run(1).check(1e-6)
 
 
 def test_replaced_data():

@@ -10,7 +10,13 @@ from fastoptim._rows import Rows
 from fastoptim.torch import _state
 from fastoptim.torch._rule import Group, Plan, Rule
 from fastoptim.torch._state import State
-from fastoptim.torch._tensors import as_real, on_shared_indices, why_unreadable, why_unwritable
+from fastoptim.torch._tensors import (
+    FULL_PRECISION,
+    as_real,
+    on_shared_indices,
+    why_unreadable,
+    why_unwritable,
+)
 
 _PLAIN_TYPES = (torch.nn.Parameter, Tensor)
 
@@ -157,7 +163,7 @@ class Batch:
         As in torch, a buffer that starts from a sparse gradient is sparse."""
         buffer = state.get(plan.slots[0])
         if grad.is_sparse:
-            grad = grad.to(_state.FULL_PRECISION[p.dtype])
+            grad = grad.to(FULL_PRECISION[p.dtype])
             if buffer is None or (buffer.is_sparse and buffer.sparse_dim() == grad.sparse_dim()):
                 grad, state[plan.slots[0]] = on_shared_indices(grad, buffer)
                 return grad
@@ -166,7 +172,7 @@ class Batch:
         return grad.to_dense()
 
     def _add_job(self, settings: Settings, key: int, p: Tensor, grad: Tensor, state: State) -> None:
-        written = [p, *(name and state[name] for name in settings.slots)]
+        written = [p, *(state[name] if name else None for name in settings.slots)]
         gradient: Tensor | Rows
         if not grad.is_sparse:
             gradient = as_real(grad)
@@ -174,7 +180,7 @@ class Batch:
             gradient = Rows(grad._indices()[0].numpy(), as_real(grad._values()))
         else:
             # The engine addresses rows only. Other entries are stepped in a compact copy.
-            grad = grad.to(_state.FULL_PRECISION[p.dtype]).coalesce()
+            grad = grad.to(FULL_PRECISION[p.dtype]).coalesce()
             gradient = as_real(grad._values())
             written = [t if t is None else self._gather(t, grad._indices()) for t in written]
         weight, *slots = (t if t is None else as_real(t) for t in written)

@@ -38,7 +38,7 @@ class Adagrad(Adapter, optim.Adagrad):
         plan, initial = self._rule.plan(group), self.defaults["initial_accumulator_value"]
         for p in group["params"]:
             if p in self.state and _state.slot_dtype(plan, p) is not p.dtype:
-                state = {"sum": _state.new_slot(plan, p, initial)}
+                state = {"sum": _state.new_slot(plan, p, "sum", initial)}
                 self.state[p] = _state.with_scalars(self._rule, plan, p, state)
 
 

@@ -6,17 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastoptim._buffers import _PAGE, _STAGGER
 from fastoptim.torch._rule import Plan, Rule
+from fastoptim.torch._tensors import FULL_PRECISION, why_unreadable
 
 State = dict[str, Any]
 
-FULL_PRECISION = {
-    torch.bfloat16: torch.float32,
-    torch.float32: torch.float32,
-    torch.float64: torch.float64,
-    torch.complex64: torch.complex64,
-    torch.complex128: torch.complex128,
-}
+_LARGE = 1 << 22  # elements; below this, staggering showed no gain
 
 # These belong to options that can be switched on during a run, and then start at zero.
 _OPTIONAL_SLOTS = ("momentum_buffer", "grad_avg", "max_exp_avg_sq")
@@ -26,9 +22,16 @@ def slot_dtype(plan: Plan, p: Tensor) -> torch.dtype:
     return torch.bfloat16 if plan.narrow else FULL_PRECISION.get(p.dtype, p.dtype)
 
 
-def new_slot(plan: Plan, p: Tensor, initial: float) -> Tensor:
+def new_slot(plan: Plan, p: Tensor, key: str, initial: float) -> Tensor:
+    """Laid out like `p`. Large tensors all start at one offset within a page, where their streams
+    evict each other from the cache, so large slots are staggered."""
+    dtype = slot_dtype(plan, p)
     value = complex(initial, initial) if p.is_complex() and not plan.narrow else initial
-    return torch.full_like(p, value, dtype=slot_dtype(plan, p))
+    if p.numel() < _LARGE or key not in plan.slots or why_unreadable(p):
+        return torch.full_like(p, value, dtype=dtype)
+    padded = torch.full((p.numel() + _PAGE // dtype.itemsize,), value, dtype=dtype, device="cpu")
+    start = ((plan.slots.index(key) + 1) * _STAGGER - padded.data_ptr()) % _PAGE // dtype.itemsize
+    return padded.as_strided(p.shape, torch.empty_like(p, device="meta").stride(), start).detach()
 
 
 def complete_slots(plan: Plan, p: Tensor, state: State, initial: float) -> None:
@@ -36,7 +39,7 @@ def complete_slots(plan: Plan, p: Tensor, state: State, initial: float) -> None:
     dtype = slot_dtype(plan, p)
     for key in plan.slots:
         slot = state.get(key)
-        state[key] = new_slot(plan, p, initial) if slot is None else slot.to(p.device, dtype)
+        state[key] = new_slot(plan, p, key, initial) if slot is None else slot.to(p.device, dtype)
 
 
 def with_scalars(rule: Rule, plan: Plan, p: Tensor, state: State) -> State:
@@ -89,5 +92,5 @@ def loaded(rule: Rule, plan: Plan, p: Tensor, saved: State) -> State:
         elif value.is_sparse:
             state[key] = value.detach().to(p.device, slot_dtype(plan, p), copy=True)
         else:
-            state[key] = new_slot(plan, p, 0).copy_(value.detach())
+            state[key] = new_slot(plan, p, key, 0).copy_(value.detach())
     return with_scalars(rule, plan, p, state) if state else state

@@ -4,6 +4,7 @@ set of threads would fight them for the cores."""
 import ctypes
 import os
 import sys
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ def _find_entry_points() -> tuple[int, int] | None:
     return None
 
 
-def _address(function: "ctypes._CFuncPtr") -> int:
+def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

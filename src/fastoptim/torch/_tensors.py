@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from fastoptim.torch._state import FULL_PRECISION
+# The dtypes that a parameter may have, and that of its state.
+FULL_PRECISION = {
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+    torch.complex64: torch.complex64,
+    torch.complex128: torch.complex128,
+}
 
 
 def why_unreadable(tensor: Tensor) -> str | None:
