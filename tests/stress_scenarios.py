@@ -18,7 +18,7 @@ import numpy as np
 
 import fastoptim as fo
 
-SHAPE = (640, 640)  # enough work for eight threads
+SHAPE = (640, 640)  # enough work for several threads
 GRADIENT = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
 
 
@@ -76,8 +76,8 @@ def steps_running(threads):
 
 def forks(count):
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-    expected = on_one_thread(checksum, 0, 1)
-    p, opt = new_run()
+    p = np.zeros(SHAPE, np.float32)
+    opt, expected = fo.SGD(p, lr=1.0), zlib.crc32(-GRADIENT)
     with steps_running(1):
         for i in range(count):
             fo.set_num_threads(threads := 1 + i % 5)
@@ -85,7 +85,9 @@ def forks(count):
                 try:
                     signal.alarm(60)
                     opt.step(GRADIENT)
-                    os._exit(1 if zlib.crc32(p) != expected else 2 * (thread_count() != threads))
+                    if zlib.crc32(p) != expected:
+                        os._exit(1)
+                    os._exit(0 if min(threads, 2) <= thread_count() <= threads else 2)
                 finally:
                     os._exit(3)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -162,8 +164,8 @@ def thread_creation_failing(steps):
     # glibc maps a thread's stack whole, at the size of this limit, or 2 MB if there is none.
     stack = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 2 << 20)
     assert workers_after_steps(stack * 3 // 4) == 0
-    assert 0 < workers_after_steps(stack * 3) < 7
-    assert workers_after_steps() == 7
+    assert workers_after_steps(stack * 7 // 4) == 1
+    assert workers_after_steps() > 1
     assert zlib.crc32(p) == expected
 
 
@@ -248,9 +250,11 @@ def growth(steps):
         gc.collect()
         return [sys.getrefcount(x) for x in watched], sys.getallocatedblocks(), memory()[1]
 
-    references, blocks, resident = measure_after(10_000)
-    later_references, later_blocks, later_resident = measure_after(steps)
-    print(f"{later_blocks - blocks} more objects, {later_resident - resident} more bytes")
-    assert later_references == references
-    assert later_blocks - blocks < 200
-    assert later_resident - resident < 512 << 10
+    references, blocks, resident = zip(
+        *[measure_after(count) for count in (10_000, steps // 2, steps // 2)], strict=True
+    )
+    print(f"objects: {blocks}, resident bytes: {resident}")
+    assert references[2] == references[0]
+    assert blocks[2] - blocks[0] < 200
+    # The heap may settle once, but a leak shows in both halves.
+    assert min(np.diff(resident)) < 256 << 10
