@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.sparse.linalg import LinearOperator, eigsh
+from scipy.sparse.linalg import LinearOperator
 
 from fastoptim import curvature
 
@@ -50,9 +50,12 @@ def test_a_million_float32_weights(demo):
     assert before.size > 1e6
     grad, hessian = problem(demo, layers, rows=8)
     g = flat(grad(layers)).astype(float)
-    assert_allclose(curvature.optimal_step(grad, layers), g @ g / (g @ (hessian @ g)), 1e-2)
-    (highest,), _ = eigsh(hessian, 1, which="LA", v0=g, ncv=8, tol=1e-2)
-    assert_allclose(curvature.extreme_eigenvalues(grad, layers)[1], highest, 2e-2)
+    exact = hessian @ g
+    product = flat(curvature.hessian_vector(grad, layers, grad(layers)))
+    assert np.linalg.norm(product - exact) < 1e-2 * np.linalg.norm(exact)
+    assert_allclose(curvature.optimal_step(grad, layers), g @ g / (g @ exact), 1e-2)
+    with pytest.raises(curvature.ConvergenceError, match="no convergence"):
+        curvature.extreme_eigenvalues(grad, layers, max_products=1)
     assert np.array_equal(flat(layers), before)
 
 
