@@ -40,11 +40,11 @@ def _with_shared_options(rule: Update) -> Update:
         p: Array,
         g: ArrayLike | None,
         *state: Array | None,
-        grad_scale: float = 1.0,
         clip_norm: float | None = None,
         clip_value: float | None = None,
         maximize: bool = False,
         nonfinite: str = "raise",
+        grad_scale: float = 1.0,
         **options: Any,
     ) -> None:
         if g is None:
