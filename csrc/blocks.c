@@ -22,36 +22,61 @@ INLINE void copy_cells(fo_grid to, fo_grid from, int size, ptrdiff_t columns, pt
 }
 
 typedef uint32_t words __attribute__((vector_size(16)));
-typedef uint64_t double_words __attribute__((vector_size(16)));
 
-/* Transposes a square with sides of 16 bytes. The compiler turns the literals into shuffles. */
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
+#endif
+
+/* Transposes a square with sides of 16 bytes. */
 INLINE void transpose_square(fo_grid to, fo_grid from, int size)
 {
-    double_words in[4];
+    words in[4];
     for (int k = 0; k < 16 / size; k++)
         memcpy(&in[k], cell(from, k, 0), 16);
     if (size == 4) {
-        const words a = (words)in[0], b = (words)in[1], c = (words)in[2], d = (words)in[3];
-        in[0] = (double_words)(words){a[0], b[0], a[1], b[1]};
-        in[1] = (double_words)(words){c[0], d[0], c[1], d[1]};
-        in[2] = (double_words)(words){a[2], b[2], a[3], b[3]};
-        in[3] = (double_words)(words){c[2], d[2], c[3], d[3]};
+        const words a = in[0], b = in[1], c = in[2], d = in[3];
+        in[0] = SHUFFLE(a, b, 0, 4, 1, 5);
+        in[1] = SHUFFLE(c, d, 0, 4, 1, 5);
+        in[2] = SHUFFLE(a, b, 2, 6, 3, 7);
+        in[3] = SHUFFLE(c, d, 2, 6, 3, 7);
     }
     for (int k = 0; k < 16 / size; k += 2) {
-        const double_words low = {in[k][0], in[k + 1][0]}, high = {in[k][1], in[k + 1][1]};
+        const words low = SHUFFLE(in[k], in[k + 1], 0, 1, 4, 5);
+        const words high = SHUFFLE(in[k], in[k + 1], 2, 3, 6, 7);
         memcpy(cell(to, 0, k), &low, 16);
         memcpy(cell(to, 0, k + 1), &high, 16);
     }
 }
 
+/* The columns are too short, and too far apart, for the hardware's prefetcher. */
+INLINE void prefetch_columns(fo_grid from, int count)
+{
+    enum { AHEAD = 8 };
+    for (int k = 0; k < count; k++)
+        __builtin_prefetch((void *)((uintptr_t)from.data + (AHEAD + k) * from.column_step));
+}
+
 /* `to` is contiguous along its rows, and `from` along its columns. */
 INLINE void transpose(fo_grid to, fo_grid from, int size, ptrdiff_t columns, ptrdiff_t rows)
 {
-    const int side = 16 / size;
+    const int side = 16 / size, line = 64 / size;
     const ptrdiff_t whole_columns = columns - columns % side, whole_rows = rows - rows % side;
-    for (ptrdiff_t column = 0; column < whole_columns; column += side)
-        for (ptrdiff_t row = 0; row < whole_rows; row += side)
+    to.column_step = from.row_step = size; /* now known to the compiler */
+    for (ptrdiff_t column = 0; column < whole_columns; column += side) {
+        prefetch_columns(from_cell(from, column, 0), side);
+        ptrdiff_t row = 0;
+        for (; row + line <= whole_rows; row += line) {
+            prefetch_columns(from_cell(from, column, row + line - 1), side);
+#pragma GCC unroll 4
+            for (int k = 0; k < line; k += side)
+                transpose_square(from_cell(to, column, row + k), from_cell(from, column, row + k),
+                                 size);
+        }
+        for (; row < whole_rows; row += side)
             transpose_square(from_cell(to, column, row), from_cell(from, column, row), size);
+    }
     if (whole_columns < columns)
         copy_cells(from_cell(to, whole_columns, 0), from_cell(from, whole_columns, 0), size,
                    columns - whole_columns, whole_rows);

@@ -19,7 +19,7 @@ FO_INLINE vec vec_load(const char *data, ptrdiff_t at, fo_format format)
     }
     vec_u16 x;
     memcpy(&x, data + 2 * at, sizeof x);
-    return vec_from_f32(format == FO_BFLOAT16 ? (vec_f32)(widen_u16(x) << 16) : f32_from_f16(x));
+    return vec_from_f32(format == FO_BFLOAT16 ? (vec_f32)as_high_halves(x) : f32_from_f16(x));
 }
 
 /* A hash of each lane's position in its tensor, under a key for the seed, step and tensor. */

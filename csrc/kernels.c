@@ -20,9 +20,13 @@ typedef struct __attribute__((may_alias)) {
 } plan_body;
 _Static_assert(sizeof(plan_body) <= sizeof((fo_plan){0}.coefficients), "fo_plan is too small");
 
+/* What a copy of the loop is compiled for. The more of it is constant, the fewer branches remain.
+ */
 typedef struct {
+    int rule, slots;
+    bool plain; /* every slot is in use, and no stage but the scale, the shrink and the guard */
     fo_format gradient, weight, state;
-} storage;
+} variant;
 
 /* `rule` is a constant wherever this is inlined, so one case remains. */
 FO_INLINE vec apply_rule(int rule, const void *coefficients, vec p, vec g, vec state[])
@@ -36,29 +40,28 @@ FO_INLINE vec apply_rule(int rule, const void *coefficients, vec p, vec g, vec s
     __builtin_unreachable();
 }
 
-FO_INLINE vec load_scaled_gradient(const stages *s, const char *data, ptrdiff_t at,
-                                   fo_format format)
+FO_INLINE vec load_scaled_gradient(variant v, const stages *s, const char *data, ptrdiff_t at)
 {
-    if (FO_BITS == 32 && format == FO_FLOAT64) {
+    if (FO_BITS == 32 && v.gradient == FO_FLOAT64) {
         /* Scale first: that may be what brings the value into float32's range. */
         vec_f64 wide;
         memcpy(&wide, data + 8 * at, sizeof wide);
         return __builtin_convertvector(wide * s->wide_scale.first * s->wide_scale.second, vec);
     }
-    const vec g = vec_load(data, at, format) * s->scale;
-    return s->prepares_gradient ? g * s->second_scale : g;
+    const vec g = vec_load(data, at, v.gradient) * s->scale;
+    return !v.plain && s->prepares_gradient ? g * s->second_scale : g;
 }
 
 /* Updates `count` elements, a multiple of LANES. All loads come before the stores, because a load
  * waits for an earlier store to the same offset in another page. */
-FO_INLINE bool sweep_as(storage formats, int rule, int slots, const void *coefficients,
-                        const fo_plan *plan, const fo_run *run, ptrdiff_t count)
+FO_INLINE bool sweep_as(variant v, const void *coefficients, const fo_plan *plan, const fo_run *run,
+                        ptrdiff_t count)
 {
     const stages s = ((const plan_body *)plan->coefficients)->stages;
     char *const gradient = run->data[FO_GRADIENT], *const weight = run->data[FO_WEIGHT];
-    char *const average = run->data[FO_AVERAGE];
+    char *const average = v.plain ? NULL : run->data[FO_AVERAGE];
     char *state[FO_MAX_SLOTS];
-    for (int k = 0; k < slots; k++)
+    for (int k = 0; k < v.slots; k++)
         state[k] = run->data[FO_STATE + k];
     const real lag = run->average_lag;
     const bool lags = run->average_lag != 1;
@@ -66,27 +69,27 @@ FO_INLINE bool sweep_as(storage formats, int rule, int slots, const void *coeffi
     bool held_back = false;
 
     for (ptrdiff_t at = 0; at < count; at += LANES) {
-        const vec scaled = load_scaled_gradient(&s, gradient, at, formats.gradient);
-        const vec old_p = vec_load(weight, at, formats.weight);
-        vec old_state[FO_MAX_SLOTS], new_state[FO_MAX_SLOTS];
+        const vec scaled = load_scaled_gradient(v, &s, gradient, at);
+        const vec old_p = vec_load(weight, at, v.weight);
+        vec old_state[FO_MAX_SLOTS], new_state[FO_MAX_SLOTS] = {0};
 #pragma GCC unroll 4
-        for (int k = 0; k < slots; k++)
+        for (int k = 0; k < v.slots; k++)
             new_state[k] = old_state[k] =
-                state[k] ? vec_load(state[k], at, formats.state) : vec_splat(0);
+                v.plain || state[k] ? vec_load(state[k], at, v.state) : vec_splat(0);
 
         vec g = scaled;
-        if (s.prepares_gradient) {
+        if (!v.plain && s.prepares_gradient) {
             g = vec_min(vec_splat(s.clip), vec_max(vec_splat(-s.clip), g));
             if (s.decays)
                 g += s.decay * old_p;
         }
-        vec p = apply_rule(rule, coefficients, old_p * s.shrink, g, new_state);
+        vec p = apply_rule(v.rule, coefficients, old_p * s.shrink, g, new_state);
 
         if (__builtin_expect(!vec_all_finite(scaled), 0) && s.guard) {
             const vec_mask finite = vec_is_finite(scaled);
             p = vec_select(finite, p, old_p);
 #pragma GCC unroll 4
-            for (int k = 0; k < slots; k++)
+            for (int k = 0; k < v.slots; k++)
                 new_state[k] = vec_select(finite, new_state[k], old_state[k]);
             held_back = true;
         }
@@ -94,10 +97,10 @@ FO_INLINE bool sweep_as(storage formats, int rule, int slots, const void *coeffi
         vec mean = average ? vec_load(average, at, REAL_FORMAT) : vec_splat(0);
         const vec_u32 roll = dice_roll(&dice);
 #pragma GCC unroll 4
-        for (int k = 0; k < slots; k++)
-            if (state[k])
-                vec_store(state[k], at, formats.state, new_state[k], roll, FO_STATE + k);
-        p = vec_store(weight, at, formats.weight, p, roll, FO_WEIGHT);
+        for (int k = 0; k < v.slots; k++)
+            if (v.plain || state[k])
+                vec_store(state[k], at, v.state, new_state[k], roll, FO_STATE + k);
+        p = vec_store(weight, at, v.weight, p, roll, FO_WEIGHT);
         if (average) {
             if (lags)
                 mean = old_p + lag * (mean - old_p);
@@ -108,30 +111,37 @@ FO_INLINE bool sweep_as(storage formats, int rule, int slots, const void *coeffi
     return held_back;
 }
 
-FO_INLINE bool stored_as(storage a, storage b)
+FO_INLINE bool is_plain(int usual_slots, const fo_plan *plan, const fo_run *run)
 {
-    return a.gradient == b.gradient && a.weight == b.weight && a.state == b.state;
+    bool plain = !((const plan_body *)plan->coefficients)->stages.prepares_gradient;
+    for (int role = FO_STATE; role < FO_ROLES; role++)
+        plain &= (run->data[role] != NULL) == (role < FO_STATE + usual_slots);
+    return plain;
 }
 
-/* Common storage gets a copy of the loop in which the formats are constants. */
-FO_INLINE bool sweep(int rule, int slots, const void *c, const fo_plan *plan, const fo_run *run,
-                     ptrdiff_t count)
+/* Picks the most specific copy of the loop. */
+FO_INLINE bool sweep(int rule, int usual_slots, int slots, const void *c, const fo_plan *plan,
+                     const fo_run *run, ptrdiff_t count)
 {
-    const fo_format narrow = FO_BFLOAT16, full = REAL_FORMAT;
-    const bool narrow_weight = FO_BITS == 32 && run->formats[FO_WEIGHT] == narrow;
-    const bool narrow_state = run->data[FO_STATE] && run->formats[FO_STATE] == narrow;
-    const storage given = {run->formats[FO_GRADIENT], narrow_weight ? narrow : full,
-                           narrow_state ? narrow : full};
-    const storage all_full = {full, full, full}, all_narrow = {narrow, narrow, narrow};
-    const storage state_narrow = {full, full, narrow};
+    const fo_format narrow = FO_BFLOAT16, full = REAL_FORMAT, gradient = run->formats[FO_GRADIENT];
+    const fo_format weight = FO_BITS == 32 && run->formats[FO_WEIGHT] == narrow ? narrow : full;
+    const fo_format state = run->data[FO_STATE] && run->formats[FO_STATE] == narrow ? narrow : full;
+    const bool plain = is_plain(usual_slots, plan, run);
 
-    if (stored_as(given, all_full))
-        return sweep_as(all_full, rule, slots, c, plan, run, count);
-    if (FO_BITS == 32 && stored_as(given, state_narrow))
-        return sweep_as(state_narrow, rule, slots, c, plan, run, count);
-    if (FO_BITS == 32 && stored_as(given, all_narrow))
-        return sweep_as(all_narrow, rule, slots, c, plan, run, count);
-    return sweep_as(given, rule, slots, c, plan, run, count);
+#define TRY(is_plain, g, w, s)                                                                     \
+    if ((plain || !is_plain) && gradient == g && weight == w && state == s)                        \
+    return sweep_as((variant){rule, is_plain ? usual_slots : slots, is_plain, g, w, s}, c, plan,   \
+                    run, count)
+
+    TRY(true, full, full, full);
+    TRY(false, full, full, full);
+#if FO_BITS == 32
+    TRY(true, FO_FLOAT64, full, full);
+    TRY(true, full, full, narrow);
+    TRY(true, narrow, narrow, full);
+    TRY(true, narrow, narrow, narrow);
+#endif
+    return sweep_as((variant){rule, slots, false, gradient, weight, state}, c, plan, run, count);
 }
 
 /* The local copy lets the coefficients live in registers. */
@@ -139,7 +149,7 @@ FO_INLINE bool sweep(int rule, int slots, const void *c, const fo_plan *plan, co
     static bool sweep_##name(const fo_plan *plan, const fo_run *run, ptrdiff_t count)              \
     {                                                                                              \
         const name##_coefficients c = ((const plan_body *)plan->coefficients)->name;               \
-        return sweep(RULE_##name, name##_slots, &c, plan, run, count);                             \
+        return sweep(RULE_##name, name##_usual_slots, name##_slots, &c, plan, run, count);         \
     }
 FO_RULES(DEFINE_SWEEP)
 
@@ -194,7 +204,7 @@ void FO_FOR_ISA(FO_JOIN(fo_plan_float, FO_BITS))(fo_plan *plan, const fo_plan_re
 {
     const fo_settings *settings = request->settings;
     plan_body *body = (plan_body *)plan->coefficients;
-    rule_moment now = {settings->lr, request->t, request->running};
+    rule_moment now = {settings->lr, request->t, request->running, request->narrow_state};
 #define PREPARE(name)                                                                              \
     case RULE_##name: {                                                                            \
         name##_options options;                                                                    \

@@ -31,7 +31,7 @@ typedef struct {
     int64_t t;
     double running;
     fo_scale scale;
-    bool guard;
+    bool guard, narrow_state;
 } fo_plan_request;
 
 typedef void fo_planner(fo_plan *plan, const fo_plan_request *request);

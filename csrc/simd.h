@@ -109,6 +109,17 @@ FO_INLINE vec_u32 widen_u16(vec_u16 x)
 #endif
 }
 
+FO_INLINE vec_u32 as_high_halves(vec_u16 x)
+{
+#if LANES == 16
+    const vec_u32 order = (vec_u32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return (vec_u32)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)order,
+                                                   _mm512_castsi256_si512((__m256i)x));
+#else
+    return widen_u16(x) << 16;
+#endif
+}
+
 FO_INLINE vec_u16 high_halves(vec_u32 x)
 {
 #if LANES == 16

@@ -45,6 +45,25 @@ static bool needs_scratch(const fo_batch *batch)
     return false;
 }
 
+typedef struct {
+    int seats;
+    char bytes[];
+} scratch_space;
+
+/* One is kept between steps, since fresh pages would fault each time. */
+static scratch_space *_Atomic spare_scratch;
+
+static scratch_space *borrow_scratch(int seats)
+{
+    scratch_space *scratch = atomic_exchange(&spare_scratch, NULL);
+    if (scratch && scratch->seats >= seats)
+        return scratch;
+    free(scratch);
+    if ((scratch = malloc(sizeof *scratch + (size_t)seats * FO_SCRATCH_BYTES + 64)))
+        scratch->seats = seats;
+    return scratch;
+}
+
 /* value * factor, which may be far outside the range of float32, or of double. */
 static fo_scale scale_of(double value, double factor)
 {
@@ -72,11 +91,16 @@ static bool choose_scale(fo_batch *batch, fo_scale *scale, fo_result *result)
     return batch->culprit == batch->item_count || o->nonfinite == FO_PROPAGATE;
 }
 
+static bool has_narrow_state(const fo_tensor *tensor)
+{
+    return tensor->view.arrays[FO_STATE].format == FO_BFLOAT16;
+}
+
 static bool serves(const shared_plan *shared, const fo_tensor *tensor, fo_planner *planner)
 {
     const fo_plan_request *r = &shared->request;
     return r->settings == tensor->settings && r->t == tensor->count + 1 &&
-           shared->planner == planner &&
+           shared->planner == planner && r->narrow_state == has_narrow_state(tensor) &&
            (r->running == tensor->running || (isnan(r->running) && isnan(tensor->running)));
 }
 
@@ -94,8 +118,12 @@ static void plan_items(fo_batch *batch, shared_plan *plans, fo_scale scale)
         if (!item->plan) {
             shared_plan *fresh = &plans[made++];
             fresh->planner = planner;
-            fresh->request = (fo_plan_request){tensor->settings, tensor->count + 1, tensor->running,
-                                               scale, batch->options->nonfinite != FO_PROPAGATE};
+            fresh->request = (fo_plan_request){tensor->settings,
+                                               tensor->count + 1,
+                                               tensor->running,
+                                               scale,
+                                               batch->options->nonfinite != FO_PROPAGATE,
+                                               has_narrow_state(tensor)};
             planner(&fresh->plan, &fresh->request);
             item->plan = &fresh->plan;
         }
@@ -121,18 +149,19 @@ static void run_batch(fo_batch *batch, shared_plan *plans, const fo_tensor *tens
 {
     const ptrdiff_t useful = batch->size / ELEMENTS_PER_SEAT, team = batch->options->team.size;
     batch->seats = (int)(useful < 1 ? 1 : useful < team ? useful : team);
-    char *scratch = NULL;
+    scratch_space *scratch = NULL;
     if (needs_scratch(batch)) {
-        if (!(scratch = malloc((size_t)batch->seats * FO_SCRATCH_BYTES + 64))) {
+        if (!(scratch = borrow_scratch(batch->seats))) {
             result->outcome = FO_NO_MEMORY;
             return;
         }
-        batch->scratch = scratch + (-(uintptr_t)scratch & 63);
+        batch->scratch = scratch->bytes + (-(uintptr_t)scratch->bytes & 63);
     }
     result->outcome = run_passes(batch, plans, result);
     if (result->outcome != FO_DONE)
         result->culprit = batch->items[batch->culprit].tensor - tensors;
-    free(scratch);
+    if (scratch)
+        free(atomic_exchange(&spare_scratch, scratch));
 }
 
 fo_result fo_step(fo_tensor *tensors, ptrdiff_t count, const fo_step_options *options)

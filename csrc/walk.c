@@ -6,8 +6,8 @@ enum {
     CACHE_LINE = 64,
     DIRECT_TILE = 16384,            /* elements, when nothing is copied */
     STRIDED_TILE_BYTES = 16384,     /* stays in the first-level cache */
-    TRANSPOSED_TILE_BYTES = 131072, /* stays in the second */
-    TRANSPOSED_ROWS = 32            /* uses whole cache lines of the transposed array */
+    TRANSPOSED_TILE_BYTES = 524288, /* stays in the second */
+    TRANSPOSED_ROWS = 128 /* reads several cache lines at a time of the transposed array */
 };
 
 typedef struct {

@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(adadelta, 2, rho, eps)
+FO_RULE(adadelta, 2, 2, rho, eps)
 
 typedef struct {
     decay rho;

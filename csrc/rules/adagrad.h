@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(adagrad, 1, eps, lr_decay, eps_mode)
+FO_RULE(adagrad, 1, 1, eps, lr_decay, eps_mode)
 
 typedef struct {
     epsilon eps;

@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(adam, 3, beta1, beta2, eps, amsgrad, bias_correction, eps_mode)
+FO_RULE(adam, 2, 3, beta1, beta2, eps, amsgrad, bias_correction, eps_mode)
 
 typedef struct {
     decay beta1, beta2;

@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(adamax, 2, beta1, beta2, eps)
+FO_RULE(adamax, 2, 2, beta1, beta2, eps)
 
 typedef struct {
     decay beta1;

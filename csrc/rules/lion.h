@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(lion, 1, beta1, beta2)
+FO_RULE(lion, 1, 1, beta1, beta2)
 
 typedef struct {
     decay beta1, beta2;

@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(momentum, 1, beta, nesterov)
+FO_RULE(momentum, 1, 1, beta, nesterov)
 
 typedef struct {
     decay beta;

@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(nadam, 2, beta1, beta2, eps, momentum_decay)
+FO_RULE(nadam, 2, 2, beta1, beta2, eps, momentum_decay)
 
 typedef struct {
     decay beta1, beta2;

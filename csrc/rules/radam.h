@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(radam, 2, beta1, beta2, eps)
+FO_RULE(radam, 2, 2, beta1, beta2, eps)
 
 typedef struct {
     decay beta1, beta2;

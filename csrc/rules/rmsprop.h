@@ -1,11 +1,11 @@
 #include "rule.h"
 
-FO_RULE(rmsprop, 3, alpha, eps, momentum, centered, eps_mode)
+FO_RULE(rmsprop, 1, 3, alpha, eps, momentum, centered, eps_mode)
 
 typedef struct {
     decay alpha;
     epsilon eps;
-    real momentum, rate;
+    real momentum, rate, least_variance;
     bool has_momentum, centered;
 } rmsprop_coefficients;
 
@@ -15,6 +15,7 @@ static inline rmsprop_coefficients rmsprop_prepare(rmsprop_options o, rule_momen
                                   .eps = epsilon_of(o.eps, o.eps_mode),
                                   .momentum = o.momentum,
                                   .rate = now->lr,
+                                  .least_variance = now->narrow_state ? 0x1p-7 : 0,
                                   .has_momentum = o.momentum != 0,
                                   .centered = o.centered != 0};
 }
@@ -23,9 +24,10 @@ FO_INLINE vec rmsprop_update(const rmsprop_coefficients *c, vec p, vec g, vec st
 {
     vec variance = state[0] = average_in_square(c->alpha, state[0], g);
     if (c->centered) {
-        /* Rounding takes the difference below zero when the gradient is steady. */
+        /* Under a steady gradient the difference is rounding noise, and may be negative. With
+         * bfloat16's noise that is common, and dividing by eps alone would wreck the weights. */
         const vec mean = state[2] = average_in(c->alpha, state[2], g);
-        variance = vec_max(vec_splat(0), variance - mean * mean);
+        variance = vec_max(c->least_variance * variance, variance - mean * mean);
     }
     vec direction = g / guarded_root(c->eps, variance);
     if (c->has_momentum)

@@ -1,9 +1,10 @@
 /* What a rule is written with. A rule `x` defines:
  *
- *   FO_RULE(x, slots, options...)  its number of state slots, and its hyperparameters
- *   x_coefficients                 what its update needs
- *   x_prepare(options, moment)     the coefficients of one step, worked out in double
- *   x_update(c, p, g, state)       the new weight; it also advances the state
+ *   FO_RULE(x, usual, most, options...)  its usual and largest number of state slots, and its
+ *                                        hyperparameters
+ *   x_coefficients                       what its update needs
+ *   x_prepare(options, moment)           the coefficients of one step, worked out in double
+ *   x_update(c, p, g, state)             the new weight; it also advances the state
  *
  * A slot that the caller left out reads as zero and is not stored. */
 #ifndef FO_RULE_H
@@ -14,8 +15,8 @@
 #include "../decay.h"
 #include "../simd.h"
 
-#define FO_RULE(name, slots, ...)                                                                  \
-    enum { name##_slots = slots };                                                                 \
+#define FO_RULE(name, usual, most, ...)                                                            \
+    enum { name##_usual_slots = usual, name##_slots = most };                                      \
     typedef struct {                                                                               \
         double __VA_ARGS__;                                                                        \
     } name##_options;                                                                              \
@@ -25,6 +26,7 @@ typedef struct {
     double lr;
     int64_t t;      /* the number of this update, from 1 */
     double running; /* a scalar that the rule may carry between steps; NaN when it is not known */
+    bool narrow_state;
 } rule_moment;
 
 /* An exponential average: keep * old + gain * new. */

@@ -1,6 +1,6 @@
 #include "rule.h"
 
-FO_RULE(sgd, 1, momentum, dampening, nesterov, lr_in_velocity)
+FO_RULE(sgd, 1, 1, momentum, dampening, nesterov, lr_in_velocity)
 
 typedef struct {
     real momentum, gain, rate;
