@@ -79,15 +79,19 @@ cdef int tensor_format(const dlpack.DLTensor *tensor) noexcept:
     return core.FO_BOOL if tensor.code == dlpack.DL_BOOL else NO_FORMAT
 
 
-cdef int read_tensor(tensor, Source *out) except -1:
+cdef const dlpack.DLExchange *exchange_of(kind) except NULL:
+    cdef const dlpack.DLExchange *exchange = <dlpack.DLExchange *>PyCapsule_GetPointer(
+        kind.__dlpack_c_exchange_api__, "dlpack_exchange_api")
+    if exchange.major != 1 or exchange.describe == NULL:
+        raise BufferError("it does not offer DLPack 1")
+    return exchange
+
+
+cdef int read_tensor(const dlpack.DLExchange *exchange, tensor, Source *out) except -1:
     cdef dlpack.DLTensor dl
     cdef ptrdiff_t size = 1
     cdef bint contiguous = True
     cdef int d
-    cdef dlpack.DLExchange *exchange = <dlpack.DLExchange *>PyCapsule_GetPointer(
-        type(tensor).__dlpack_c_exchange_api__, "dlpack_exchange_api")
-    if exchange.major != 1 or exchange.describe == NULL:
-        raise BufferError("it does not offer DLPack 1")
     exchange.describe(tensor, &dl)
     if dl.device_type != dlpack.DL_CPU:
         raise BufferError("it is not on the CPU")

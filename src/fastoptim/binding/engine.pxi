@@ -1,6 +1,8 @@
 # What both engines share: a table of checked tensors, the overlap check, and the native call.
 cimport core
+cimport dlpack
 cimport numpy as cnp
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.math cimport NAN, isfinite
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free, malloc
@@ -16,10 +18,16 @@ cdef enum:
     ELEMENTS_TO_RELEASE_GIL = 16384
 
 
+cdef struct Scalar:  # a caller's float32 or float64
+    char *data
+    int format
+
+
 cdef struct Entry:
     ptrdiff_t *dims  # our own copy of the shape, then of the strides for each role
     ptrdiff_t gradient_size
     bint gradient_moved
+    Scalar count, running  # where the caller keeps these, if it does
 
 
 cdef class Engine:
@@ -36,6 +44,8 @@ cdef class Engine:
     cdef double norm
     cdef bint has_norm
     cdef str noun
+    cdef object tensor_type  # the last that was looked up, and its interface
+    cdef const dlpack.DLExchange *exchange
 
     def __dealloc__(self):
         self.release_table()
@@ -98,11 +108,16 @@ cdef class Engine:
         return kind(f"{self.describe(i, role)} {problem}; nothing was updated")
 
     cdef inline int read(self, Py_ssize_t i, int role, array, Source *out) except -1:
-        if cnp.PyArray_Check(array):
+        cdef bint known = self.exchange != NULL and PyObject_TypeCheck(
+            array, <PyTypeObject *>self.tensor_type)
+        if not known and cnp.PyArray_Check(array):
             read_ndarray(<cnp.ndarray>array, out)
             return 0
         try:
-            return read_tensor(array, out)
+            if not known:
+                self.exchange = exchange_of(type(array))
+                self.tensor_type = type(array)
+            return read_tensor(self.exchange, array, out)
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise self.refusal(TypeError, i, role, f"cannot be used in place ({cause})") from error
@@ -113,8 +128,8 @@ cdef class Engine:
             remedy = ("wrap a number as np.array(x), a 0-d array" if np.isscalar(array)
                       else "for tensors, use fastoptim.torch" if is_tensor(array)
                       else "use NumPy arrays, in lists, tuples and dicts")
-            raise self.refusal(TypeError, i, role, f"is a {type(array).__name__}, which cannot be "
-                                                   f"updated in place ({remedy})")
+            raise self.refusal(TypeError, i, role,
+                               f"is {a_kind(array)}, which cannot be updated in place ({remedy})")
         if is_masked(array):
             raise self.refusal(TypeError, i, role, "is a masked array (use its .data)")
         return 0
@@ -195,7 +210,8 @@ cdef class Engine:
             if gradient is None or is_ready(gradient):
                 continue
             try:
-                gradients[i] = ready_gradient(gradient)
+                gradients[i] = (ready_tensor(gradient) if type(gradient) is self.tensor_type
+                                else ready_gradient(gradient))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise self.refusal(kind, i, core.FO_GRADIENT, error) from error.__cause__

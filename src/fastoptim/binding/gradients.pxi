@@ -19,6 +19,11 @@ cdef inline bint is_ready(gradient) noexcept:
     return cnp.PyArray_CheckExact(gradient) and ndarray_format(<cnp.ndarray>gradient) != NO_FORMAT
 
 
+cdef inline ready_tensor(gradient):
+    # DLPack cannot express torch's lazy negation.
+    return gradient.resolve_neg() if gradient.is_neg() else gradient
+
+
 cdef ready_gradient(gradient):
     """May run any Python code. Its errors continue a sentence that names the gradient."""
     if is_ready(gradient):
@@ -26,8 +31,7 @@ cdef ready_gradient(gradient):
     if isinstance(gradient, Rows):
         return ready_rows(gradient)
     if is_tensor(gradient):
-        # DLPack cannot express torch's lazy negation.
-        return gradient.resolve_neg() if gradient.is_neg() else gradient
+        return ready_tensor(gradient)
     if is_masked(gradient) and np.ma.is_masked(gradient):
         raise TypeError("has masked elements (fill them, as with .filled(0))")
     try:
@@ -38,8 +42,8 @@ cdef ready_gradient(gradient):
         return array
     if np.can_cast(array.dtype, np.float32):
         return array.astype(np.float32)  # ml_dtypes' 8-bit and 4-bit types
-    kind = f"has dtype {array.dtype}" if array.dtype != object or array.ndim else (
-        f"is a {type(gradient).__name__}")
+    boxed = array.dtype == object and not array.ndim
+    kind = f"is {a_kind(gradient)}" if boxed else f"has dtype {array.dtype}"
     raise TypeError(f"{kind} (it must be an array of real numbers)")
 
 

@@ -9,7 +9,7 @@ cdef enum:  # the fields of a job
     SETTINGS, KEY, WEIGHT, GRADIENT, COUNT, RUNNING, FIRST_SLOT
 
 
-cdef double load_scalar(const Source *scalar) noexcept:
+cdef double load_scalar(Scalar scalar) noexcept:
     cdef float narrow
     cdef double wide
     if scalar.format == core.FO_FLOAT32:
@@ -19,11 +19,11 @@ cdef double load_scalar(const Source *scalar) noexcept:
     return wide
 
 
-cdef void store_scalar(const Source *scalar, double wide) noexcept:
+cdef void store_scalar(Scalar scalar, double wide) noexcept:
     cdef float narrow = <float>wide
     if scalar.format == core.FO_FLOAT32:
         memcpy(scalar.data, &narrow, 4)
-    else:
+    elif scalar.format == core.FO_FLOAT64:
         memcpy(scalar.data, &wide, 8)
 
 
@@ -66,7 +66,6 @@ cdef class ListEngine(Engine):
     cdef bint update(self, double scale, Policy policy) except -1:
         cdef Py_ssize_t i
         cdef tuple job
-        cdef Source scalar
         if len(self.jobs) != self.count:
             self.make_table(len(self.jobs))
         cdef list gradients = [job[GRADIENT] for job in self.jobs]
@@ -83,27 +82,27 @@ cdef class ListEngine(Engine):
 
         cdef core.fo_result result = self.run(policy, scale)
         for i in range(self.count if result.outcome <= core.FO_DONE_EXCEPT_NONFINITE else 0):
-            job = self.jobs[i]
-            if self.read_scalar(i, job[COUNT], &scalar):
-                store_scalar(&scalar, self.tensors[i].count)
-            if self.read_scalar(i, job[RUNNING], &scalar):
-                store_scalar(&scalar, self.tensors[i].running)
+            store_scalar(self.entries[i].count, self.tensors[i].count)
+            store_scalar(self.entries[i].running, self.tensors[i].running)
         self.report(&result, policy)
         return result.outcome == core.FO_DONE
 
-    cdef bint read_scalar(self, Py_ssize_t i, value, Source *out) except -1:
-        """Returns whether the value is an array."""
+    cdef double read_scalar(self, Py_ssize_t i, value, Scalar *home) except? -1:
+        cdef Source source
         cdef int d
+        home.format = NO_FORMAT
         if value is None or isinstance(value, (int, float)):
-            return False
-        self.read(i, core.FO_WEIGHT, value, out)
-        cdef bint usable = out.format <= core.FO_FLOAT64 and out.writable and not out.swapped
-        for d in range(out.ndim):
-            usable &= out.shape[d] == 1
+            return NAN if value is None else value
+        self.read(i, core.FO_WEIGHT, value, &source)
+        cdef bint usable = (source.format <= core.FO_FLOAT64 and source.writable
+                            and not source.swapped)
+        for d in range(source.ndim):
+            usable &= source.shape[d] == 1
         if not usable:
             raise self.refusal(TypeError, i, core.FO_WEIGHT,
                                "has a step count or scalar state that is not one float")
-        return True
+        home[0] = Scalar(source.data, source.format)
+        return load_scalar(home[0])
 
     cdef int bind_job(self, Py_ssize_t i, tuple job, gradient) except -1:
         cdef core.fo_tensor *tensor = &self.tensors[i]
@@ -124,14 +123,11 @@ cdef class ListEngine(Engine):
                 self.written_moved = True
         self.bind_gradient(i, gradient)
 
-        count = load_scalar(&source) if self.read_scalar(i, job[COUNT], &source) else job[COUNT]
+        count = self.read_scalar(i, job[COUNT], &self.entries[i].count)
         if not 0 <= count <= 2.0 ** 53:
             raise self.refusal(ValueError, i, core.FO_WEIGHT, f"has a step count of {count}")
         tensor.count = <int64_t>count
-        if self.read_scalar(i, job[RUNNING], &source):
-            tensor.running = load_scalar(&source)
-        else:
-            tensor.running = NAN if job[RUNNING] is None else job[RUNNING]
+        tensor.running = self.read_scalar(i, job[RUNNING], &self.entries[i].running)
         tensor.key = job[KEY]
         tensor.settings = &settings.c
         return 0

@@ -13,12 +13,18 @@ cpdef str subject(noun, name):
     return f"{noun} {name!r}" if name else f"the {noun}"
 
 
+cdef str a_kind(value):
+    name = type(value).__name__
+    return f"an {name}" if name.lower().startswith(tuple("aeio")) else f"a {name}"
+
+
 cdef str joined(str path, key):
     return str(key) if path is None else f"{path}/{key!s}"
 
 
 @cython.final
 @cython.internal
+@cython.no_gc
 cdef class Node:
     cdef str path  # None at the root
     cdef tuple children  # None for a leaf
@@ -37,10 +43,10 @@ cdef class Tree:
 
     def __cinit__(self, nest):
         names = {}
-        self.root = self.read(nest, None, [], names)
+        self.root = self.read(nest, None, set(), names)
         self.names = tuple(names)
 
-    cdef Node read(self, nest, str path, list ancestors, dict names):
+    cdef Node read(self, nest, str path, set ancestors, dict names):
         cdef Node node = Node()
         cdef Py_ssize_t names_before = len(names)
         node.path = path
@@ -49,10 +55,10 @@ cdef class Tree:
             raise ValueError(f"more than {MAX_NODES:,} arrays and containers; use larger arrays")
         if isinstance(nest, Mapping):
             node.keys = tuple(nest)
-            items = [(key, nest[key]) for key in node.keys]
+            items = zip(node.keys, map(nest.__getitem__, node.keys))
         elif isinstance(nest, (list, tuple)):
             node.is_tuple = isinstance(nest, tuple)
-            items = list(enumerate(nest))
+            items = enumerate(nest)
         else:
             name = path or ""
             if name in names:
@@ -65,10 +71,10 @@ cdef class Tree:
             raise ValueError(f"{subject('container', path)} contains itself")
         if len(ancestors) == MAX_DEPTH:
             raise ValueError(f"containers are nested more than {MAX_DEPTH} deep; flatten them")
-        ancestors.append(id(nest))
+        ancestors.add(id(nest))
         node.children = tuple([self.read(child, joined(path, key), ancestors, names)
                                for key, child in items])
-        ancestors.pop()
+        ancestors.remove(id(nest))
         node.leaf_count = len(names) - names_before
         return node
 
