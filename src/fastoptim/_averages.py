@@ -19,7 +19,8 @@ _ALL_OR_NOTHING = Policy(clip_norm=math.inf)
 
 def _average_dtype(x: Array, what: str) -> type[np.floating[Any]]:
     if not np.can_cast(x.dtype, np.longdouble):
-        raise TypeError(f"{what} must hold real numbers, but has dtype {x.dtype}")
+        remedy = " (convert it with .astype(float))" if x.dtype == object else ""
+        raise TypeError(f"{what} must hold real numbers, but has dtype {x.dtype}{remedy}")
     return np.float32 if x.dtype.kind not in "biu" and x.itemsize <= 4 else np.float64
 
 
@@ -49,7 +50,8 @@ class EMA:
     """The average that `ewma` gives, of values that arrive one at a time.
 
     A value is a number, an array, or lists, tuples and dicts of them. All have the structure and
-    shapes of the first.
+    shapes of the first. The average is kept in float64, since float32 would stop following small
+    changes when `beta` is close to 1; `value` has the dtypes that `ewma` would give.
     """
 
     def __init__(self, beta: float, bias_correction: bool = True) -> None:
@@ -57,18 +59,21 @@ class EMA:
         self._corrected = _checks.flag("bias_correction", bias_correction)
         self._count = 0
         self._mean: Nest = None
+        self._dtypes: list[type[np.floating[Any]]] = []
         self._engine: TreeEngine | None = None
 
     def update(self, x: Nest) -> None:
         """Takes in a value. One with a NaN or an infinity raises FloatingPointError instead."""
-        mean = self._mean if self._count else self._zeros_like(x)
+        if not self._count:
+            self._start(x)
+        mean = self._mean
         engine = self._engine or TreeEngine(mean, "value")
         for name, leaf in zip(engine.tree.names, engine.tree.leaves(x, "value"), strict=True):
             if leaf is None:
                 raise TypeError(f"{subject('value', name)} is None; nothing was updated")
         gain = self._gain()
         engine.step(mean, x, 1.0, _REPLACE if gain == 1 else _TOWARDS, (gain,), _ALL_OR_NOTHING)
-        self._mean, self._engine = mean, engine
+        self._engine = engine
         self._count += 1
 
     def _gain(self) -> float:
@@ -85,16 +90,19 @@ class EMA:
         if not self._count:
             raise ValueError("the average has no value before the first update")
         tree = Tree(self._mean)
-        return tree.rebuild(a.copy() if a.ndim else float(a) for a in tree.leaves(self._mean, ""))
-
-    @staticmethod
-    def _zeros_like(x: Nest) -> Nest:
-        tree = Tree(x)
-        arrays = map(np.asarray, tree.leaves(x, "value"))
         return tree.rebuild(
-            np.zeros_like(a, _average_dtype(a, subject("value", name)) if a.ndim else np.float64)
-            for name, a in zip(tree.names, arrays, strict=True)
+            mean.astype(dtype) if mean.ndim else float(mean)
+            for mean, dtype in zip(tree.leaves(self._mean, "value"), self._dtypes, strict=True)
         )
+
+    def _start(self, x: Nest) -> None:
+        tree = Tree(x)
+        arrays = [np.asarray(leaf) for leaf in tree.leaves(x, "value")]
+        self._dtypes = [
+            _average_dtype(a, subject("value", name)) if a.ndim else np.float64
+            for name, a in zip(tree.names, arrays, strict=True)
+        ]
+        self._mean = tree.rebuild(np.zeros_like(a, np.float64) for a in arrays)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engine": None}

@@ -112,6 +112,15 @@ def test_the_streaming_average_of_a_tree():
     assert_array_equal(first["W"], 1)
 
 
+def test_a_slow_average_of_float32_follows_a_small_change():
+    x = np.repeat(np.float32([[1], [1 + 2**-16]]), 2000, axis=0)
+    average = fo.EMA(0.999)
+    for value in x:
+        average.update(value)
+    assert bits(average.value) == bits(fo.ewma(x, 0.999)[-1])
+    assert average.value > 1
+
+
 def test_a_beta_of_zero_forgets_a_large_past():
     average = fo.EMA(0)
     average.update(1e20)
