@@ -133,7 +133,7 @@ small_shapes = (
 # Each has several tiles and tasks, and work for two threads or more.
 large_shapes = (
     st.sampled_from(
-        [(131101,), (367, 359), (3, 40009), (33, 4099), (47, 53, 59), (2, 3, 129, 131), (7,) * 6]
+        [(131101,), (1103, 263), (3, 40009), (33, 4099), (47, 53, 59), (2, 3, 129, 131), (7,) * 6]
     )
     .flatmap(st.permutations)
     .map(tuple)

@@ -80,13 +80,10 @@ def test_tail_has_the_arithmetic_of_the_body(variant, isa, dtype):
     assert_same_bits(pieces, p)
 
 
-@pytest.mark.parametrize(
-    "stage", [{"nonfinite": "skip"}, {"clip_norm": 1e30}, {"clip_value": 1e30}]
-)
-def test_a_stage_that_does_not_act_changes_no_bit(stage):
-    runs = []
-    for options in ({}, stage):
-        params = {name: p.copy() for name, p in SMALL[0].items()}
-        fo.Adam(params, lr=0.1, **options).step(SMALL[1], grad_scale=0.3)
-        runs.append(params)
-    assert_same_bits(*runs)
+@each_variant
+def test_a_stage_that_does_not_act_changes_no_bit(variant):
+    """A step without stages may take a specialised copy of the loop."""
+    *plain, _ = trained(variant, *SMALL, [1, 0.3])
+    for stage in ({"nonfinite": "skip"}, {"clip_norm": 1e30}, {"clip_value": 1e30}):
+        *staged, _ = trained(variant, *SMALL, [1, 0.3], **stage)
+        assert_same_bits(staged, plain)
