@@ -87,6 +87,7 @@ class Iterative:
         self._linalg, self._gradient = _scipy.load("sparse.linalg"), gradient
         self._max_products, self._products = max_products, 0
         self._tuned: dict[int, Difference] = {}
+        self._last_kink: int | None = None
         self._start = np.random.default_rng(0).standard_normal(gradient.x.size)
         self._start /= norm(self._start)
         # Power iteration finds a stiff direction, which is the one that limits the step.
@@ -121,6 +122,10 @@ class Iterative:
             found = self._gradient.difference(unit, tuned.step)
             if not found.bend <= 4 * (tuned.bend + self._noise):  # The step crossed a kink.
                 found = self._gradient.best_difference(unit)
+                # Twice running, the tuned step was only lucky, and a search each time is slow.
+                if self._last_kink == self._products - 1 and found.step < tuned.step:
+                    self._tuned[band], self._noise = found, max(self._noise, found.error)
+                self._last_kink = self._products
             total += length * found.value
         return total
 
