@@ -32,7 +32,7 @@ endif()
 
 add_library(fastoptim_core STATIC
   batch.c blocks.c dispatch.c ewma.c layout.c norm.c openmp_team.c pool.c rows.c rule_names.c
-  step.c tasks.c update.c walk.c)
+  step.c tasks.c update.c walk.c walk_rows.c)
 target_include_directories(fastoptim_core PUBLIC .)
 add_flags(fastoptim_core ${common_flags})
 

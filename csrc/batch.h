@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "kernels.h"
+#include "walk.h"
 
 /* A sparse gradient with its repeats summed. */
 typedef struct {
@@ -26,7 +27,7 @@ typedef struct {
     fo_item *items;
     ptrdiff_t item_count, size;
     int seats;
-    char *scratch;            /* FO_SCRATCH_BYTES a seat, or NULL when every view is flat */
+    char *scratch;            /* FO_SCRATCH_BYTES a seat, or NULL when nothing needs copying */
     atomic_ptrdiff_t culprit; /* the first item found non-finite; item_count while there is none */
 } fo_batch;
 
@@ -49,6 +50,9 @@ typedef struct {
     double root, factor;
 } fo_norm;
 fo_norm fo_measure_norm(fo_batch *batch, double scale);
+
+/* walk_rows.c. Walks the rows that start in the range: those of a sparse gradient, or else all. */
+void fo_walk_rows(fo_walker *walker, const fo_item *item, ptrdiff_t begin, ptrdiff_t end);
 
 /* update.c. Blames the items in which the guard held an element back. */
 void fo_update(fo_batch *batch);

@@ -66,4 +66,12 @@ static inline int fo_format_size(fo_format format)
     return format == FO_FLOAT32 ? 4 : format == FO_FLOAT64 ? 8 : 2;
 }
 
+static inline bool fo_rounds_stochastically(const fo_view *view)
+{
+    for (int role = FO_WEIGHT; role < FO_ROLES; role++)
+        if (view->arrays[role].data && view->arrays[role].format == FO_BFLOAT16)
+            return true;
+    return false;
+}
+
 #endif

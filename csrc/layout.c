@@ -1,22 +1,15 @@
 #include "layout.h"
+#include "kernels.h"
 
 /* A shorter run fills too little of a vector to be worth a kernel call. */
 enum { SHORTEST_RUN = 16 };
 
 static ptrdiff_t magnitude(ptrdiff_t x) { return x < 0 ? -x : x; }
 
-static bool rounds_stochastically(const fo_view *view)
-{
-    for (int role = FO_WEIGHT; role < FO_ROLES; role++)
-        if (view->arrays[role].data && view->arrays[role].format == FO_BFLOAT16)
-            return true;
-    return false;
-}
-
 /* Keeps the axes longer than 1, pointing forwards in the leading array and sorted by its steps. */
 static void collect_axes(fo_layout *layout, const fo_view *view, int lead)
 {
-    const bool needs_position = rounds_stochastically(view);
+    const bool needs_position = fo_rounds_stochastically(view);
     ptrdiff_t inner_size = 1;
     for (int d = view->ndim - 1; d >= 0; inner_size *= view->shape[d--]) {
         if (view->shape[d] == 1)

@@ -40,7 +40,7 @@ static bool add_items(fo_batch *batch, fo_tensor *tensors, ptrdiff_t count, fo_r
 static bool needs_scratch(const fo_batch *batch)
 {
     for (ptrdiff_t i = 0; i < batch->item_count; i++)
-        if (!fo_is_flat(&batch->items[i].tensor->view))
+        if (batch->items[i].rows || !fo_is_flat(&batch->items[i].tensor->view))
             return true;
     return false;
 }
