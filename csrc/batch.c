@@ -1,6 +1,5 @@
 #include "batch.h"
 #include "tasks.h"
-#include "walk.h"
 
 typedef struct {
     const fo_batch *batch;

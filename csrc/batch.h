@@ -41,6 +41,26 @@ void fo_for_each_part(const fo_batch *batch, ptrdiff_t task_size, fo_part_handle
 
 void fo_blame(fo_batch *batch, const fo_item *item);
 
+/* The first rows are fetched while the gradient is merged; more would not stay in the cache. */
+enum { FO_EARLY_ROWS = 512 };
+
+/* Fetches the start of a row of each array that is written. Unless it is inlined, the compiler
+ * deletes a function that only prefetches. */
+static inline __attribute__((always_inline)) void fo_prefetch_row(const fo_view *view, int64_t id,
+                                                                  ptrdiff_t width)
+{
+    for (int role = FO_WEIGHT; role < FO_ROLES; role++) {
+        const fo_array *a = &view->arrays[role];
+        if (!a->data || a->strides)
+            continue;
+        const ptrdiff_t bytes = width * a->itemsize;
+        const uintptr_t row = (uintptr_t)a->data + id * bytes;
+        for (uintptr_t line = row & ~(uintptr_t)63; line < row + bytes && line < row + 256;
+             line += 64)
+            __builtin_prefetch((const void *)line, 1, 2);
+    }
+}
+
 /* rows.c. The result is one allocation; NULL comes with an outcome in `result`. */
 fo_rows *fo_merge_rows(const fo_tensor *tensor, const fo_kernels *kernels, fo_result *result);
 

@@ -1,4 +1,5 @@
 /* The exponentially weighted average of a series. */
+#include <float.h>
 #include <math.h>
 
 #include "fastoptim.h"
@@ -13,7 +14,8 @@ static inline double fold_in(double mean, double *weight, double x, double beta)
     }
     *weight = past + 1;
     const double gain = 1 / *weight;
-    return past == 0 ? x : past * gain * mean + gain * x;
+    const double next = past == 0 ? x : past * gain * mean + gain * x;
+    return fabs(next) < DBL_MIN ? 0 : next; /* A subnormal would stick, and be slow. */
 }
 
 void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,

@@ -46,7 +46,8 @@ FO_INLINE vec load_scaled_gradient(variant v, const stages *s, const char *data,
         /* Scale first: that may be what brings the value into float32's range. */
         vec_f64 wide;
         memcpy(&wide, data + 8 * at, sizeof wide);
-        return __builtin_convertvector(wide * s->wide_scale.first * s->wide_scale.second, vec);
+        wide *= s->wide_scale.first;
+        return __builtin_convertvector(v.plain ? wide : wide * s->wide_scale.second, vec);
     }
     const vec g = vec_load(data, at, v.gradient) * s->scale;
     return !v.plain && s->prepares_gradient ? g * s->second_scale : g;

@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include "batch.h"
-#include "walk.h"
 
 enum { SHORTEST_TASK = 16384, MOST_TASKS = 1024 };
 

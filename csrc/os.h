@@ -13,6 +13,11 @@ bool fo_thread_start(fo_thread **thread, void (*main)(void *), void *argument);
 void fo_thread_sleep(fo_thread *self);
 void fo_thread_wake(fo_thread *thread);
 
+/* The calling thread's CPU, or -1 where threads are not moved. */
+int fo_current_cpu(void);
+/* Moves the calling thread to its other CPUs, and keeps it there until the next call. */
+void fo_thread_avoid_cpu(int cpu);
+
 void fo_yield(void);
 int64_t fo_nanoseconds(void);
 

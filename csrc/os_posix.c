@@ -1,9 +1,10 @@
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "os.h"
 
@@ -59,6 +60,24 @@ void fo_thread_wake(fo_thread *thread)
     pthread_mutex_unlock(&thread->lock);
     pthread_cond_signal(&thread->woken);
 }
+
+#ifdef __linux__
+int fo_current_cpu(void) { return sched_getcpu(); }
+
+/* Chooses among the main thread's CPUs, which follow `taskset` and are not narrowed by an earlier
+ * call. A thread that would have none left stays where it is. */
+void fo_thread_avoid_cpu(int cpu)
+{
+    cpu_set_t allowed;
+    if (sched_getaffinity(getpid(), sizeof allowed, &allowed) != 0 || !CPU_ISSET(cpu, &allowed))
+        return;
+    CPU_CLR(cpu, &allowed);
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int fo_current_cpu(void) { return -1; }
+void fo_thread_avoid_cpu(int cpu) { (void)cpu; }
+#endif
 
 void fo_yield(void) { sched_yield(); }
 

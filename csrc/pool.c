@@ -12,7 +12,9 @@
 #endif
 
 /* About the cost of falling asleep and being woken. */
-enum { SPIN_NANOSECONDS = 50000 };
+enum { SPIN_NANOSECONDS = 25000 };
+
+enum { BRANCHES = 4 };
 
 enum { IDLE, OFFERED, WORKING };
 
@@ -32,7 +34,7 @@ static bool watches_fork;
 static struct {
     fo_work *work;
     void *job;
-    int seats;
+    int seats, cpu;
 } current;
 
 EXPORT int fastoptim_get_num_threads(void) { return thread_limit; }
@@ -42,10 +44,12 @@ EXPORT void fastoptim_set_num_threads(int threads)
     thread_limit = threads < 1 ? 1 : threads > FO_MAX_THREADS ? FO_MAX_THREADS : threads;
 }
 
-/* Waking is a system call, so it spreads down a tree. */
+/* Waking is a system call, so it spreads down a tree. With several branches at the root, one
+ * worker that is kept from its core holds back only a part of the others. */
 static void wake_children(int seat)
 {
-    for (int child = seat ? 2 * seat : 1; child <= 2 * seat + 1 && child < current.seats; child++)
+    for (int child = BRANCHES * seat + 1; child <= BRANCHES * (seat + 1) && child < current.seats;
+         child++)
         if (workers[child].asleep && atomic_exchange(&workers[child].asleep, false))
             fo_thread_wake(workers[child].thread);
 }
@@ -64,6 +68,26 @@ static void sleep_unless_offered(worker *self)
         fo_thread_sleep(self->thread);
 }
 
+/* Not a yield: a thread that gives its turn away is not let in promptly at its next wake. */
+static void relax(void)
+{
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    __asm__ volatile("isb");
+#endif
+}
+
+static void await_idle(const worker *w)
+{
+    const int64_t deadline = fo_nanoseconds() + SPIN_NANOSECONDS;
+    while (w->state != IDLE)
+        if (fo_nanoseconds() < deadline)
+            relax();
+        else
+            fo_yield(); /* It may be waiting for this very core. */
+}
+
 static void serve(void *argument)
 {
     worker *self = argument;
@@ -71,8 +95,11 @@ static void serve(void *argument)
     for (;;) {
         const int64_t deadline = fo_nanoseconds() + SPIN_NANOSECONDS;
         while (self->state != OFFERED && fo_nanoseconds() < deadline)
-            fo_yield();
+            relax();
         if (leave_offered(self, WORKING)) {
+            /* When BLAS spins on the other cores, Linux wakes us on the caller's. */
+            if (current.cpu >= 0 && fo_current_cpu() == current.cpu)
+                fo_thread_avoid_cpu(current.cpu);
             wake_children(seat);
             current.work(current.job, seat);
             self->state = IDLE;
@@ -113,6 +140,7 @@ static void run(const fo_team *team, int seats, fo_work *work, void *job)
     }
     current.work = work;
     current.job = job;
+    current.cpu = fo_current_cpu();
     current.seats = start_workers(seats);
     /* Children first: a parent that finds its child asleep must find the offer made too. */
     for (int seat = current.seats - 1; seat > 0; seat--)
@@ -121,8 +149,7 @@ static void run(const fo_team *team, int seats, fo_work *work, void *job)
     work(job, 0);
     for (int seat = 1; seat < current.seats; seat++)
         if (!leave_offered(&workers[seat], IDLE))
-            while (workers[seat].state != IDLE)
-                fo_yield();
+            await_idle(&workers[seat]);
     atomic_flag_clear(&in_use);
 }
 

@@ -40,6 +40,8 @@ fo_rows *fo_merge_rows(const fo_tensor *tensor, const fo_kernels *kernels, fo_re
             bucket = (bucket + 1) & (buckets - 1);
         const bool first = !places[bucket];
         if (first) {
+            if (rows->count < FO_EARLY_ROWS)
+                fo_prefetch_row(view, id, width);
             ids[rows->count++] = id;
             places[bucket] = rows->count;
         }

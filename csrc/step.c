@@ -1,10 +1,11 @@
 /* A step: gather the tensors, measure the norm if it is needed, plan, update, and count. All that
  * can fail comes before the first write. */
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "batch.h"
-#include "walk.h"
+#include "fp_mode.h"
 
 /* A thread must have more work than it costs to wake. */
 enum { ELEMENTS_PER_SEAT = 49152 };
@@ -81,9 +82,10 @@ static bool choose_scale(fo_batch *batch, fo_scale *scale, fo_result *result)
     *scale = scale_of(o->grad_scale, 1);
     if (!o->clip_norm && o->nonfinite != FO_SKIP)
         return true;
-    /* A finite bound on the norm keeps large elements in range. */
+    /* A bound within float32's range brings every finite element into it. */
     const bool bounded = o->clip_norm && o->clip_norm < INFINITY;
-    const fo_norm norm = fo_measure_norm(batch, bounded ? 0 : o->grad_scale);
+    const fo_norm norm =
+        fo_measure_norm(batch, bounded && o->clip_norm <= FLT_MAX ? 0 : o->grad_scale);
     result->has_norm = true;
     result->norm = norm.root * fabs(o->grad_scale) / norm.factor;
     if (bounded && !(result->norm <= o->clip_norm))
@@ -164,7 +166,8 @@ static void run_batch(fo_batch *batch, shared_plan *plans, const fo_tensor *tens
         free(atomic_exchange(&spare_scratch, scratch));
 }
 
-fo_result fo_step(fo_tensor *tensors, ptrdiff_t count, const fo_step_options *options)
+__attribute__((noinline)) static fo_result step(fo_tensor *tensors, ptrdiff_t count,
+                                                const fo_step_options *options)
 {
     fo_result result = {.outcome = FO_NO_MEMORY};
     fo_batch batch = {.options = options, .kernels = fo_current_kernels()};
@@ -173,8 +176,17 @@ fo_result fo_step(fo_tensor *tensors, ptrdiff_t count, const fo_step_options *op
     if (add_items(&batch, tensors, count, &result))
         run_batch(&batch, (shared_plan *)(batch.items + count), tensors, &result);
     for (ptrdiff_t i = 0; i < batch.item_count; i++)
-        if (batch.items[i].rows)
-            free(batch.items[i].rows);
+        free(batch.items[i].rows);
     free(batch.items);
+    return result;
+}
+
+/* The step is not inlined here, or its arithmetic could move across the change of mode. */
+fo_result fo_step(fo_tensor *tensors, ptrdiff_t count, const fo_step_options *options)
+{
+    const fp_mode previous = get_fp_mode();
+    set_fp_mode(KERNEL_FP_MODE);
+    const fo_result result = step(tensors, count, options);
+    set_fp_mode(previous);
     return result;
 }

@@ -20,13 +20,20 @@ typedef struct {
 static void claim_tasks(void *argument, int seat)
 {
     job *j = argument;
-    const fp_mode previous = get_fp_mode();
-    set_fp_mode(KERNEL_FP_MODE);
     for (int turn = 0; turn < j->share_count; turn++) {
         const int share = (seat + turn) % j->share_count;
-        for (ptrdiff_t task; (task = j->shares[share].next++) < j->shares[share].end;)
+        const ptrdiff_t end = j->shares[share].end;
+        /* Reading first keeps the threads from all writing to each finished share. */
+        for (ptrdiff_t task; j->shares[share].next < end && (task = j->shares[share].next++) < end;)
             j->task(j->context, task, seat);
     }
+}
+
+static void claim_tasks_in_mode(void *argument, int seat)
+{
+    const fp_mode previous = get_fp_mode();
+    set_fp_mode(KERNEL_FP_MODE);
+    claim_tasks(argument, seat);
     set_fp_mode(previous);
 }
 
@@ -43,5 +50,5 @@ void fo_run_tasks(const fo_team *team, int seats, ptrdiff_t count, fo_task *task
     if (seats == 1)
         claim_tasks(&j, 0);
     else
-        team->run(team, seats, claim_tasks, &j);
+        team->run(team, seats, claim_tasks_in_mode, &j);
 }

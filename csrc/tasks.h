@@ -1,4 +1,5 @@
-/* Shares numbered tasks among a team's threads, in the kernels' floating-point mode. */
+/* Shares numbered tasks among a team's threads, which take on the kernels' floating-point mode.
+ * The caller is in it already. */
 #ifndef FO_TASKS_H
 #define FO_TASKS_H
 

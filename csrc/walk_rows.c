@@ -4,7 +4,7 @@
 #include "batch.h"
 #include "decay.h"
 
-enum { PREFETCHED_ROWS = 16, PREFETCHED_ROW_BYTES = 256 };
+enum { PREFETCHED_ROWS = 16 };
 
 /* Narrower rows are packed together, because copying one costs less than a kernel call. */
 enum { PACKED_WIDTH = 128, PACKED_ELEMENTS = 1024, PACKED_BYTES = PACKED_ELEMENTS * 8 + 320 };
@@ -23,20 +23,9 @@ static char *row_of(const fo_array *a, int64_t row, ptrdiff_t width)
     return a->data + row * (a->strides ? a->strides[0] : width * a->itemsize);
 }
 
-/* The compiler deletes a call to a function that only prefetches, unless it is inlined. */
-static inline __attribute__((always_inline)) void prefetch_row(const fo_view *view, int64_t id,
-                                                               ptrdiff_t width)
+static ptrdiff_t first_to_prefetch(ptrdiff_t first)
 {
-    for (int role = FO_WEIGHT; role < FO_ROLES; role++) {
-        const fo_array *a = &view->arrays[role];
-        if (!a->data || a->strides)
-            continue;
-        const char *row = row_of(a, id, width);
-        const ptrdiff_t bytes = width * a->itemsize;
-        for (ptrdiff_t at = 0; at < bytes && at < PREFETCHED_ROW_BYTES; at += 64)
-            __builtin_prefetch(row + at, 1);
-        __builtin_prefetch(row + bytes - 1, 1);
-    }
+    return first > FO_EARLY_ROWS ? first : FO_EARLY_ROWS;
 }
 
 static void walk_each(fo_walker *walker, const fo_item *item, ptrdiff_t width, ptrdiff_t first,
@@ -54,9 +43,9 @@ static void walk_each(fo_walker *walker, const fo_item *item, ptrdiff_t width, p
         row.arrays[role] = sources[role];
         row.arrays[role].strides = sources[role].strides ? sources[role].strides + 1 : NULL;
     }
-    for (ptrdiff_t k = first, ahead = k; k < last; k++) {
+    for (ptrdiff_t k = first, ahead = first_to_prefetch(first); k < last; k++) {
         for (; sparse && ahead < last && ahead <= k + PREFETCHED_ROWS; ahead++)
-            prefetch_row(whole, sparse->ids[ahead], width);
+            fo_prefetch_row(whole, sparse->ids[ahead], width);
         const int64_t id = sparse ? sparse->ids[k] : k;
         for (int role = 0; role < FO_ROLES; role++)
             if (sources[role].data)
@@ -93,11 +82,11 @@ static void walk_packed(const fo_walker *walker, const fo_item *item, ptrdiff_t 
     run.formats[FO_GRADIENT] = FO_FLOAT64;
     const ptrdiff_t bytes = width * view->arrays[FO_WEIGHT].itemsize;
 
-    for (ptrdiff_t start = first, ahead = first; start < last; start += most) {
+    for (ptrdiff_t start = first, ahead = first_to_prefetch(first); start < last; start += most) {
         const ptrdiff_t stop = start + most < last ? start + most : last;
         for (ptrdiff_t k = start; k < stop; k++) {
             for (; ahead < last && ahead <= k + PREFETCHED_ROWS; ahead++)
-                prefetch_row(view, ids[ahead], width);
+                fo_prefetch_row(view, ids[ahead], width);
             for (int role = FO_WEIGHT; role < FO_ROLES; role++)
                 if (run.data[role])
                     memcpy(run.data[role] + (k - start) * bytes,

@@ -34,7 +34,7 @@ static inline nadam_coefficients nadam_prepare(nadam_options o, rule_moment *now
     const double root_bias2 = sqrt(one_minus_power(o.beta2, now->t)), rate = now->lr * root_bias2;
     return (nadam_coefficients){.beta1 = decay_of(o.beta1),
                                 .beta2 = decay_of(o.beta2),
-                                .eps = normal_eps(o.eps * root_bias2),
+                                .eps = root_eps(o.eps * root_bias2),
                                 .gradient_rate = rate * (1 - mu) / (1 - product),
                                 .momentum_rate = rate * mu_next / (1 - product * mu_next)};
 }

@@ -17,7 +17,7 @@ static inline radam_coefficients radam_prepare(radam_options o, rule_moment *now
     double rate = now->lr / one_minus_power(o.beta1, now->t);
     if (adaptive)
         rate *= sqrt(bias2 * (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho));
-    return (radam_coefficients){decay_of(o.beta1), decay_of(o.beta2), normal_eps(o.eps), rate,
+    return (radam_coefficients){decay_of(o.beta1), decay_of(o.beta2), root_eps(o.eps), rate,
                                 adaptive};
 }
 

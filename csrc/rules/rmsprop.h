@@ -27,7 +27,8 @@ FO_INLINE vec rmsprop_update(const rmsprop_coefficients *c, vec p, vec g, vec st
         /* Under a steady gradient the difference is rounding noise, and may be negative. With
          * bfloat16's noise that is common, and dividing by eps alone would wreck the weights. */
         const vec mean = state[2] = average_in(c->alpha, state[2], g);
-        variance = vec_max(c->least_variance * variance, variance - mean * mean);
+        const vec spread = vec_max(c->least_variance * variance, variance - mean * mean);
+        variance = vec_select(vec_is_finite(variance), spread, variance);
     }
     vec direction = g / guarded_root(c->eps, variance);
     if (c->has_momentum)

@@ -43,6 +43,9 @@ FO_INLINE vec average_in_square(decay d, vec old, vec x) { return d.keep * old +
 /* A subnormal epsilon would be read as zero, and let 0 / 0 through. */
 static inline real normal_eps(double eps) { return eps < REAL_MIN ? REAL_MIN : eps; }
 
+/* An epsilon beside a root also stands in for the roots of the squares that were flushed. */
+static inline real root_eps(double eps) { return eps < sqrt(REAL_MIN) ? sqrt(REAL_MIN) : eps; }
+
 enum { EPS_OUTSIDE, EPS_INSIDE, EPS_UNCORRECTED };
 
 typedef struct {
@@ -52,7 +55,7 @@ typedef struct {
 static inline epsilon epsilon_of(double eps, double mode)
 {
     return mode == EPS_INSIDE ? (epsilon){.inside = normal_eps(eps)}
-                              : (epsilon){.outside = normal_eps(eps)};
+                              : (epsilon){.outside = root_eps(eps)};
 }
 
 FO_INLINE vec guarded_root(epsilon eps, vec x) { return vec_sqrt(x + eps.inside) + eps.outside; }
