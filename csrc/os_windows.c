@@ -37,6 +37,10 @@ void fo_thread_sleep(fo_thread *self) { WaitForSingleObject(self->wakes, INFINIT
 
 void fo_thread_wake(fo_thread *thread) { ReleaseSemaphore(thread->wakes, 1, NULL); }
 
+int fo_current_cpu(void) { return -1; }
+
+void fo_thread_avoid_cpu(int cpu) { (void)cpu; }
+
 void fo_yield(void) { SwitchToThread(); }
 
 int64_t fo_nanoseconds(void)
