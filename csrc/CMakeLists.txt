@@ -52,7 +52,7 @@ function(add_instruction_set isa)
     add_flags(${target} ${common_flags} ${ARGN})
     target_sources(fastoptim_core PRIVATE $<TARGET_OBJECTS:${target}>)
   endforeach()
-  target_sources(kernels_${isa}_float64 PRIVATE sums.c)
+  target_sources(kernels_${isa}_float64 PRIVATE sums.c transpose.c)
 endfunction()
 
 # Ask the compiler: CMAKE_SYSTEM_PROCESSOR names the host when macOS builds for the other CPU.

@@ -7,17 +7,24 @@
 #include "kernels.h"
 #include "walk.h"
 
+typedef struct {
+    int64_t id;
+    const char *gradient; /* the caller's row, or if summed, doubles of our own */
+    bool summed;
+} fo_row;
+
 /* A sparse gradient with its repeats summed. */
 typedef struct {
     ptrdiff_t count, width;
-    int64_t *ids;
-    double *sums;
+    double *sums; /* the summed rows, in order */
+    bool all_summed;
+    fo_row rows[];
 } fo_rows;
 
 typedef struct {
     fo_tensor *tensor;
     const fo_plan *plan;
-    fo_rows *rows; /* NULL for a dense gradient */
+    fo_rows *sparse; /* NULL for a dense gradient */
     ptrdiff_t start, size;
 } fo_item;
 
@@ -61,7 +68,8 @@ static inline __attribute__((always_inline)) void fo_prefetch_row(const fo_view 
     }
 }
 
-/* rows.c. The result is one allocation; NULL comes with an outcome in `result`. */
+/* rows.c. NULL comes with an outcome in `result`. */
+void fo_free_rows(fo_rows *rows);
 fo_rows *fo_merge_rows(const fo_tensor *tensor, const fo_kernels *kernels, fo_result *result);
 
 /* norm.c. The unscaled gradients' norm is root / factor, where factor is a power of two. Blames
@@ -72,7 +80,8 @@ typedef struct {
 fo_norm fo_measure_norm(fo_batch *batch, double scale);
 
 /* walk_rows.c. Walks the rows that start in the range: those of a sparse gradient, or else all. */
-void fo_walk_rows(fo_walker *walker, const fo_item *item, ptrdiff_t begin, ptrdiff_t end);
+void fo_walk_rows(fo_walker *walker, const fo_tensor *tensor, const fo_rows *sparse,
+                  ptrdiff_t begin, ptrdiff_t end);
 
 /* update.c. Blames the items in which the guard held an element back. */
 void fo_update(fo_batch *batch);

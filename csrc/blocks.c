@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "blocks.h"
+#include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -21,62 +22,13 @@ INLINE void copy_cells(fo_grid to, fo_grid from, int size, ptrdiff_t columns, pt
             memcpy(cell(to, column, row), cell(from, column, row), size);
 }
 
-typedef uint32_t words __attribute__((vector_size(16)));
-
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
-#endif
-
-/* Transposes a square with sides of 16 bytes. */
-INLINE void transpose_square(fo_grid to, fo_grid from, int size)
-{
-    words in[4];
-    for (int k = 0; k < 16 / size; k++)
-        memcpy(&in[k], cell(from, k, 0), 16);
-    if (size == 4) {
-        const words a = in[0], b = in[1], c = in[2], d = in[3];
-        in[0] = SHUFFLE(a, b, 0, 4, 1, 5);
-        in[1] = SHUFFLE(c, d, 0, 4, 1, 5);
-        in[2] = SHUFFLE(a, b, 2, 6, 3, 7);
-        in[3] = SHUFFLE(c, d, 2, 6, 3, 7);
-    }
-    for (int k = 0; k < 16 / size; k += 2) {
-        const words low = SHUFFLE(in[k], in[k + 1], 0, 1, 4, 5);
-        const words high = SHUFFLE(in[k], in[k + 1], 2, 3, 6, 7);
-        memcpy(cell(to, 0, k), &low, 16);
-        memcpy(cell(to, 0, k + 1), &high, 16);
-    }
-}
-
-/* The columns are too short, and too far apart, for the hardware's prefetcher. */
-INLINE void prefetch_columns(fo_grid from, int count)
-{
-    enum { AHEAD = 8 };
-    for (int k = 0; k < count; k++)
-        __builtin_prefetch((void *)((uintptr_t)from.data + (AHEAD + k) * from.column_step));
-}
-
 /* `to` is contiguous along its rows, and `from` along its columns. */
 INLINE void transpose(fo_grid to, fo_grid from, int size, ptrdiff_t columns, ptrdiff_t rows)
 {
-    const int side = 16 / size, line = 64 / size;
-    const ptrdiff_t whole_columns = columns - columns % side, whole_rows = rows - rows % side;
-    to.column_step = from.row_step = size; /* now known to the compiler */
-    for (ptrdiff_t column = 0; column < whole_columns; column += side) {
-        prefetch_columns(from_cell(from, column, 0), side);
-        ptrdiff_t row = 0;
-        for (; row + line <= whole_rows; row += line) {
-            prefetch_columns(from_cell(from, column, row + line - 1), side);
-#pragma GCC unroll 4
-            for (int k = 0; k < line; k += side)
-                transpose_square(from_cell(to, column, row + k), from_cell(from, column, row + k),
-                                 size);
-        }
-        for (; row < whole_rows; row += side)
-            transpose_square(from_cell(to, column, row), from_cell(from, column, row), size);
-    }
+    const ptrdiff_t whole_columns = columns - columns % (FO_STRIP_WIDTH / size);
+    const ptrdiff_t whole_rows = rows - rows % (FO_STRIP_HEIGHT / size);
+    fo_current_kernels()->transpose(to.data, to.row_step, from.data, from.column_step, size,
+                                    whole_columns, whole_rows);
     if (whole_columns < columns)
         copy_cells(from_cell(to, whole_columns, 0), from_cell(from, whole_columns, 0), size,
                    columns - whole_columns, whole_rows);

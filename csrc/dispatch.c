@@ -4,7 +4,12 @@
 #include "kernels.h"
 
 #define KERNELS(name, isa)                                                                         \
-    {name, fo_plan_float32_##isa, fo_plan_float64_##isa, fo_sum_squares_##isa, fo_add_row_##isa}
+    {name,                                                                                         \
+     fo_plan_float32_##isa,                                                                        \
+     fo_plan_float64_##isa,                                                                        \
+     fo_sum_squares_##isa,                                                                         \
+     fo_add_row_##isa,                                                                             \
+     fo_transpose_##isa}
 
 #ifdef __x86_64__
 #include <cpuid.h>

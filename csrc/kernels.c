@@ -53,6 +53,9 @@ FO_INLINE vec load_scaled_gradient(variant v, const stages *s, const char *data,
     return !v.plain && s->prepares_gradient ? g * s->second_scale : g;
 }
 
+/* a - b, but 0 for equal infinities, so that a weight used as a mask is its own average. */
+FO_INLINE vec gap(vec a, vec b) { return (vec)((vec_mask)(a - b) & (vec_mask)(a != b)); }
+
 /* Updates `count` elements, a multiple of LANES. All loads come before the stores, because a load
  * waits for an earlier store to the same offset in another page. */
 FO_INLINE bool sweep_as(variant v, const void *coefficients, const fo_plan *plan, const fo_run *run,
@@ -104,8 +107,8 @@ FO_INLINE bool sweep_as(variant v, const void *coefficients, const fo_plan *plan
         p = vec_store(weight, at, v.weight, p, roll, FO_WEIGHT);
         if (average) {
             if (lags)
-                mean = old_p + lag * (mean - old_p);
-            mean += s.average_gain * (p - mean);
+                mean = old_p + lag * gap(mean, old_p);
+            mean += s.average_gain * gap(p, mean);
             vec_store(average, at, REAL_FORMAT, mean, roll, FO_AVERAGE);
         }
     }

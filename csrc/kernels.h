@@ -47,11 +47,18 @@ typedef fo_squares fo_square_summer(const char *x, fo_format format, ptrdiff_t c
 typedef void fo_row_adder(double *sums, const char *x, fo_format format, ptrdiff_t count,
                           bool first);
 
+/* Copies columns that are contiguous into rows that are. `size` is 4 or 8, and the block is a whole
+ * number of strips, whose sides are given in bytes. */
+enum { FO_STRIP_WIDTH = 32, FO_STRIP_HEIGHT = 16 };
+typedef void fo_transposer(char *to, ptrdiff_t row_step, const char *from, ptrdiff_t column_step,
+                           int size, ptrdiff_t columns, ptrdiff_t rows);
+
 typedef struct {
     const char *name;
     fo_planner *plan_float32, *plan_float64;
     fo_square_summer *sum_squares;
     fo_row_adder *add_row;
+    fo_transposer *transpose;
 } fo_kernels;
 
 const fo_kernels *fo_current_kernels(void);
@@ -59,7 +66,8 @@ const fo_kernels *fo_current_kernels(void);
 #define FO_DECLARE_KERNELS(isa)                                                                    \
     fo_planner fo_plan_float32_##isa, fo_plan_float64_##isa;                                       \
     fo_square_summer fo_sum_squares_##isa;                                                         \
-    fo_row_adder fo_add_row_##isa
+    fo_row_adder fo_add_row_##isa;                                                                 \
+    fo_transposer fo_transpose_##isa
 
 static inline int fo_format_size(fo_format format)
 {

@@ -2,7 +2,7 @@
 #include "kernels.h"
 
 /* A shorter run fills too little of a vector to be worth a kernel call. */
-enum { SHORTEST_RUN = 16 };
+enum { SHORTEST_RUN = 16, LARGEST_FOLD = 128 };
 
 static ptrdiff_t magnitude(ptrdiff_t x) { return x < 0 ? -x : x; }
 
@@ -70,6 +70,21 @@ static void swap_axes(fo_layout *layout, int a, int b)
     layout->axes[b] = first;
 }
 
+/* The leading axes that are too short to run along, like those of a convolution's filter. */
+static int count_short_axes(const fo_layout *layout)
+{
+    const fo_axis *axes = layout->axes;
+    int count = 0;
+    for (ptrdiff_t size = 1; count + 1 < layout->ndim; size *= axes[count++].length) {
+        const bool positions_continue = axes[count + 1].steps[FO_POSITION] ==
+                                        axes[count].steps[FO_POSITION] * axes[count].length;
+        if (axes[count].length >= SHORTEST_RUN || size * axes[count].length > LARGEST_FOLD ||
+            !positions_continue)
+            break;
+    }
+    return count;
+}
+
 void fo_lay_out(fo_layout *layout, const fo_view *view)
 {
     layout->ndim = 0;
@@ -78,6 +93,8 @@ void fo_lay_out(fo_layout *layout, const fo_view *view)
         layout->origin[role] = 0;
     collect_axes(layout, view, view->arrays[FO_WEIGHT].data ? FO_WEIGHT : FO_GRADIENT);
     merge_axes(layout);
+    if ((layout->short_axes = count_short_axes(layout)))
+        return;
     while (layout->ndim < 2)
         layout->axes[layout->ndim++] = (fo_axis){.length = 1};
 

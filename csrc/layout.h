@@ -16,6 +16,7 @@ typedef struct {
     int ndim;
     ptrdiff_t origin[FO_ROLES + 1];
     fo_axis axes[FO_MAX_DIMS];
+    int short_axes;  /* if not 0, a run spans this many axes and a part of the next */
     bool transposed; /* some array runs along axis 1 */
 } fo_layout;
 

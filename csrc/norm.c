@@ -32,13 +32,14 @@ static void measure_part(void *context, const fo_item *item, ptrdiff_t begin, pt
 {
     measurement *m = context;
     const fo_view *whole = &item->tensor->view;
-    fo_view gradient = {whole->shape, whole->size, whole->ndim, {whole->arrays[FO_GRADIENT]}};
-    if (item->rows)
-        gradient = (fo_view){
-            &item->size, item->size, 1, {{(char *)item->rows->sums, NULL, FO_FLOAT64, 8, false}}};
+    const fo_tensor gradient = {
+        .view = {whole->shape, whole->size, whole->ndim, {whole->arrays[FO_GRADIENT]}}};
     part p = {.m = m};
-    fo_walk(&(fo_walker){.visit = add_run, .context = &p, .scratch = scratch}, &gradient, begin,
-            end);
+    fo_walker walker = {.visit = add_run, .context = &p, .scratch = scratch};
+    if (item->sparse)
+        fo_walk_rows(&walker, &gradient, item->sparse, begin, end);
+    else
+        fo_walk(&walker, &gradient.view, begin, end);
     m->sums[task] += p.squares.sum;
 
     const double limit = whole->arrays[FO_WEIGHT].format == FO_FLOAT64 ? DBL_MAX : FLT_MAX;

@@ -26,11 +26,11 @@ static bool add_items(fo_batch *batch, fo_tensor *tensors, ptrdiff_t count, fo_r
             continue;
         fo_item item = {.tensor = tensor, .start = batch->size, .size = tensor->view.size};
         if (tensor->row_ids) {
-            if (!(item.rows = fo_merge_rows(tensor, batch->kernels, result))) {
+            if (!(item.sparse = fo_merge_rows(tensor, batch->kernels, result))) {
                 result->culprit = tensor - tensors;
                 return false;
             }
-            item.size = item.rows->count * item.rows->width;
+            item.size = item.sparse->count * item.sparse->width;
         }
         batch->items[batch->item_count++] = item;
         batch->size += item.size;
@@ -41,7 +41,7 @@ static bool add_items(fo_batch *batch, fo_tensor *tensors, ptrdiff_t count, fo_r
 static bool needs_scratch(const fo_batch *batch)
 {
     for (ptrdiff_t i = 0; i < batch->item_count; i++)
-        if (batch->items[i].rows || !fo_is_flat(&batch->items[i].tensor->view))
+        if (batch->items[i].sparse || !fo_is_flat(&batch->items[i].tensor->view))
             return true;
     return false;
 }
@@ -176,7 +176,7 @@ __attribute__((noinline)) static fo_result step(fo_tensor *tensors, ptrdiff_t co
     if (add_items(&batch, tensors, count, &result))
         run_batch(&batch, (shared_plan *)(batch.items + count), tensors, &result);
     for (ptrdiff_t i = 0; i < batch.item_count; i++)
-        free(batch.items[i].rows);
+        fo_free_rows(batch.items[i].sparse);
     free(batch.items);
     return result;
 }

@@ -52,8 +52,7 @@ fo_squares FO_FOR_ISA(fo_sum_squares)(const char *x, fo_format format, ptrdiff_t
     return sum_squares(x, format, count, factor);
 }
 
-void FO_FOR_ISA(fo_add_row)(double *sums, const char *x, fo_format format, ptrdiff_t count,
-                            bool first)
+FO_INLINE void add_row(double *sums, const char *x, fo_format format, ptrdiff_t count, bool first)
 {
     const int size = fo_format_size(format);
     ptrdiff_t at = 0;
@@ -70,4 +69,13 @@ void FO_FOR_ISA(fo_add_row)(double *sums, const char *x, fo_format format, ptrdi
         for (int lane = 0; at + lane < count; lane++)
             sums[at + lane] = first ? value[lane] : sums[at + lane] + value[lane];
     }
+}
+
+void FO_FOR_ISA(fo_add_row)(double *sums, const char *x, fo_format format, ptrdiff_t count,
+                            bool first)
+{
+    if (format == FO_FLOAT32)
+        add_row(sums, x, FO_FLOAT32, count, first);
+    else
+        add_row(sums, x, format, count, first);
 }

@@ -40,8 +40,8 @@ static void update_part(void *context, const fo_item *item, ptrdiff_t begin, ptr
                         &p,
                         scratch,
                         {.key = rounding_key(batch->options->seed, tensor), .average_lag = 1}};
-    if (item->rows || tensor->averaged_until)
-        fo_walk_rows(&walker, item, begin, end);
+    if (item->sparse || tensor->averaged_until)
+        fo_walk_rows(&walker, tensor, item->sparse, begin, end);
     else
         fo_walk(&walker, &tensor->view, begin, end);
     if (p.held_back)

@@ -5,9 +5,10 @@
 enum {
     CACHE_LINE = 64,
     DIRECT_TILE = 16384,            /* elements, when nothing is copied */
+    FOLDED_TILE = 2048,             /* elements */
     STRIDED_TILE_BYTES = 16384,     /* stays in the first-level cache */
-    TRANSPOSED_TILE_BYTES = 524288, /* stays in the second */
-    TRANSPOSED_ROWS = 128 /* reads several cache lines at a time of the transposed array */
+    TRANSPOSED_TILE_BYTES = 262144, /* stays in the second */
+    TRANSPOSED_ROWS = 64 /* reads several cache lines at a time of the transposed array */
 };
 
 typedef struct {
@@ -15,6 +16,12 @@ typedef struct {
     ptrdiff_t columns, rows;
     fo_grid blocks[FO_ROLES]; /* data is NULL where the kernel uses the array itself */
 } tiling;
+
+typedef struct {
+    ptrdiff_t columns, rows;
+    fo_grid homes[FO_ROLES];
+    fo_run run;
+} tile;
 
 static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 static ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
@@ -60,59 +67,129 @@ static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
     }
 }
 
-static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling *t,
-                      ptrdiff_t number)
+/* The short axes fold into a tile's columns, and the whole tile is one run. */
+static void choose_folded_tiles(tiling *t, const fo_view *view, char *scratch)
 {
     const fo_axis *axes = t->layout.axes;
-    ptrdiff_t offsets[FO_ROLES + 1], extent[2];
+    const int row_axis = t->layout.short_axes;
+    t->columns = 1;
+    for (int d = 0; d < row_axis; d++)
+        t->columns *= axes[d].length;
+    t->rows = smaller(axes[row_axis].length, FOLDED_TILE / t->columns);
+
+    for (int role = 0; role < FO_ROLES; role++) {
+        const fo_array *a = &view->arrays[role];
+        bool direct = fo_is_native(a);
+        ptrdiff_t step = a->itemsize;
+        for (int d = 0; d <= row_axis; step *= axes[d++].length)
+            direct &= axes[d].steps[role] == step;
+        const int size = fo_format_size(fo_block_format(a));
+        char *block = scratch + role * (FOLDED_TILE * sizeof(double) + 5 * CACHE_LINE);
+        t->blocks[role] = (fo_grid){a->data && !direct ? block : NULL, size, t->columns * size};
+    }
+}
+
+static ptrdiff_t tile_side(const tiling *t, int axis)
+{
+    const int short_axes = t->layout.short_axes;
+    if (short_axes)
+        return axis < short_axes ? t->layout.axes[axis].length : axis == short_axes ? t->rows : 1;
+    return axis == 0 ? t->columns : axis == 1 ? t->rows : 1;
+}
+
+static void locate_tile(tile *at, const fo_walker *walker, const fo_view *view, const tiling *t,
+                        ptrdiff_t number)
+{
+    const fo_axis *axes = t->layout.axes;
+    const int row_axis = t->layout.short_axes ? t->layout.short_axes : 1;
+    ptrdiff_t offsets[FO_ROLES + 1];
     for (int role = 0; role <= FO_POSITION; role++)
         offsets[role] = t->layout.origin[role];
-    for (int d = 0; d < t->layout.ndim; d++) {
-        const ptrdiff_t side = d == 0 ? t->columns : d == 1 ? t->rows : 1;
+    at->columns = t->columns;
+    for (int d = t->layout.short_axes; d < t->layout.ndim; d++) {
+        const ptrdiff_t side = tile_side(t, d);
         const ptrdiff_t tiles = divide_up(axes[d].length, side), first = number % tiles * side;
         number /= tiles;
-        if (d < 2)
-            extent[d] = smaller(side, axes[d].length - first);
+        if (d <= row_axis)
+            *(d == row_axis ? &at->rows : &at->columns) = smaller(side, axes[d].length - first);
         for (int role = 0; role <= FO_POSITION; role++)
             offsets[role] += first * axes[d].steps[role];
     }
 
-    fo_run run = walker->run;
-    run.count = extent[0];
-    run.index += (uint32_t)offsets[FO_POSITION];
-    run.index_step = (uint32_t)axes[0].steps[FO_POSITION];
-    fo_grid homes[FO_ROLES] = {0};
+    at->run = walker->run;
+    at->run.index += (uint32_t)offsets[FO_POSITION];
+    at->run.index_step = (uint32_t)axes[0].steps[FO_POSITION];
     for (int role = 0; role < FO_ROLES; role++) {
         const fo_array *a = &view->arrays[role];
-        run.formats[role] = fo_block_format(a);
-        if (a->data)
-            homes[role] =
-                (fo_grid){a->data + offsets[role], axes[0].steps[role], axes[1].steps[role]};
+        at->run.formats[role] = fo_block_format(a);
+        at->homes[role] = (fo_grid){a->data ? a->data + offsets[role] : NULL, axes[0].steps[role],
+                                    axes[row_axis].steps[role]};
+    }
+}
+
+static void copy_rectangle(fo_grid block, fo_grid home, const fo_array *a, ptrdiff_t columns,
+                           ptrdiff_t rows, bool back)
+{
+    if (back)
+        fo_scatter(home, block, a->itemsize, columns, rows);
+    else
+        fo_gather(block, home, a, columns, rows);
+}
+
+/* Copies one array's part of a tile into its block, or back. */
+static void copy_tile(const tiling *t, const tile *at, const fo_array *a, int role, bool back)
+{
+    const fo_grid block = t->blocks[role], home = at->homes[role];
+    if (!t->layout.short_axes) {
+        copy_rectangle(block, home, a, at->columns, at->rows, back);
+        return;
+    }
+    /* Column by column, so that the inner loop is the long one. */
+    for (ptrdiff_t column = 0; column < at->columns; column++) {
+        char *top = home.data;
+        for (ptrdiff_t d = 0, rest = column; rest; rest /= t->layout.axes[d++].length)
+            top += rest % t->layout.axes[d].length * t->layout.axes[d].steps[role];
+        copy_rectangle((fo_grid){block.data + column * block.column_step, block.row_step, 0},
+                       (fo_grid){top, home.row_step, 0}, a, at->rows, 1, back);
+    }
+}
+
+static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling *t,
+                      ptrdiff_t number)
+{
+    tile at = {0};
+    locate_tile(&at, walker, view, t, number);
+    for (int role = 0; role < FO_ROLES; role++)
         if (t->blocks[role].data)
-            fo_gather(t->blocks[role], homes[role], a, extent[0], extent[1]);
-    }
-    for (ptrdiff_t row = 0; row < extent[1]; row++) {
+            copy_tile(t, &at, &view->arrays[role], role, false);
+
+    const ptrdiff_t runs = t->layout.short_axes ? 1 : at.rows;
+    at.run.count = at.columns * at.rows / runs;
+    for (ptrdiff_t row = 0; row < runs; row++) {
         for (int role = 0; role < FO_ROLES; role++) {
-            const fo_grid *grid = t->blocks[role].data ? &t->blocks[role] : &homes[role];
-            run.data[role] = grid->data ? grid->data + row * grid->row_step : NULL;
+            const fo_grid *grid = t->blocks[role].data ? &t->blocks[role] : &at.homes[role];
+            at.run.data[role] = grid->data ? grid->data + row * grid->row_step : NULL;
         }
-        walker->visit(walker->context, &run);
-        run.index += (uint32_t)axes[1].steps[FO_POSITION];
+        walker->visit(walker->context, &at.run);
+        at.run.index += (uint32_t)t->layout.axes[1].steps[FO_POSITION];
     }
+
     for (int role = FO_WEIGHT; role < FO_ROLES; role++)
         if (t->blocks[role].data)
-            fo_scatter(homes[role], t->blocks[role], view->arrays[role].itemsize, extent[0],
-                       extent[1]);
+            copy_tile(t, &at, &view->arrays[role], role, true);
 }
 
 static void walk_tiles(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end)
 {
     tiling t;
     fo_lay_out(&t.layout, view);
-    choose_tiles(&t, view, walker->scratch);
-    const ptrdiff_t width = t.layout.axes[0].length, height = t.layout.axes[1].length;
-    const ptrdiff_t tiles =
-        divide_up(width, t.columns) * divide_up(height, t.rows) * (view->size / (width * height));
+    if (t.layout.short_axes)
+        choose_folded_tiles(&t, view, walker->scratch);
+    else
+        choose_tiles(&t, view, walker->scratch);
+    ptrdiff_t tiles = 1;
+    for (int d = 0; d < t.layout.ndim; d++)
+        tiles *= divide_up(t.layout.axes[d].length, tile_side(&t, d));
     /* Tile k belongs to the range that holds k * spacing. */
     const ptrdiff_t spacing = view->size / tiles, last = smaller(tiles, divide_up(end, spacing));
     for (ptrdiff_t number = divide_up(begin, spacing); number < last; number++)

@@ -4,7 +4,7 @@
 
 #include "kernels.h"
 
-enum { FO_SCRATCH_BYTES = 640 * 1024 };
+enum { FO_SCRATCH_BYTES = 320 * 1024 };
 
 typedef struct {
     void (*visit)(void *context, const fo_run *run);

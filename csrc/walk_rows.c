@@ -28,28 +28,32 @@ static ptrdiff_t first_to_prefetch(ptrdiff_t first)
     return first > FO_EARLY_ROWS ? first : FO_EARLY_ROWS;
 }
 
-static void walk_each(fo_walker *walker, const fo_item *item, ptrdiff_t width, ptrdiff_t first,
-                      ptrdiff_t last)
+static fo_array gradient_of(const fo_row *row, const fo_array *values)
 {
-    const fo_tensor *tensor = item->tensor;
+    return (fo_array){(char *)row->gradient, NULL, row->summed ? FO_FLOAT64 : values->format,
+                      row->summed ? 8 : values->itemsize, false};
+}
+
+static void walk_each(fo_walker *walker, const fo_tensor *tensor, const fo_rows *sparse,
+                      ptrdiff_t first, ptrdiff_t last)
+{
     const fo_view *whole = &tensor->view;
-    const fo_rows *sparse = item->rows;
+    const ptrdiff_t width = whole->size / whole->shape[0];
     fo_view row = {whole->shape + 1, width, whole->ndim - 1, {{0}}};
-    fo_array sources[FO_ROLES];
     for (int role = 0; role < FO_ROLES; role++) {
-        sources[role] = whole->arrays[role];
-        if (sparse && role == FO_GRADIENT)
-            sources[role] = (fo_array){(char *)sparse->sums, NULL, FO_FLOAT64, 8, false};
-        row.arrays[role] = sources[role];
-        row.arrays[role].strides = sources[role].strides ? sources[role].strides + 1 : NULL;
+        row.arrays[role] = whole->arrays[role];
+        row.arrays[role].strides =
+            whole->arrays[role].strides ? whole->arrays[role].strides + 1 : NULL;
     }
     for (ptrdiff_t k = first, ahead = first_to_prefetch(first); k < last; k++) {
         for (; sparse && ahead < last && ahead <= k + PREFETCHED_ROWS; ahead++)
-            fo_prefetch_row(whole, sparse->ids[ahead], width);
-        const int64_t id = sparse ? sparse->ids[k] : k;
+            fo_prefetch_row(whole, sparse->rows[ahead].id, width);
+        const int64_t id = sparse ? sparse->rows[k].id : k;
         for (int role = 0; role < FO_ROLES; role++)
-            if (sources[role].data)
-                row.arrays[role].data = row_of(&sources[role], role == FO_GRADIENT ? k : id, width);
+            if (sparse && role == FO_GRADIENT)
+                row.arrays[role] = gradient_of(&sparse->rows[k], &whole->arrays[role]);
+            else if (whole->arrays[role].data)
+                row.arrays[role].data = row_of(&whole->arrays[role], id, width);
         walker->run.index = (uint32_t)(id * width);
         if (tensor->averaged_until) {
             walker->run.average_lag =
@@ -61,54 +65,64 @@ static void walk_each(fo_walker *walker, const fo_item *item, ptrdiff_t width, p
 }
 
 /* Packed rows share a run, which has one average lag and evenly spaced positions. */
-static bool can_pack(const fo_item *item)
+static bool can_pack(const fo_tensor *tensor, const fo_rows *sparse)
 {
-    const fo_view *view = &item->tensor->view;
-    return item->rows && item->rows->width <= PACKED_WIDTH && !item->tensor->averaged_until &&
-           fo_is_flat(view) && !fo_rounds_stochastically(view);
+    return sparse && sparse->width <= PACKED_WIDTH && !tensor->averaged_until &&
+           fo_is_flat(&tensor->view) && !fo_rounds_stochastically(&tensor->view);
 }
 
-static void walk_packed(const fo_walker *walker, const fo_item *item, ptrdiff_t first,
-                        ptrdiff_t last)
+static char *pack_gradients(char *block, const fo_view *view, const fo_row *rows, ptrdiff_t count,
+                            ptrdiff_t width)
 {
-    const fo_view *view = &item->tensor->view;
-    const ptrdiff_t width = item->rows->width, most = PACKED_ELEMENTS / width;
-    const int64_t *ids = item->rows->ids;
-    fo_run run = walker->run;
-    for (int role = FO_WEIGHT; role < FO_ROLES; role++) {
-        run.data[role] = view->arrays[role].data ? walker->scratch + role * PACKED_BYTES : NULL;
-        run.formats[role] = view->arrays[role].format;
+    fo_row_adder *const add_row = fo_current_kernels()->add_row;
+    for (ptrdiff_t k = 0; k < count; k++) {
+        const fo_array gradient = gradient_of(&rows[k], &view->arrays[FO_GRADIENT]);
+        add_row((double *)block + k * width, gradient.data, gradient.format, width, true);
     }
-    run.formats[FO_GRADIENT] = FO_FLOAT64;
+    return block;
+}
+
+static void walk_packed(const fo_walker *walker, const fo_view *view, const fo_rows *sparse,
+                        ptrdiff_t first, ptrdiff_t last)
+{
+    const ptrdiff_t width = sparse->width, most = PACKED_ELEMENTS / width;
     const ptrdiff_t bytes = width * view->arrays[FO_WEIGHT].itemsize;
+    fo_run run = walker->run;
+    for (int role = 0; role < FO_ROLES; role++) {
+        run.data[role] = view->arrays[role].data ? walker->scratch + role * PACKED_BYTES : NULL;
+        run.formats[role] = role == FO_GRADIENT ? FO_FLOAT64 : view->arrays[role].format;
+    }
 
     for (ptrdiff_t start = first, ahead = first_to_prefetch(first); start < last; start += most) {
-        const ptrdiff_t stop = start + most < last ? start + most : last;
-        for (ptrdiff_t k = start; k < stop; k++) {
-            for (; ahead < last && ahead <= k + PREFETCHED_ROWS; ahead++)
-                fo_prefetch_row(view, ids[ahead], width);
+        const fo_row *rows = sparse->rows + start;
+        const ptrdiff_t count = start + most < last ? most : last - start;
+        for (ptrdiff_t k = 0; k < count; k++) {
+            for (; ahead < last && ahead <= start + k + PREFETCHED_ROWS; ahead++)
+                fo_prefetch_row(view, sparse->rows[ahead].id, width);
             for (int role = FO_WEIGHT; role < FO_ROLES; role++)
                 if (run.data[role])
-                    memcpy(run.data[role] + (k - start) * bytes,
-                           view->arrays[role].data + ids[k] * bytes, bytes);
+                    memcpy(run.data[role] + k * bytes, view->arrays[role].data + rows[k].id * bytes,
+                           bytes);
         }
-        run.data[FO_GRADIENT] = (char *)(item->rows->sums + start * width);
-        run.count = (stop - start) * width;
+        run.data[FO_GRADIENT] = sparse->all_summed
+                                    ? (char *)rows->gradient
+                                    : pack_gradients(walker->scratch, view, rows, count, width);
+        run.count = count * width;
         walker->visit(walker->context, &run);
         for (int role = FO_WEIGHT; role < FO_ROLES; role++)
-            for (ptrdiff_t k = start; k < stop && run.data[role]; k++)
-                memcpy(view->arrays[role].data + ids[k] * bytes,
-                       run.data[role] + (k - start) * bytes, bytes);
+            for (ptrdiff_t k = 0; k < count && run.data[role]; k++)
+                memcpy(view->arrays[role].data + rows[k].id * bytes, run.data[role] + k * bytes,
+                       bytes);
     }
 }
 
-void fo_walk_rows(fo_walker *walker, const fo_item *item, ptrdiff_t begin, ptrdiff_t end)
+void fo_walk_rows(fo_walker *walker, const fo_tensor *tensor, const fo_rows *sparse,
+                  ptrdiff_t begin, ptrdiff_t end)
 {
-    const fo_view *view = &item->tensor->view;
-    const ptrdiff_t width = view->size / view->shape[0];
+    const ptrdiff_t width = tensor->view.size / tensor->view.shape[0];
     const ptrdiff_t first = (begin + width - 1) / width, last = (end + width - 1) / width;
-    if (can_pack(item))
-        walk_packed(walker, item, first, last);
+    if (can_pack(tensor, sparse))
+        walk_packed(walker, &tensor->view, sparse, first, last);
     else
-        walk_each(walker, item, width, first, last);
+        walk_each(walker, tensor, sparse, first, last);
 }

@@ -200,3 +200,12 @@ def test_highest_rank_that_numpy_allows():
     p = np.zeros(shape)
     fo.SGD(p, lr=1, momentum=0.9).step(g)
     assert p.tobytes() == (0 - g).tobytes()
+
+
+@each_precision
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
+def test_convolution_filters_with_the_gradient_in_any_order_of_axes(dtype, order):
+    rng = np.random.default_rng(0)
+    stored = rng.normal(size=np.take((20, 150, 3, 3), order)).astype(dtype)
+    gradient = stored.transpose(np.argsort(order))[:, :, ::-1]
+    check_kernel(ADAM, dtype, gradient, [Layout((0, 1, 2, 3), (1, 1, 1, 1))] * 3, rng)

@@ -134,3 +134,25 @@ def test_largest_finite_gradients_are_not_skipped(isa, dtype):
     p, g = np.zeros(40, dtype), np.full(40, np.finfo(dtype).max)
     fo.SGD(p, lr=1, nonfinite="skip").step(g)
     assert_same_bits(p, -g)
+
+
+def test_skip_drops_a_step_that_a_huge_clip_norm_leaves_out_of_range():
+    p = np.ones(3, np.float32)
+    opt = fo.SGD(p, lr=1, clip_norm=1e300, nonfinite="skip")
+    opt.step(np.array([1, 1e100, 1]))
+    assert (opt.skipped_steps, p.tolist()) == (1, [1, 1, 1])
+
+
+def test_an_infinite_weight_is_its_own_average():
+    p = np.array([-np.inf, 0])
+    opt = fo.SGD(p, ema=0.9)
+    for _ in range(3):
+        opt.step(np.zeros(2))
+    with opt.averaged():
+        assert p.tolist() == [-np.inf, 0]
+
+
+def test_centered_rmsprop_keeps_a_weight_finite_when_a_square_overflows():
+    p = np.ones(1, np.float32)
+    fo.RMSprop(p, centered=True).step(np.float32([1e22]))
+    assert np.isfinite(p).all()

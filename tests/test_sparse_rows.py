@@ -111,3 +111,20 @@ def test_nonfinite_sum_of_repeats_is_held_back():
     with pytest.raises(FloatingPointError):
         fo.SGD(p, lr=1).step(fo.Rows([1, 1], np.array([[3e38, 1], [3e38, 1]], np.float32)))
     np.testing.assert_array_equal(p, [[0, 0], [0, -2]])
+
+
+@pytest.mark.parametrize("width", [1, 48, 300])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_large_gradient_with_some_repeats_equals_its_dense_sum(threads, width, dtype):
+    rng = np.random.default_rng(0)
+    height = 300_000 // width
+    ids = rng.integers(height, size=height)
+    values = rng.normal(size=(height, width)).astype(dtype)
+    dense = np.zeros((height, width))
+    np.add.at(dense, ids, values)
+    p, expected = np.ones((2, height, width))
+    opt, dense_opt = (fo.Adagrad(x, eps=1e-3, clip_norm=1) for x in (p, expected))
+    opt.step(fo.Rows(ids, values))
+    dense_opt.step(dense)
+    assert opt.grad_norm == pytest.approx(np.linalg.norm(dense), rel=1e-13)
+    np.testing.assert_allclose(p, expected, rtol=1e-13)

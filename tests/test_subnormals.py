@@ -73,3 +73,10 @@ def test_steps_leave_the_mode_alone_even_when_they_fail(threads, size, options):
             opt.step(g)
         assert_subnormals_work()
     assert opt.step_count >= 1
+
+
+@pytest.mark.parametrize("cls", [fo.Adam, fo.NAdam, fo.RMSprop, fo.Adagrad])
+def test_a_flushed_square_does_not_blow_up_under_a_tiny_eps(cls):
+    p = np.ones(3, np.float32)
+    cls(p, lr=1e-3, eps=1e-30).step(np.float32([1e-18, 1e-19, 1e-21]))
+    assert np.abs(p - 1).max() < 0.011
