@@ -91,6 +91,8 @@ class TreeEngine(Engine):
 
 @final
 class ListEngine(Engine):
+    @property
+    def wrote(self) -> bool: ...
     def __init__(self, tensors: bool = False) -> None: ...
     def step(
         self,
@@ -98,4 +100,4 @@ class ListEngine(Engine):
         name_of: Callable[[int], str],
         policy: Policy,
         grad_scale: float = 1.0,
-    ) -> bool: ...
+    ) -> None: ...

@@ -222,3 +222,19 @@ def test_refused_options_are_named_wherever_they_come_from(name, option):
     with pytest.raises(ValueError, match=keyword):
         optimizer.step()
     assert_same_bits(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    ("victim", "size"), [("weight", 0), ("weight", 16), ("state", 0), ("state", 16), ("grad", 0)]
+)
+def test_a_view_whose_storage_has_shrunk_is_refused(victim, size):
+    p = Parameter(torch.ones(2000)[1000:])
+    p.grad = torch.ones(2000)[1000:]
+    optimizer = ft.Adam([p])
+    optimizer.step()
+    state = optimizer.state[p]["exp_avg"] = torch.ones(2000)[1000:]
+    {"weight": p, "state": state, "grad": p.grad}[victim].untyped_storage().resize_(size)
+    for _ in range(2):
+        with pytest.raises(TypeError, match="storage is missing, or shorter"):
+            optimizer.step()
+    assert optimizer.state[p]["step"] == 1

@@ -2,8 +2,8 @@
 cimport core
 cimport dlpack
 cimport numpy as cnp
-from cpython.object cimport Py_TYPE
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport uintptr_t
 from libc.string cimport strcmp
 
 import numpy as np
@@ -27,6 +27,10 @@ cdef struct Source:
     ptrdiff_t stride_unit
     int ndim, format, itemsize
     bint swapped, aligned, writable
+
+
+cdef inline int arithmetic_format(int weight_format) noexcept:
+    return core.FO_FLOAT64 if weight_format == core.FO_FLOAT64 else core.FO_FLOAT32
 
 
 cdef int ndarray_format(cnp.ndarray array) noexcept:
@@ -114,7 +118,20 @@ cdef int read_tensor(const dlpack.DLExchange *exchange, tensor, Source *out) exc
 
 
 cdef inline bint is_tensor(array) except -1:
-    return hasattr(<object>Py_TYPE(array), "__dlpack_c_exchange_api__")
+    """Whether it is torch's. Other libraries' arrays go through NumPy."""
+    kind = type(array)
+    return hasattr(kind, "__dlpack_c_exchange_api__") and hasattr(kind, "untyped_storage")
+
+
+cdef str why_unsound(tensor, uintptr_t low, uintptr_t high):
+    """What DLPack does not show. torch lets a storage shrink, or vanish, under its tensors."""
+    if tensor.is_neg():
+        return "it is a lazily negated view"
+    storage = tensor.untyped_storage()
+    cdef uintptr_t start = storage.data_ptr(), size = storage.nbytes()
+    if not start or low < start or high > start + size:
+        return "its storage is missing, or shorter than its shape"
+    return None
 
 
 cdef bint is_masked(array) except -1:

@@ -18,6 +18,11 @@ cdef enum:
     ELEMENTS_TO_RELEASE_GIL = 16384
 
 
+# Gradients move at every step, and asking torch about each one's storage would add a tenth to a
+# step over small tensors. Without storage a view's address is its bare offset, and so is low.
+cdef uintptr_t LOW_ADDRESSES = 1ULL << 40
+
+
 cdef struct Scalar:  # a caller's float32 or float64
     char *data
     int format
@@ -119,8 +124,32 @@ cdef class Engine:
                 self.tensor_type = type(array)
             return read_tensor(self.exchange, array, out)
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            raise self.refusal(TypeError, i, role, f"cannot be used in place ({cause})") from error
+            raise self.unusable(i, role, error) from error
+
+    cdef unusable(self, Py_ssize_t i, int role, cause):
+        first_line = str(cause).partition("\n")[0]
+        return self.refusal(TypeError, i, role, f"cannot be used in place ({first_line})")
+
+    cdef int check_tensor(self, Py_ssize_t i, int role, tensor, Span span) except -1:
+        if span.low == span.high or cnp.PyArray_Check(tensor):
+            return 0
+        try:
+            cause = why_unsound(tensor, span.low, span.high)
+        except RuntimeError as error:
+            cause = error
+        if cause is not None:
+            raise self.unusable(i, role, cause)
+        return 0
+
+    cdef int check_bound(self, Py_ssize_t i, int role, array, ptrdiff_t size) except -1:
+        """Checks an array that has just moved. If it fails, it counts as moved next time too."""
+        cdef core.fo_view *view = &self.tensors[i].view
+        cdef Span span = span_of(view, role, size)
+        cdef char *data = view.arrays[role].data
+        view.arrays[role].data = NULL
+        self.check_tensor(i, role, array, span)
+        view.arrays[role].data = data
+        return 0
 
     cdef int check_kind(self, Py_ssize_t i, int role, array) except -1:
         """Checks that a step may write to this kind of object. May run Python code."""
@@ -184,14 +213,16 @@ cdef class Engine:
                                      array.swapped)
         return moved
 
-    cdef inline int bind_written(self, Py_ssize_t i, int role, const Source *array) except -1:
-        if not self.has_shape(i, array):
-            raise self.wrong_shape(i, role, array)
-        problem = why_not_writable(array)
+    cdef inline int bind_written(self, Py_ssize_t i, int role, array,
+                                 const Source *source) except -1:
+        if not self.has_shape(i, source):
+            raise self.wrong_shape(i, role, source)
+        problem = why_not_writable(source)
         if problem is not None:
             raise self.refusal(ValueError, i, role, problem)
-        if self.bind(i, role, array):
+        if self.bind(i, role, source):
             self.written_moved = True
+            self.check_bound(i, role, array, self.tensors[i].view.size)
         return 0
 
     cdef inline int check_weight_format(self, Py_ssize_t i, array, const Source *source) except -1:
@@ -224,6 +255,7 @@ cdef class Engine:
         cdef ptrdiff_t size = tensor.view.size
         if type(gradient) is ReadyRows:
             size = self.read_rows(i, <ReadyRows>gradient, &source)
+            gradient = (<ReadyRows>gradient).values
         else:
             tensor.row_ids = NULL
             self.read(i, core.FO_GRADIENT, gradient, &source)
@@ -235,6 +267,8 @@ cdef class Engine:
         if self.bind(i, core.FO_GRADIENT, &source) or entry.gradient_size != size:
             entry.gradient_moved = True
             entry.gradient_size = size
+            if <uintptr_t>source.data < LOW_ADDRESSES:
+                self.check_bound(i, core.FO_GRADIENT, gradient, size)
         return 0
 
     cdef ptrdiff_t read_rows(self, Py_ssize_t i, ReadyRows rows, Source *values) except -1:

@@ -2,7 +2,7 @@
 cimport core
 cimport cython
 from libc.math cimport NAN
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
 cdef enum:  # the fields of a job
@@ -39,6 +39,7 @@ cdef class ListEngine(Engine):
     cdef tuple jobs
     cdef object name_of
     cdef bint takes_tensors
+    cdef readonly bint wrote  # whether the last step changed anything, even if it then raised
 
     def __cinit__(self, bint tensors=False):
         self.noun = "gradient"
@@ -53,17 +54,18 @@ cdef class ListEngine(Engine):
         return self.jobs[i][SETTINGS].slots[slot]
 
     def step(self, jobs, name_of, Policy policy not None, grad_scale=1.0):
-        """Returns False if the step was skipped. `name_of(key)` names a weight in messages."""
+        """`name_of(key)` names a weight in messages."""
+        self.wrote = False
         cdef double scale = checked_scale(grad_scale)
         self.take_turn()
         try:
             self.jobs, self.name_of = tuple(jobs), name_of
-            return self.update(scale, policy)
+            self.update(scale, policy)
         finally:
             self.jobs = self.name_of = None
             self.end_turn()
 
-    cdef bint update(self, double scale, Policy policy) except -1:
+    cdef int update(self, double scale, Policy policy) except -1:
         cdef Py_ssize_t i
         cdef tuple job
         if len(self.jobs) != self.count:
@@ -81,11 +83,11 @@ cdef class ListEngine(Engine):
         self.check_overlaps()
 
         cdef core.fo_result result = self.run(policy, scale)
-        for i in range(self.count if result.outcome <= core.FO_DONE_EXCEPT_NONFINITE else 0):
+        self.wrote = result.outcome <= core.FO_DONE_EXCEPT_NONFINITE
+        for i in range(self.count if self.wrote else 0):
             store_scalar(self.entries[i].count, self.tensors[i].count)
             store_scalar(self.entries[i].running, self.tensors[i].running)
-        self.report(&result, policy)
-        return result.outcome == core.FO_DONE
+        return self.report(&result, policy)
 
     cdef double read_scalar(self, Py_ssize_t i, value, Scalar *home) except? -1:
         cdef Source source
@@ -101,6 +103,9 @@ cdef class ListEngine(Engine):
         if not usable:
             raise self.refusal(TypeError, i, core.FO_WEIGHT,
                                "has a step count or scalar state that is not one float")
+        if home.data != source.data:
+            address = <uintptr_t>source.data
+            self.check_tensor(i, core.FO_WEIGHT, value, Span(address, address + source.itemsize))
         home[0] = Scalar(source.data, source.format)
         return load_scalar(home[0])
 
@@ -114,7 +119,7 @@ cdef class ListEngine(Engine):
         self.check_weight_format(i, job[WEIGHT], &source)
         if self.entries[i].dims == NULL or not self.has_shape(i, &source):
             self.set_shape(i, &source)
-        self.bind_written(i, core.FO_WEIGHT, &source)
+        self.bind_written(i, core.FO_WEIGHT, job[WEIGHT], &source)
         for slot in range(core.FO_MAX_SLOTS):
             if slot < len(settings.slots) and settings.slots[slot] is not None:
                 self.bind_slot(i, core.FO_STATE + slot, job[FIRST_SLOT + slot])
@@ -148,4 +153,4 @@ cdef class ListEngine(Engine):
         if source.format != wanted:
             raise self.refusal(TypeError, i, role,
                                f"has dtype {array.dtype} but must have {FORMAT_NAMES[wanted]}")
-        return self.bind_written(i, role, &source)
+        return self.bind_written(i, role, array, &source)

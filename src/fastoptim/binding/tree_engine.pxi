@@ -9,10 +9,6 @@ from libc.stdlib cimport calloc, free, realloc
 import numpy as np
 
 
-cdef inline int arithmetic_format(int weight_format) noexcept:
-    return core.FO_FLOAT64 if weight_format == core.FO_FLOAT64 else core.FO_FLOAT32
-
-
 @cython.final
 cdef class TreeEngine(Engine):
     cdef readonly Tree tree
@@ -43,7 +39,7 @@ cdef class TreeEngine(Engine):
             read_ndarray(leaves[i], &source)
             self.check_weight_format(i, leaves[i], &source)
             self.set_shape(i, &source)
-            self.bind_written(i, core.FO_WEIGHT, &source)
+            self.bind_written(i, core.FO_WEIGHT, leaves[i], &source)
             self.tensors[i].running = NAN
         self.check_overlaps()
 
@@ -75,7 +71,7 @@ cdef class TreeEngine(Engine):
             raise self.refusal(TypeError, i, core.FO_WEIGHT,
                                f"has dtype {array.dtype} but the optimizer was built for "
                                f"{FORMAT_NAMES[built_for]} (convert it back)")
-        return self.bind_written(i, core.FO_WEIGHT, &source)
+        return self.bind_written(i, core.FO_WEIGHT, array, &source)
 
     def parameters(self, params):
         """The leaves, checked as a step checks them. Call it within `with engine:`."""
@@ -105,7 +101,7 @@ cdef class TreeEngine(Engine):
                     source.format = core.FO_BFLOAT16
                 elif source.format != full:
                     raise TypeError(f"state cannot have dtype {array.dtype}")
-                self.bind_written(i, role, &source)
+                self.bind_written(i, role, array, &source)
         tensor.key = key
         self.groups[i] = group
 

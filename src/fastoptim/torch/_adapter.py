@@ -176,15 +176,11 @@ class Adapter(torch.optim.Optimizer):
         policy = policy_of(groups or [self.defaults])
         initial = self.defaults.get("initial_accumulator_value", 0.0)
         batch = Batch(self._rule, groups, self.state, initial, hasty)
-        written = True  # Ctrl-C arrives when the native call has finished.
         try:
-            written = self._engine.step(batch.jobs, batch.name_of, policy)
-            self.skipped_steps += not written
-        except Exception as error:
-            written = isinstance(error, FloatingPointError) and groups[0]["clip_norm"] is None
-            raise
+            self._engine.step(batch.jobs, batch.name_of, policy)
+            self.skipped_steps += not self._engine.wrote
         finally:
-            if written:
+            if self._engine.wrote:
                 batch.commit()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
