@@ -207,7 +207,7 @@ class ReduceOnPlateau:
 
     As in torch, it lets `patience` updates in a row pass without a new best, and acts on the next.
     A new best is finite, and lower than `best_loss` by `threshold` times its size. Like any
-    assignment to `opt.lr`, a reduction reaches every group and ends the optimizer's own schedule.
+    assignment to `opt.lr`, a reduction reaches every group and scales the rest of a schedule.
     """
 
     def __init__(

@@ -101,7 +101,7 @@ class Iterative:
             self._scale = norm(product)
             if previous is not None:
                 before, length, before_error = previous
-                gap = abs(before @ product - length)  # u'Hv against v'Hu, for v = Hu/|Hu|.
+                gap = abs(float(before @ product) - length)  # u'Hv against v'Hu; v = Hu/|Hu|.
                 _require_symmetry(gradient, gap - 10 * (error + before_error), self._scale)
             if not self._scale:
                 break
