@@ -167,7 +167,7 @@ cdef class TreeEngine(Engine):
         self.ready_gradients(gradients)
         cdef list leaves = self.read_parameters(params)
 
-        # From here on no code of the user's runs, so no array changes after it is read.
+        # Conversions, which may run the user's code and change any array, are behind us.
         for i in range(self.count):
             tensor = &self.tensors[i]
             self.bind_parameter(i, leaves[i])
