@@ -20,6 +20,8 @@ _ROUNDS_IF_SLOW = 3
 
 def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: int) -> Result:
     """`entrants` are some of the row's contenders, with ours first."""
+    if row.memory:  # Arrays that reuse an earlier row's freed heap would seem to cost nothing.
+        workers.close_all()
     race = _Race(row, workers)
     race.load(entrants)
     ours, *others = entrants

@@ -112,9 +112,12 @@ class Workers(contextlib.AbstractContextManager):
         elif worker := self.running.pop(contender.name, None):
             worker.close()
 
+    def close_all(self) -> None:
+        while self.running:
+            self.running.popitem()[1].close()
+
     def __exit__(self, *exception: object) -> None:
-        for worker in self.running.values():
-            worker.close()
+        self.close_all()
 
 
 def _memory(field: str) -> int:
