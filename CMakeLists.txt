@@ -4,11 +4,11 @@ project(fastoptim LANGUAGES C)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 add_subdirectory(csrc)
 
-set(binding "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_fastoptim.pyx")
+set(binding "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_binding/_fastoptim.pyx")
 add_custom_command(
   OUTPUT _fastoptim.c
   COMMAND Python::Interpreter -m cython --depfile --warning-errors
-          -I "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/binding" "${binding}" -o _fastoptim.c
+          -I "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_binding" "${binding}" -o _fastoptim.c
   DEPENDS "${binding}"
   DEPFILE _fastoptim.c.dep
   VERBATIM)

@@ -21,13 +21,13 @@ test-torch: $(VENV)/fastoptim $(VENV)/group-test $(VENV)/group-test-torch
 	@"$(BIN)/pytest" --quiet tests/with_torch tests/with_mpi $(ARGS)
 
 stress: $(VENV)/fastoptim $(VENV)/group-test-portable
-	@FASTOPTIM_STRESS=long "$(BIN)/pytest" --verbose tests/test_stress.py tests/test_stateful.py $(ARGS)
+	@FASTOPTIM_STRESS=long "$(BIN)/pytest" --verbose tests/api/test_stress.py tests/api/test_stateful.py $(ARGS)
 
 lint: $(VENV)/fastoptim $(VENV)/group-lint $(VENV)/group-torch
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
-	"$(BIN)/cython-lint" src/fastoptim/*.pyx src/fastoptim/binding/*
+	"$(BIN)/cython-lint" src/fastoptim/_binding/*.pyx src/fastoptim/_binding/*.px[id]
 	"$(BIN)/clang-format" --dry-run --Werror $$(find csrc tests benchmarks -name '*.[ch]')
 
 docs: $(VENV)/fastoptim $(VENV)/group-docs $(VENV)/group-torch

@@ -31,28 +31,34 @@ if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
 endif()
 
 add_library(fastoptim_core STATIC
-  batch.c blocks.c dispatch.c ewma.c layout.c norm.c openmp_team.c pool.c rows.c rule_names.c
-  step.c tasks.c update.c walk.c walk_rows.c)
-target_include_directories(fastoptim_core PUBLIC .)
+  ewma.c
+  gradients/rows.c gradients/walk_rows.c
+  kernels/dispatch.c
+  layout/blocks.c layout/layout.c layout/walk.c
+  rules/names.c
+  step/batch.c step/norm.c step/step.c step/update.c
+  threads/openmp.c threads/pool.c threads/tasks.c)
+target_include_directories(fastoptim_core PUBLIC include PRIVATE .)
 add_flags(fastoptim_core ${common_flags})
 
 if(WIN32)
-  target_sources(fastoptim_core PRIVATE os_windows.c)
+  target_sources(fastoptim_core PRIVATE threads/os_windows.c)
 else()
   find_package(Threads REQUIRED)
-  target_sources(fastoptim_core PRIVATE os_posix.c)
+  target_sources(fastoptim_core PRIVATE threads/os_posix.c)
   target_link_libraries(fastoptim_core PUBLIC Threads::Threads m)
 endif()
 
 function(add_instruction_set isa)
   foreach(bits 32 64)
     set(target kernels_${isa}_float${bits})
-    add_library(${target} OBJECT kernels.c)
+    add_library(${target} OBJECT kernels/kernels.c)
+    target_include_directories(${target} PRIVATE include .)
     target_compile_definitions(${target} PRIVATE FO_ISA=${isa} FO_BITS=${bits})
     add_flags(${target} ${common_flags} ${ARGN})
     target_sources(fastoptim_core PRIVATE $<TARGET_OBJECTS:${target}>)
   endforeach()
-  target_sources(kernels_${isa}_float64 PRIVATE sums.c transpose.c)
+  target_sources(kernels_${isa}_float64 PRIVATE kernels/sums.c kernels/transpose.c)
 endfunction()
 
 # Ask the compiler: CMAKE_SYSTEM_PROCESSOR names the host when macOS builds for the other CPU.

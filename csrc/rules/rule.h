@@ -12,8 +12,8 @@
 
 #include <math.h>
 
-#include "../decay.h"
-#include "../simd.h"
+#include "decay.h"
+#include "kernels/simd.h"
 
 #define FO_RULE(name, usual, most, ...)                                                            \
     enum { name##_usual_slots = usual, name##_slots = most };                                      \

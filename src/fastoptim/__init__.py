@@ -12,10 +12,10 @@ import typing as _typing
 
 from fastoptim import _fastoptim, _runtime, kernels, optimizers, schedules
 from fastoptim._averages import EMA, ewma
-from fastoptim._groups import Group
-from fastoptim._rows import Rows
+from fastoptim._binding.gradients import Rows
 from fastoptim._runtime import get_num_threads, info, set_num_threads
 from fastoptim.optimizers import *  # noqa: F403
+from fastoptim.optimizers.groups import Group
 
 __version__ = _fastoptim.VERSION
 __all__ = [
@@ -54,4 +54,4 @@ _runtime.configure_from_environment()
 
 # threadpoolctl has no plug-in discovery, so registering now is what serves a later import of it.
 with _contextlib.suppress(ImportError, AttributeError):
-    from fastoptim import _threadpoolctl  # noqa: F401
+    from fastoptim._runtime import threadpools  # noqa: F401

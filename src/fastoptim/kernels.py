@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastoptim import _checks, optimizers
-from fastoptim._config import GroupConfig, configure, step_policy
 from fastoptim._fastoptim import ListEngine, Policy
-from fastoptim._optimizer import Optimizer
-from fastoptim._state import MAX_COUNT
+from fastoptim.optimizers.base import Optimizer
+from fastoptim.optimizers.spec import GroupConfig, configure, step_policy
+from fastoptim.optimizers.state import MAX_COUNT
 
 __all__ = []
 

@@ -44,8 +44,8 @@ static void attend(void *job, int seat)
 static void check_seats(int seats, bool await_all)
 {
     meeting m = {.awaited = await_all ? seats : 1};
-    const fo_team team = fo_pool_team();
-    team.run(&team, seats, attend, &m);
+    const fo_executor executor = fo_pool_executor();
+    executor.run(&executor, seats, attend, &m);
     for (int seat = 0; seat < MOST_SEATS; seat++)
         REQUIRE((seat < m.awaited) <= m.visits[seat] && m.visits[seat] <= (seat < seats));
 }

@@ -226,7 +226,7 @@ uint64_t run_scenario(int number)
             if (tensors[i].settings)
                 spoiled |= make_gradient(&tensors[i], &stores[i], plain[i], may_spoil, &rng);
         }
-        options.team = fo_pool_team();
+        options.executor = fo_pool_executor();
         const fo_result result = fo_step(tensors, TENSORS, &options);
 
         const bool dropped = spoiled && (options.clip_norm || options.nonfinite == FO_SKIP);

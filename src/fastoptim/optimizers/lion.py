@@ -3,9 +3,9 @@
 from typing import Unpack
 
 from fastoptim import _checks
-from fastoptim._config import Recipe, SharedOptions
-from fastoptim._optimizer import Optimizer
 from fastoptim._types import Nest, Rate
+from fastoptim.optimizers.base import Optimizer
+from fastoptim.optimizers.spec import Recipe, SharedOptions
 
 
 class Lion(Optimizer):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastoptim._binding.gradients import Rows
 from fastoptim._fastoptim import Settings, subject
-from fastoptim._rows import Rows
 from fastoptim.torch import _state
 from fastoptim.torch._rule import Group, Plan, Rule
 from fastoptim.torch._state import State

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from fastoptim import _checks
-from fastoptim._config import Recipe, step_policy
 from fastoptim._fastoptim import Policy, Settings
+from fastoptim.optimizers.spec import Recipe, step_policy
 from fastoptim.torch import _team
 
 Group = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastoptim._buffers import _PAGE, _STAGGER
+from fastoptim.optimizers.buffers import _PAGE, _STAGGER
 from fastoptim.torch._rule import Plan, Rule
 from fastoptim.torch._tensors import FULL_PRECISION, why_unreadable
 

@@ -1,0 +1,121 @@
+#include <string.h>
+
+#include "kernels/kernels.h"
+#include "layout/blocks.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+static char *cell(fo_grid grid, ptrdiff_t column, ptrdiff_t row)
+{
+    return grid.data + column * grid.column_step + row * grid.row_step;
+}
+
+static fo_grid from_cell(fo_grid grid, ptrdiff_t column, ptrdiff_t row)
+{
+    return (fo_grid){cell(grid, column, row), grid.column_step, grid.row_step};
+}
+
+INLINE void copy_cells(fo_grid to, fo_grid from, int size, ptrdiff_t columns, ptrdiff_t rows)
+{
+    for (ptrdiff_t row = 0; row < rows; row++)
+        for (ptrdiff_t column = 0; column < columns; column++)
+            memcpy(cell(to, column, row), cell(from, column, row), size);
+}
+
+/* `to` is contiguous along its rows, and `from` along its columns. */
+INLINE void transpose(fo_grid to, fo_grid from, int size, ptrdiff_t columns, ptrdiff_t rows)
+{
+    const ptrdiff_t whole_columns = columns - columns % (FO_STRIP_WIDTH / size);
+    const ptrdiff_t whole_rows = rows - rows % (FO_STRIP_HEIGHT / size);
+    fo_current_kernels()->transpose(to.data, to.row_step, from.data, from.column_step, size,
+                                    whole_columns, whole_rows);
+    if (whole_columns < columns)
+        copy_cells(from_cell(to, whole_columns, 0), from_cell(from, whole_columns, 0), size,
+                   columns - whole_columns, whole_rows);
+    if (whole_rows < rows)
+        copy_cells(from_cell(to, 0, whole_rows), from_cell(from, 0, whole_rows), size, columns,
+                   rows - whole_rows);
+}
+
+static fo_grid flipped(fo_grid grid)
+{
+    return (fo_grid){grid.data, grid.row_step, grid.column_step};
+}
+
+INLINE void copy_sized(fo_grid to, fo_grid from, int size, ptrdiff_t columns, ptrdiff_t rows)
+{
+    if (size > 2 && to.column_step == size && from.row_step == size)
+        transpose(to, from, size, columns, rows);
+    else if (size > 2 && from.column_step == size && to.row_step == size)
+        transpose(flipped(to), flipped(from), size, rows, columns);
+    else
+        copy_cells(to, from, size, columns, rows);
+}
+
+static void copy(fo_grid to, fo_grid from, int size, ptrdiff_t columns, ptrdiff_t rows)
+{
+    if (size == 4)
+        copy_sized(to, from, 4, columns, rows);
+    else if (size == 8)
+        copy_sized(to, from, 8, columns, rows);
+    else
+        copy_sized(to, from, 2, columns, rows);
+}
+
+typedef union {
+    char bytes[sizeof(long double)];
+    int8_t i8;
+    int16_t i16;
+    int32_t i32;
+    int64_t i64;
+    uint8_t u8;
+    uint16_t u16;
+    uint32_t u32;
+    uint64_t u64;
+    long double wide;
+} scalar;
+
+static double as_double(scalar x, fo_format format, int size)
+{
+    switch (format) {
+    case FO_SIGNED:
+        return (double)(size == 1 ? x.i8 : size == 2 ? x.i16 : size == 4 ? x.i32 : x.i64);
+    case FO_UNSIGNED:
+        return (double)(size == 1 ? x.u8 : size == 2 ? x.u16 : size == 4 ? x.u32 : x.u64);
+    case FO_BOOL:
+        return x.u8 != 0;
+    default:
+        return (double)x.wide;
+    }
+}
+
+static void convert(char *to, const char *from, const fo_array *array)
+{
+    const int size = array->itemsize;
+    scalar x = {0};
+    for (int k = 0; k < size; k++)
+        x.bytes[k] = from[array->swapped ? size - 1 - k : k];
+    if (fo_block_format(array) == array->format) {
+        memcpy(to, x.bytes, size);
+    } else {
+        const double value = as_double(x, array->format, size);
+        memcpy(to, &value, sizeof value);
+    }
+}
+
+void fo_gather(fo_grid block, fo_grid source, const fo_array *array, ptrdiff_t columns,
+               ptrdiff_t rows)
+{
+    if (fo_is_native(array)) {
+        copy(block, source, array->itemsize, columns, rows);
+        return;
+    }
+    for (ptrdiff_t row = 0; row < rows; row++)
+        for (ptrdiff_t column = 0; column < columns; column++)
+            convert(cell(block, column, row), cell(source, column, row), array);
+}
+
+void fo_scatter(fo_grid target, fo_grid block, int itemsize, ptrdiff_t columns, ptrdiff_t rows)
+{
+    copy(target, block, itemsize, columns, rows);
+}

@@ -1,0 +1,110 @@
+#include "layout/layout.h"
+#include "kernels/kernels.h"
+
+/* A shorter run fills too little of a vector to be worth a kernel call. */
+enum { SHORTEST_RUN = 16, LARGEST_FOLD = 128 };
+
+static ptrdiff_t magnitude(ptrdiff_t x) { return x < 0 ? -x : x; }
+
+/* Keeps the axes longer than 1, pointing forwards in the leading array and sorted by its steps. */
+static void collect_axes(fo_layout *layout, const fo_view *view, int lead)
+{
+    const bool needs_position = fo_rounds_stochastically(view);
+    ptrdiff_t inner_size = 1;
+    for (int d = view->ndim - 1; d >= 0; inner_size *= view->shape[d--]) {
+        if (view->shape[d] == 1)
+            continue;
+        fo_axis axis = {.length = view->shape[d]};
+        for (int role = 0; role < FO_ROLES; role++) {
+            const fo_array *a = &view->arrays[role];
+            if (a->data)
+                axis.steps[role] = a->strides ? a->strides[d] : inner_size * a->itemsize;
+        }
+        axis.steps[FO_POSITION] = needs_position ? inner_size : 0;
+        if (axis.steps[lead] < 0)
+            for (int role = 0; role <= FO_POSITION; role++) {
+                layout->origin[role] += (axis.length - 1) * axis.steps[role];
+                axis.steps[role] = -axis.steps[role];
+            }
+        int place = layout->ndim++;
+        for (; place > 0 && layout->axes[place - 1].steps[lead] > axis.steps[lead]; place--)
+            layout->axes[place] = layout->axes[place - 1];
+        layout->axes[place] = axis;
+    }
+}
+
+static bool continues(const fo_axis *inner, const fo_axis *outer)
+{
+    for (int role = 0; role <= FO_POSITION; role++)
+        if (outer->steps[role] != inner->steps[role] * inner->length)
+            return false;
+    return true;
+}
+
+static void merge_axes(fo_layout *layout)
+{
+    int kept = 0;
+    for (int d = 0; d < layout->ndim; d++)
+        if (kept && continues(&layout->axes[kept - 1], &layout->axes[d]))
+            layout->axes[kept - 1].length *= layout->axes[d].length;
+        else
+            layout->axes[kept++] = layout->axes[d];
+    layout->ndim = kept;
+}
+
+static int fastest_axis(const fo_layout *layout, int role)
+{
+    int best = 0;
+    for (int d = 1; d < layout->ndim; d++) {
+        const ptrdiff_t step = magnitude(layout->axes[d].steps[role]);
+        if (step && step < magnitude(layout->axes[best].steps[role]))
+            best = d;
+    }
+    return best;
+}
+
+static void swap_axes(fo_layout *layout, int a, int b)
+{
+    const fo_axis first = layout->axes[a];
+    layout->axes[a] = layout->axes[b];
+    layout->axes[b] = first;
+}
+
+/* The leading axes that are too short to run along, like those of a convolution's filter. */
+static int count_short_axes(const fo_layout *layout)
+{
+    const fo_axis *axes = layout->axes;
+    int count = 0;
+    for (ptrdiff_t size = 1; count + 1 < layout->ndim; size *= axes[count++].length) {
+        const bool positions_continue = axes[count + 1].steps[FO_POSITION] ==
+                                        axes[count].steps[FO_POSITION] * axes[count].length;
+        if (axes[count].length >= SHORTEST_RUN || size * axes[count].length > LARGEST_FOLD ||
+            !positions_continue)
+            break;
+    }
+    return count;
+}
+
+void fo_lay_out(fo_layout *layout, const fo_view *view)
+{
+    layout->ndim = 0;
+    layout->transposed = false;
+    for (int role = 0; role <= FO_POSITION; role++)
+        layout->origin[role] = 0;
+    collect_axes(layout, view, view->arrays[FO_WEIGHT].data ? FO_WEIGHT : FO_GRADIENT);
+    merge_axes(layout);
+    if ((layout->short_axes = count_short_axes(layout)))
+        return;
+    while (layout->ndim < 2)
+        layout->axes[layout->ndim++] = (fo_axis){.length = 1};
+
+    for (int role = 0; role < FO_ROLES && !layout->transposed; role++) {
+        const int fastest = fastest_axis(layout, role);
+        if (fastest) {
+            swap_axes(layout, 1, fastest);
+            layout->transposed = true;
+        }
+    }
+    if (layout->axes[0].length < SHORTEST_RUN && layout->axes[1].length > layout->axes[0].length)
+        swap_axes(layout, 0, 1);
+}

@@ -1,0 +1,215 @@
+#include "layout/walk.h"
+#include "layout/blocks.h"
+#include "layout/layout.h"
+
+enum {
+    CACHE_LINE = 64,
+    DIRECT_TILE = 16384,            /* elements, when nothing is copied */
+    FOLDED_TILE = 2048,             /* elements */
+    STRIDED_TILE_BYTES = 16384,     /* stays in the first-level cache */
+    TRANSPOSED_TILE_BYTES = 262144, /* stays in the second */
+    TRANSPOSED_ROWS = 64 /* reads several cache lines at a time of the transposed array */
+};
+
+typedef struct {
+    fo_layout layout;
+    ptrdiff_t columns, rows;
+    fo_grid blocks[FO_ROLES]; /* data is NULL where the kernel uses the array itself */
+} tiling;
+
+typedef struct {
+    ptrdiff_t columns, rows;
+    fo_grid homes[FO_ROLES];
+    fo_run run;
+} tile;
+
+static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
+static ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+
+bool fo_is_flat(const fo_view *view)
+{
+    for (int role = 0; role < FO_ROLES; role++)
+        if (view->arrays[role].strides)
+            return false;
+    return fo_is_native(&view->arrays[FO_GRADIENT]);
+}
+
+static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
+{
+    const fo_axis *axes = t->layout.axes;
+    int sizes[FO_ROLES] = {0}, copied_bytes = 0, copied_arrays = 0;
+    for (int role = 0; role < FO_ROLES; role++) {
+        const fo_array *a = &view->arrays[role];
+        const bool contiguous = axes[0].steps[role] == a->itemsize || axes[0].length == 1;
+        if (a->data && !(contiguous && fo_is_native(a))) {
+            copied_bytes += sizes[role] = fo_format_size(fo_block_format(a));
+            copied_arrays++;
+        }
+    }
+
+    const ptrdiff_t budget = t->layout.transposed ? TRANSPOSED_TILE_BYTES : STRIDED_TILE_BYTES;
+    const ptrdiff_t area = copied_bytes ? budget / copied_bytes : DIRECT_TILE;
+    const ptrdiff_t least_rows = t->layout.transposed ? TRANSPOSED_ROWS : 1;
+    t->columns = smaller(axes[0].length, area / smaller(least_rows, axes[1].length) / 16 * 16);
+    t->rows = smaller(axes[1].length, area / t->columns);
+    if (copied_bytes) /* Each row is padded by less than two lines. */
+        t->rows = smaller(t->rows, FO_SCRATCH_BYTES / (t->columns * copied_bytes +
+                                                       copied_arrays * 2 * CACHE_LINE));
+
+    for (int role = 0; role < FO_ROLES; role++) {
+        t->blocks[role].data = NULL;
+        if (sizes[role]) {
+            /* An odd number of lines spreads a column over the cache's sets. */
+            const ptrdiff_t lines = divide_up(t->columns * sizes[role], CACHE_LINE) | 1;
+            t->blocks[role] = (fo_grid){scratch, sizes[role], lines * CACHE_LINE};
+            scratch += t->rows * lines * CACHE_LINE;
+        }
+    }
+}
+
+/* The short axes fold into a tile's columns, and the whole tile is one run. */
+static void choose_folded_tiles(tiling *t, const fo_view *view, char *scratch)
+{
+    const fo_axis *axes = t->layout.axes;
+    const int row_axis = t->layout.short_axes;
+    t->columns = 1;
+    for (int d = 0; d < row_axis; d++)
+        t->columns *= axes[d].length;
+    t->rows = smaller(axes[row_axis].length, FOLDED_TILE / t->columns);
+
+    for (int role = 0; role < FO_ROLES; role++) {
+        const fo_array *a = &view->arrays[role];
+        bool direct = fo_is_native(a);
+        ptrdiff_t step = a->itemsize;
+        for (int d = 0; d <= row_axis; step *= axes[d++].length)
+            direct &= axes[d].steps[role] == step;
+        const int size = fo_format_size(fo_block_format(a));
+        char *block = scratch + role * (FOLDED_TILE * sizeof(double) + 5 * CACHE_LINE);
+        t->blocks[role] = (fo_grid){a->data && !direct ? block : NULL, size, t->columns * size};
+    }
+}
+
+static ptrdiff_t tile_side(const tiling *t, int axis)
+{
+    const int short_axes = t->layout.short_axes;
+    if (short_axes)
+        return axis < short_axes ? t->layout.axes[axis].length : axis == short_axes ? t->rows : 1;
+    return axis == 0 ? t->columns : axis == 1 ? t->rows : 1;
+}
+
+static void locate_tile(tile *at, const fo_walker *walker, const fo_view *view, const tiling *t,
+                        ptrdiff_t number)
+{
+    const fo_axis *axes = t->layout.axes;
+    const int row_axis = t->layout.short_axes ? t->layout.short_axes : 1;
+    ptrdiff_t offsets[FO_ROLES + 1];
+    for (int role = 0; role <= FO_POSITION; role++)
+        offsets[role] = t->layout.origin[role];
+    at->columns = t->columns;
+    for (int d = t->layout.short_axes; d < t->layout.ndim; d++) {
+        const ptrdiff_t side = tile_side(t, d);
+        const ptrdiff_t tiles = divide_up(axes[d].length, side), first = number % tiles * side;
+        number /= tiles;
+        if (d <= row_axis)
+            *(d == row_axis ? &at->rows : &at->columns) = smaller(side, axes[d].length - first);
+        for (int role = 0; role <= FO_POSITION; role++)
+            offsets[role] += first * axes[d].steps[role];
+    }
+
+    at->run = walker->run;
+    at->run.index += (uint32_t)offsets[FO_POSITION];
+    at->run.index_step = (uint32_t)axes[0].steps[FO_POSITION];
+    for (int role = 0; role < FO_ROLES; role++) {
+        const fo_array *a = &view->arrays[role];
+        at->run.formats[role] = fo_block_format(a);
+        at->homes[role] = (fo_grid){a->data ? a->data + offsets[role] : NULL, axes[0].steps[role],
+                                    axes[row_axis].steps[role]};
+    }
+}
+
+static void copy_rectangle(fo_grid block, fo_grid home, const fo_array *a, ptrdiff_t columns,
+                           ptrdiff_t rows, bool back)
+{
+    if (back)
+        fo_scatter(home, block, a->itemsize, columns, rows);
+    else
+        fo_gather(block, home, a, columns, rows);
+}
+
+/* Copies one array's part of a tile into its block, or back. */
+static void copy_tile(const tiling *t, const tile *at, const fo_array *a, int role, bool back)
+{
+    const fo_grid block = t->blocks[role], home = at->homes[role];
+    if (!t->layout.short_axes) {
+        copy_rectangle(block, home, a, at->columns, at->rows, back);
+        return;
+    }
+    /* Column by column, so that the inner loop is the long one. */
+    for (ptrdiff_t column = 0; column < at->columns; column++) {
+        char *top = home.data;
+        for (ptrdiff_t d = 0, rest = column; rest; rest /= t->layout.axes[d++].length)
+            top += rest % t->layout.axes[d].length * t->layout.axes[d].steps[role];
+        copy_rectangle((fo_grid){block.data + column * block.column_step, block.row_step, 0},
+                       (fo_grid){top, home.row_step, 0}, a, at->rows, 1, back);
+    }
+}
+
+static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling *t,
+                      ptrdiff_t number)
+{
+    tile at = {0};
+    locate_tile(&at, walker, view, t, number);
+    for (int role = 0; role < FO_ROLES; role++)
+        if (t->blocks[role].data)
+            copy_tile(t, &at, &view->arrays[role], role, false);
+
+    const ptrdiff_t runs = t->layout.short_axes ? 1 : at.rows;
+    at.run.count = at.columns * at.rows / runs;
+    for (ptrdiff_t row = 0; row < runs; row++) {
+        for (int role = 0; role < FO_ROLES; role++) {
+            const fo_grid *grid = t->blocks[role].data ? &t->blocks[role] : &at.homes[role];
+            at.run.data[role] = grid->data ? grid->data + row * grid->row_step : NULL;
+        }
+        walker->visit(walker->context, &at.run);
+        at.run.index += (uint32_t)t->layout.axes[1].steps[FO_POSITION];
+    }
+
+    for (int role = FO_WEIGHT; role < FO_ROLES; role++)
+        if (t->blocks[role].data)
+            copy_tile(t, &at, &view->arrays[role], role, true);
+}
+
+static void walk_tiles(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end)
+{
+    tiling t;
+    fo_lay_out(&t.layout, view);
+    if (t.layout.short_axes)
+        choose_folded_tiles(&t, view, walker->scratch);
+    else
+        choose_tiles(&t, view, walker->scratch);
+    ptrdiff_t tiles = 1;
+    for (int d = 0; d < t.layout.ndim; d++)
+        tiles *= divide_up(t.layout.axes[d].length, tile_side(&t, d));
+    /* Tile k belongs to the range that holds k * spacing. */
+    const ptrdiff_t spacing = view->size / tiles, last = smaller(tiles, divide_up(end, spacing));
+    for (ptrdiff_t number = divide_up(begin, spacing); number < last; number++)
+        walk_tile(walker, view, &t, number);
+}
+
+void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end)
+{
+    if (!fo_is_flat(view)) {
+        walk_tiles(walker, view, begin, end);
+        return;
+    }
+    fo_run run = walker->run;
+    run.count = end - begin;
+    run.index += (uint32_t)begin;
+    run.index_step = 1;
+    for (int role = 0; role < FO_ROLES; role++) {
+        const fo_array *a = &view->arrays[role];
+        run.data[role] = a->data ? a->data + begin * a->itemsize : NULL;
+        run.formats[role] = a->format;
+    }
+    walker->visit(walker->context, &run);
+}

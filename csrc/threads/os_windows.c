@@ -1,0 +1,58 @@
+#include <process.h>
+#include <stdlib.h>
+#include <windows.h>
+
+#include "threads/os.h"
+
+struct fo_thread {
+    HANDLE wakes;
+    void (*main)(void *), *argument;
+};
+
+static unsigned __stdcall enter(void *thread)
+{
+    const fo_thread *self = thread;
+    self->main(self->argument);
+    return 0;
+}
+
+bool fo_thread_start(fo_thread **thread, void (*main)(void *), void *argument)
+{
+    if (!(*thread = malloc(sizeof **thread)))
+        return false;
+    const HANDLE wakes = CreateSemaphoreW(NULL, 0, MAXLONG, NULL);
+    **thread = (fo_thread){wakes, main, argument};
+    const HANDLE handle = wakes ? (HANDLE)_beginthreadex(NULL, 0, enter, *thread, 0, NULL) : NULL;
+    if (handle) {
+        CloseHandle(handle);
+        return true;
+    }
+    if (wakes)
+        CloseHandle(wakes);
+    free(*thread);
+    return false;
+}
+
+void fo_thread_sleep(fo_thread *self) { WaitForSingleObject(self->wakes, INFINITE); }
+
+void fo_thread_wake(fo_thread *thread) { ReleaseSemaphore(thread->wakes, 1, NULL); }
+
+int fo_current_cpu(void) { return -1; }
+
+void fo_thread_avoid_cpu(int cpu) { (void)cpu; }
+
+void fo_yield(void) { SwitchToThread(); }
+
+int64_t fo_nanoseconds(void)
+{
+    LARGE_INTEGER ticks, per_second;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&per_second);
+    return (int64_t)(1e9 * (double)ticks.QuadPart / (double)per_second.QuadPart);
+}
+
+bool fo_on_fork(void (*reset)(void))
+{
+    (void)reset; /* Windows does not fork. */
+    return true;
+}

@@ -1,0 +1,62 @@
+# Immutable hyperparameters in the core's form. The Python layer has checked their ranges.
+cimport core
+cimport cython
+from libc.math cimport INFINITY
+from libc.stdint cimport uint64_t, uintptr_t
+
+cdef dict RULES_BY_NAME = {
+    core.fo_rule_name(i).decode(): (i, core.fo_rule_options(i).decode().split(", "))
+    for i in range(core.fo_rule_count())
+}
+RULES = tuple(RULES_BY_NAME)
+NONFINITE_MODES = ("raise", "skip", "propagate")
+
+
+@cython.final
+cdef class Settings:
+    """What one group of parameters is updated with."""
+
+    cdef core.fo_settings c
+    cdef readonly tuple slots
+
+    def __cinit__(self, rule, options, slots, double lr=0, double weight_decay=0,
+                  bint decoupled=False, bint maximize=False, clip_value=None, ema=None):
+        cdef int k
+        self.c.rule, names = RULES_BY_NAME[rule]
+        self.slots = tuple(slots)
+        if len(options) != len(names) or len(self.slots) > core.FO_MAX_SLOTS:
+            raise TypeError(f"{rule} takes {names}, and at most {core.FO_MAX_SLOTS} state slots")
+        for k in range(len(names)):
+            self.c.options[k] = options[names[k]]
+        self.c.lr = lr
+        self.c.weight_decay = weight_decay
+        self.c.decoupled = decoupled
+        self.c.maximize = maximize
+        self.c.clip_value = INFINITY if clip_value is None else clip_value
+        self.c.ema = ema or 0
+
+
+@cython.final
+cdef class Policy:
+    """What applies to a step as a whole. `openmp` is (GOMP_parallel, omp_get_thread_num)."""
+
+    cdef core.fo_step_options c
+    cdef int threads
+    cdef uintptr_t gomp_parallel, omp_get_thread_num
+
+    def __cinit__(self, clip_norm=None, nonfinite="raise", uint64_t seed=0, int threads=0,
+                  openmp=None):
+        self.c.clip_norm = clip_norm or 0
+        self.c.nonfinite = NONFINITE_MODES.index(nonfinite)
+        self.c.seed = seed
+        self.threads = min(threads, core.FO_MAX_THREADS)
+        if openmp is not None:
+            self.gomp_parallel, self.omp_get_thread_num = openmp
+
+    cdef core.fo_executor executor(self) noexcept:
+        cdef core.fo_executor executor = core.fo_pool_executor()
+        if self.threads > 0:
+            executor.size = self.threads
+        if self.gomp_parallel:
+            return core.fo_openmp_executor(self.gomp_parallel, self.omp_get_thread_num, executor.size)
+        return executor

@@ -1,1 +1,0 @@
-"""What `fastoptim.curvature` is built on: flat weights, differences of gradients, and solvers."""

@@ -1,0 +1,79 @@
+"""Runs the examples that draw, and checks what their figures say."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.image import imread
+from numpy.testing import assert_allclose
+
+import fastoptim as fo
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        results = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        assert imread(arguments[0] if arguments else f"{name}.png").std() > 0
+        return results
+
+    return run
+
+
+def test_paths(run):
+    found = run("paths")
+    ravine, saddle = found["ravine_paths"], found["saddle_paths"]
+    assert found["condition"] == pytest.approx(50)
+    assert (ravine["SGD"][1:, 1] * ravine["SGD"][:-1, 1] < 0).all()
+    losses = {name: found["ravine"](*points[-1]) for name, points in ravine.items()}
+    assert losses.pop("SGD") > 10 * max(losses.values())
+    assert_allclose(ravine["Newton"][1], 0, atol=1e-9)
+    assert found["kind"] == "saddle"
+    assert_allclose(saddle["Newton"][-1], 0, atol=1e-9)
+    assert_allclose(saddle["Adam"][-1], (2, 0), atol=0.05)
+    assert saddle["SGD"][-1, 0] < 0.5
+
+
+def test_loss_curves(run):
+    found = run("loss_curves")
+    full, mini, single = (losses for losses, _ in found["by_batch"].values())
+    assert full[5] > mini[5] > single[5]
+    assert {rule.__name__ for rule in found["rates"]} == set(fo.optimizers.__all__) - {"Optimizer"}
+    for losses, restored in found["by_optimizer"].values():
+        assert restored == losses.min() < 0.2
+        assert len(losses) - 1 == min(losses.argmin() + found["PATIENCE"], found["EPOCHS"])
+    assert len(single) < found["EPOCHS"]
+
+
+def test_averages(run):
+    found = run("averages", "nile.png")
+    flow, corrected = found["flow"], found["corrected"]
+    for beta, average in corrected.items():
+        assert_allclose(average, pd.Series(flow).ewm(alpha=1 - beta).mean())
+        assert_allclose(found["uncorrected"][beta] / average, 1 - beta ** np.arange(1, 101))
+    wiggles = [np.diff(corrected[beta]).std() for beta in (0.5, 0.9, 0.98)]
+    assert wiggles == sorted(wiggles, reverse=True)
+
+
+def test_diagnosis(run):
+    found = run("diagnosis")
+    losses, rates, overshoots = (
+        found["losses"],
+        np.array(found["stable_rates"]),
+        found["overshoots"],
+    )
+    changes = np.diff(losses)
+    assert_allclose(changes[:10], (found["costs"] - found["gains"])[:10], rtol=0.2)
+    assert overshoots[0] == np.flatnonzero(changes > 0)[0]
+    assert changes.argmax() in overshoots
+    assert 0 < np.flatnonzero(rates < found["LR"])[0] * found["EVERY"] < overshoots[0]
+    assert (np.diff(found["line"]) < 0).all()
+    assert_allclose(found["line"][[0, -1]], (losses[0], losses[-1]))
