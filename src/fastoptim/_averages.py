@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastoptim import _checks, _fastoptim
-from fastoptim._fastoptim import Policy, Settings, Tree, TreeEngine, subject
-from fastoptim._types import Array, Nest
-
-# With these settings a step is p -= lr*(p - x): one compiled pass over a whole nest.
-_PLAIN = {"momentum": 0, "dampening": 0, "nesterov": 0, "lr_in_velocity": 0}
-_TOWARDS = (Settings("sgd", _PLAIN, (), weight_decay=1, maximize=True),)
-# With these it is p = (1 - lr)*p + lr*x, which at lr = 1 gives x however large p was.
-_REPLACE = (Settings("sgd", _PLAIN, (), weight_decay=1, decoupled=True, maximize=True),)
-_ALL_OR_NOTHING = Policy(clip_norm=math.inf)
+from fastoptim._fastoptim import Tree, subject
+from fastoptim._types import Array
 
 
 def _average_dtype(x: Array, what: str) -> type[np.floating[Any]]:
@@ -49,32 +42,35 @@ def ewma(x: Any, beta: float, axis: int = 0, bias_correction: bool = True) -> Ar
 class EMA:
     """The average that `ewma` gives, of values that arrive one at a time.
 
-    A value is a number, an array, or lists, tuples and dicts of them. All have the structure and
-    shapes of the first. The average is kept in float64, since float32 would stop following small
-    changes when `beta` is close to 1; `value` has the dtypes that `ewma` would give.
+    A value is a number, an array, or any container of them that an optimizer takes. All have the
+    structure and shapes of the first. The average is kept in float64, since float32 would stop
+    following small changes when `beta` is close to 1; `value` has the dtypes that `ewma` gives.
     """
 
     def __init__(self, beta: float, bias_correction: bool = True) -> None:
         self._beta = _checks.decay("beta", beta)
         self._corrected = _checks.flag("bias_correction", bias_correction)
         self._count = 0
-        self._mean: Nest = None
+        self._mean: Any = None
         self._dtypes: list[type[np.floating[Any]]] = []
-        self._engine: TreeEngine | None = None
 
-    def update(self, x: Nest) -> None:
+    def update(self, x: Any) -> None:
         """Takes in a value. One with a NaN or an infinity raises FloatingPointError instead."""
-        if not self._count:
-            self._start(x)
-        mean = self._mean
-        engine = self._engine or TreeEngine(mean, "value")
-        for name, leaf in zip(engine.tree.names, engine.tree.leaves(x, "value"), strict=True):
-            if leaf is None:
-                raise TypeError(f"{subject('value', name)} is None; nothing was updated")
+        if x is None:
+            raise TypeError("the value is None; nothing was updated")
+        tree = Tree(self._mean if self._count else x)
+        names = [subject("value", name) for name in tree.names]
+        values = list(map(_real_array, names, tree.leaves(x, "value")))
+        if self._count:
+            means, dtypes = tree.leaves(self._mean, "value"), self._dtypes
+        else:
+            means = [np.zeros(value.shape) for value in values]
+            dtypes = list(map(_average_dtype, values, names))
         gain = self._gain()
-        engine.step(mean, x, 1.0, _REPLACE if gain == 1 else _TOWARDS, (gain,), _ALL_OR_NOTHING)
-        self._engine = engine
-        self._count += 1
+        with np.errstate(all="ignore"):
+            means = [_moved(*each, gain) for each in zip(names, means, values, strict=True)]
+        # One call, which an interrupt cannot split.
+        vars(self).update(_mean=tree.rebuild(means), _dtypes=dtypes, _count=self._count + 1)
 
     def _gain(self) -> float:
         """The next value's share of the average."""
@@ -85,24 +81,56 @@ class EMA:
         return (1 - self._beta) / -math.expm1((self._count + 1) * math.log(self._beta))
 
     @property
-    def value(self) -> Nest:
+    def value(self) -> Any:
         """A copy of the average, in the structure of the values. A single number is a float."""
         if not self._count:
             raise ValueError("the average has no value before the first update")
         tree = Tree(self._mean)
-        return tree.rebuild(
-            mean.astype(dtype) if mean.ndim else float(mean)
-            for mean, dtype in zip(tree.leaves(self._mean, "value"), self._dtypes, strict=True)
+        return tree.rebuild(map(_rounded, tree.leaves(self._mean, "value"), self._dtypes))
+
+
+def _real_array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array ({error}); nothing was updated") from error
+    if value is None:
+        problem = "is None"
+    elif np.ma.is_masked(value):
+        problem = "has masked elements"
+    elif not np.can_cast(array.dtype, np.longdouble):
+        problem = f"has dtype {array.dtype} (it must hold real numbers)"
+    else:
+        return array
+    raise TypeError(f"{name} {problem}; nothing was updated")
+
+
+def _moved(name: str, mean: Array, value: Array, gain: float) -> Array:
+    """A new array that holds `mean + gain*(value - mean)`."""
+    if value.shape != mean.shape:
+        raise ValueError(
+            f"{name} has shape {value.shape} but the earlier values had shape {mean.shape}; "
+            "nothing was updated"
         )
+    moved = value.astype(np.float64)
+    if gain != 1:
+        moved -= mean
+        moved *= gain
+        moved += mean
+    if not (finite := np.isfinite(moved)).all():
+        # The difference overflows only between opposite signs, where this form cannot.
+        np.copyto(moved, (1 - gain) * mean + gain * value.astype(np.float64), where=~finite)
+        if not np.isfinite(moved).all():
+            raise FloatingPointError(
+                f"{name} has elements that are NaN or infinite; nothing was updated"
+            )
+    return moved
 
-    def _start(self, x: Nest) -> None:
-        tree = Tree(x)
-        arrays = [np.asarray(leaf) for leaf in tree.leaves(x, "value")]
-        self._dtypes = [
-            _average_dtype(a, subject("value", name)) if a.ndim else np.float64
-            for name, a in zip(tree.names, arrays, strict=True)
-        ]
-        self._mean = tree.rebuild(np.zeros_like(a, np.float64) for a in arrays)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engine": None}
+def _rounded(mean: Array, dtype: type[np.floating[Any]]) -> Array | float:
+    if not mean.ndim:
+        return float(mean)
+    with np.errstate(all="ignore"):
+        rounded = mean.astype(dtype)
+    # Later values may have had a wider dtype than the first, and be beyond its range.
+    return rounded if np.isfinite(rounded).all() else mean.copy()
