@@ -121,6 +121,21 @@ def test_a_slow_average_of_float32_follows_a_small_change():
     assert average.value > 1
 
 
+@pytest.mark.parametrize("beta", BETAS)
+def test_finite_values_never_overflow_the_streaming_average(beta):
+    signs, largest, average = [1, 1, -1, 1, -1, -1, -1], np.finfo(float).max, fo.EMA(beta)
+    for sign, expected in zip(signs, by_pandas(signs, beta), strict=True):
+        average.update(sign * largest)
+        assert average.value / largest == pytest.approx(expected, abs=1e-14)
+
+
+def test_the_streaming_average_outgrows_the_dtype_of_its_first_value():
+    average = fo.EMA(0.5)
+    average.update(np.zeros(1, np.float32))
+    average.update([3e300])
+    assert_allclose(average.value, 2e300)
+
+
 def test_a_beta_of_zero_forgets_a_large_past():
     average = fo.EMA(0)
     average.update(1e20)

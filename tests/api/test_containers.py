@@ -1,6 +1,7 @@
 """How parameters are held, named and matched to their gradients."""
 
 from collections import OrderedDict, defaultdict, namedtuple
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
 import numpy as np
@@ -50,6 +51,101 @@ def test_lists_and_tuples_match():
 
 
 G = np.ones(2)
+Pair = namedtuple("Pair", "w b")
+Swapped = namedtuple("Swapped", "b w")
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    w: object
+    b: object = None
+
+
+@dataclass(kw_only=True)
+class SwappedLayer:
+    b: object
+    w: object
+
+
+@pytest.mark.parametrize("held", [Pair, Layer, dict])
+@pytest.mark.parametrize("given", [Pair, Swapped, Layer, SwappedLayer, dict, OrderedDict])
+def test_namedtuples_dataclasses_and_dicts_match_by_field(held, given):
+    w, b = np.zeros((2, 1))
+    opt = fo.SGD([held(w=w, b=b)], lr=1)
+    opt.step([given(b=[2], w=[1])])
+    assert (w, b) == (-1, -2)
+    assert list(opt.state_dict()["state"]) == ["0/w", "0/b"]
+
+
+@pytest.mark.parametrize(
+    ("held", "grads"),
+    [(Pair, (1, 2)), (Pair, [1, 2]), (Layer, (1, 2)), (lambda *both: both, Swapped(1, 2))],
+)
+def test_where_one_side_has_no_fields_positions_match(held, grads):
+    w, b = np.array(0.0), np.array(0.0)
+    fo.SGD(held(w, b), lr=1).step(grads)
+    assert (w, b) == (-1, -2)
+
+
+@pytest.mark.parametrize("held", [Pair, Layer])
+@pytest.mark.parametrize(
+    ("grads", "kind", "message"),
+    [
+        (
+            namedtuple("G", "w db")(G, G),
+            ValueError,
+            "'b' is missing, gradient 'db' is not expected",
+        ),
+        ({"w": G, "B": G}, ValueError, "'b' is missing, gradient 'B' is not expected"),
+        ((G,), ValueError, "gradient 'b' is missing"),
+        ((G, G, G), ValueError, "gradient '2' is not expected"),
+        (np.ones((2, 2)), TypeError, "dict or tuple, not ndarray"),
+    ],
+)
+def test_other_fields_are_refused_by_name(held, grads, kind, message):
+    w, b = np.ones((2, 2))
+    opt = fo.Adam(held(w, b))
+    with refused(kind, message, w, b, opt):
+        opt.step(grads)
+
+
+@pytest.mark.parametrize("held", [Pair, Layer, dict])
+@pytest.mark.parametrize("grads", [{"w": G}, {"w": G, "b": None}, Layer(G), Swapped(None, G)])
+def test_none_among_the_parameters_is_an_absent_one(held, grads):
+    w = np.zeros(2)
+    opt = fo.SGD([None, held(w=w, b=None)], lr=1)
+    opt.step([None, grads])
+    assert_array_equal(w, -1)
+    assert list(opt.state_dict()["state"]) == ["1/w"]
+    with refused(ValueError, "gradient '1/b' is not expected: its place held None", w, opt):
+        opt.step([None, Pair(G, G)])
+
+
+def test_a_field_is_read_at_each_step():
+    params = SwappedLayer(w=np.zeros(2), b=None)
+    opt = fo.SGD(params, lr=1)
+    params.w = np.full(2, 5.0)
+    opt.step({"w": G})
+    assert_array_equal(params.w, 4)
+    params.b = np.zeros(2)
+    with refused(ValueError, "parameter 'b' is not expected", params.w, opt):
+        opt.step({"w": G})
+
+
+def test_an_average_has_the_types_of_its_values_and_runs_no_constructor():
+    @dataclass
+    class Doubled:
+        pair: Pair
+        twice: float = field(init=False)
+
+        def __post_init__(self):
+            self.twice = 2 * self.pair.w
+
+    average = fo.EMA(0.5)
+    average.update(Doubled(Pair(1, Layer(4))))
+    average.update({"twice": 8, "pair": Swapped(w=4, b={"w": 1})})
+    assert average.value == Doubled(Pair(3, Layer(2)))
+    assert type(average.value.pair) is Pair
 
 
 @pytest.mark.parametrize(
@@ -191,7 +287,7 @@ def test_dtypes_and_ranks_mix():
     assert bits(params) == bits([np.full_like(p, 0.75) for p in params])
 
 
-@pytest.mark.parametrize("params", [[], {}, {"a": []}])
+@pytest.mark.parametrize("params", [[], {}, {"a": []}, None, [None]])
 def test_there_must_be_a_parameter(params):
     with refused(ValueError, "params holds no array"):
         fo.SGD(params)
