@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,23 +83,24 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     return str(value)
 
 
-def betas(value: Any) -> dict[str, float]:
+def decay_pair(name: str, value: Any) -> tuple[float, float]:
     try:
-        beta1, beta2 = value
+        first, second = value
     except (TypeError, ValueError):
-        raise ValueError(f"betas must be a pair of numbers, not {value!r}") from None
-    return {"beta1": decay("betas[0]", beta1), "beta2": decay("betas[1]", beta2)}
+        raise ValueError(f"{name} must be a pair of numbers, not {value!r}") from None
+    return decay(f"{name}[0]", first), decay(f"{name}[1]", second)
 
 
-def eps_mode(value: Any, modes: Sequence[str] = ("outside", "inside")) -> int:
-    """The mode's number in the C core."""
-    return modes.index(choice("eps_mode", value, modes))
+def one_of(*choices: str) -> Callable[[str, Any], int]:
+    """A check that returns the choice's position, which is its number in the C core."""
+    return lambda name, value: choices.index(choice(name, value, choices))
 
 
-def is_narrow(state_dtype: Any) -> bool:
-    """Takes bfloat16 by name, or as the dtype of ml_dtypes or torch."""
-    if state_dtype is None:
-        return False
-    if str(getattr(state_dtype, "__name__", state_dtype)) not in ("bfloat16", "torch.bfloat16"):
-        raise ValueError(f"state_dtype must be None or 'bfloat16', not {state_dtype!r}")
-    return True
+def state_dtype(value: Any) -> str | None:
+    """The format's name, given that or a dtype of ml_dtypes or torch."""
+    if value is None:
+        return None
+    name = str(getattr(value, "__name__", value)).removeprefix("torch.")
+    if name != "bfloat16":
+        raise ValueError(f"state_dtype must be None or 'bfloat16', not {value!r}")
+    return name

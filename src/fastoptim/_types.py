@@ -7,8 +7,10 @@ import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-Nest: TypeAlias = Any
+ArrayTree: TypeAlias = Any
 """An array, or lists, tuples and dicts of arrays, nested at will."""
+
+Nest: TypeAlias = ArrayTree
 
 Schedule: TypeAlias = Callable[[int], float]
 Rate: TypeAlias = float | Schedule

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastoptim import _checks, optimizers
-from fastoptim._fastoptim import ListEngine, Policy
+from fastoptim._fastoptim import ListEngine, Policy, Settings
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import GroupConfig, configure, step_policy
+from fastoptim.optimizers.spec import Config, step_options
 from fastoptim.optimizers.state import MAX_COUNT
 
 __all__ = []
@@ -43,10 +43,11 @@ def _immutable(values: Iterable[Any]) -> bool:
 def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
     """Derives the function from the class, so that a rule's keywords are written once."""
     name = optimizer.__name__.lower()
+    spec = optimizer._spec
     declared = signature(optimizer).parameters
     own = {k: p.default for k, p in declared.items() if p.kind is Parameter.KEYWORD_ONLY}
-    fixed = {k: own[k] for k in own if k.startswith("initial_")}
-    state = configure(optimizer._recipe, own).recipe.state
+    fixed = {k: own[k] for k in own if any(slot.initial == k for slot in spec.slots)}
+    state = {slot.name: not slot.when for slot in spec.slots if slot.extent == "element"}
     arrays = {"p": True, "g": True, **state}
     options = {"lr": declared["lr"].default} | {k: own[k] for k in own if k not in fixed} | _SHARED
     keywords = {"step": None, **options, "grad_scale": 1.0}
@@ -60,10 +61,11 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
 
     required = sum(arrays.values())
 
-    def prepare(**given: Any) -> tuple[GroupConfig, Policy]:
+    def prepare(**given: Any) -> tuple[Config, Settings, Policy]:
         values = options | given
         lr = _checks.non_negative("lr", values.pop("lr"))
-        return configure(optimizer._recipe, values | fixed, lr), step_policy(values)
+        config = spec.configure(values | fixed)
+        return config, config.settings(lr), step_options(values)
 
     # Checking the keywords takes as long as updating tens of thousands of elements.
     prepared = lru_cache(maxsize=16, typed=True)(prepare)
@@ -77,17 +79,17 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
             args = tuple(given.pop(key, None) for key in arrays)
         p, g, *slots = args + (None,) * (len(arrays) - len(args))
         step, grad_scale = given.pop("step", None), given.pop("grad_scale", 1.0)
-        config, policy = (prepared if _immutable(given.values()) else prepare)(**given)
-        if step is None and config.recipe.uses_count:
+        config, settings, policy = (prepared if _immutable(given.values()) else prepare)(**given)
+        if step is None and config.uses_count:
             raise TypeError(f"{name}() needs step=, the number of this update, from 1")
         count = 0 if step is None else _checks.integer("step", step, 1, MAX_COUNT) - 1
-        for key, slot, used in zip(state, slots, config.layout.slots, strict=True):
+        for key, slot, used in zip(state, slots, config.slots, strict=False):
             if slot is not None and not used:
                 raise ValueError(f"{name}() was given {key}, which these options do not use")
         if isinstance(p, np.ndarray) and p.dtype.type.__name__ == "bfloat16":
             raise TypeError(f"bfloat16 weights need fastoptim.{optimizer.__name__}, not {name}()")
         if g is not None:
-            job = (config.settings, 0, p, g, count, None, *slots)
+            job = (settings, 0, p, g, count, None, *slots)
             ListEngine().step([job], lambda _: "p", policy, grad_scale)
 
     kernel.__name__ = kernel.__qualname__ = name

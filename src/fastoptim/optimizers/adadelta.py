@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import fraction, positive
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
 
 
 class Adadelta(Optimizer):
@@ -21,7 +21,7 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1.0,
         *,
         rho: float = 0.9,
@@ -29,10 +29,10 @@ class Adadelta(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {"rho": rho, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(rho: float, eps: float) -> Recipe:
-        options = {"rho": _checks.fraction("rho", rho), "eps": _checks.positive("eps", eps)}
-        return Recipe("adadelta", options, {"s": True, "d": True})
+    _spec = Spec(
+        "adadelta",
+        {"rho": fraction, "eps": positive},
+        (Slot("s", "square_avg"), Slot("d", "acc_delta")),
+    )

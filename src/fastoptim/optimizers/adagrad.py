@@ -2,10 +2,10 @@
 
 from typing import Literal, Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import non_negative, one_of, positive
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
 
 
 class Adagrad(Optimizer):
@@ -19,7 +19,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1e-2,
         *,
         eps: float = 1e-10,
@@ -29,28 +29,16 @@ class Adagrad(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {
-            "eps": eps,
-            "lr_decay": lr_decay,
-            "initial_accumulator_value": initial_accumulator_value,
-            "eps_mode": eps_mode,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(
-        eps: float,
-        lr_decay: float,
-        initial_accumulator_value: float,
-        eps_mode: Literal["outside", "inside"],
-    ) -> Recipe:
-        options = {
-            "eps": _checks.positive("eps", eps),
-            "lr_decay": _checks.non_negative("lr_decay", lr_decay),
-            "eps_mode": _checks.eps_mode(eps_mode),
-        }
-        initial = _checks.non_negative("initial_accumulator_value", initial_accumulator_value)
-        return Recipe(
-            "adagrad", options, {"s": True}, uses_count=bool(lr_decay), initial_state=initial
-        )
+    _spec = Spec(
+        "adagrad",
+        {
+            "eps": positive,
+            "lr_decay": non_negative,
+            "initial_accumulator_value": non_negative,
+            "eps_mode": one_of("outside", "inside"),
+        },
+        (Slot("s", "sum", initial="initial_accumulator_value"),),
+        uses_count="lr_decay",
+    )

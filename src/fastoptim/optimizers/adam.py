@@ -2,10 +2,10 @@
 
 from typing import Literal, Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import decay_pair, flag, one_of, positive
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
 
 EpsMode = Literal["outside", "inside", "uncorrected"]
 
@@ -24,7 +24,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -35,33 +35,24 @@ class Adam(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {
-            "betas": betas,
-            "eps": eps,
-            "amsgrad": amsgrad,
-            "bias_correction": bias_correction,
-            "eps_mode": eps_mode,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(
-        betas: tuple[float, float],
-        eps: float,
-        amsgrad: bool,
-        bias_correction: bool,
-        eps_mode: EpsMode,
-    ) -> Recipe:
-        options = {
-            **_checks.betas(betas),
-            "eps": _checks.positive("eps", eps),
-            "amsgrad": _checks.flag("amsgrad", amsgrad),
-            "bias_correction": _checks.flag("bias_correction", bias_correction),
-            "eps_mode": _checks.eps_mode(eps_mode, ("outside", "inside", "uncorrected")),
-        }
-        state = {"m": True, "v": True, "v_max": bool(amsgrad)}
-        return Recipe("adam", options, state, uses_count=bool(bias_correction))
+    _spec = Spec(
+        "adam",
+        {
+            "betas": decay_pair,
+            "eps": positive,
+            "amsgrad": flag,
+            "bias_correction": flag,
+            "eps_mode": one_of("outside", "inside", "uncorrected"),
+        },
+        (
+            Slot("m", "exp_avg"),
+            Slot("v", "exp_avg_sq"),
+            Slot("v_max", "max_exp_avg_sq", when="amsgrad"),
+        ),
+        uses_count="bias_correction",
+    )
 
 
 class AdamW(Optimizer):
@@ -69,7 +60,7 @@ class AdamW(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -80,23 +71,6 @@ class AdamW(Optimizer):
         weight_decay: float = 1e-2,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {
-            "betas": betas,
-            "eps": eps,
-            "amsgrad": amsgrad,
-            "bias_correction": bias_correction,
-            "eps_mode": eps_mode,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(
-        betas: tuple[float, float],
-        eps: float,
-        amsgrad: bool,
-        bias_correction: bool,
-        eps_mode: EpsMode,
-    ) -> Recipe:
-        recipe = Adam._recipe(betas, eps, amsgrad, bias_correction, eps_mode)
-        return recipe._replace(decoupled=True)
+    _spec = Adam._spec._replace(decoupled=True)

@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import decay_pair, positive
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
 
 
 class Adamax(Optimizer):
@@ -20,7 +20,7 @@ class Adamax(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 2e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -28,10 +28,11 @@ class Adamax(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(betas: tuple[float, float], eps: float) -> Recipe:
-        options = {**_checks.betas(betas), "eps": _checks.positive("eps", eps)}
-        return Recipe("adamax", options, {"m": True, "u": True}, uses_count=True)
+    _spec = Spec(
+        "adamax",
+        {"betas": decay_pair, "eps": positive},
+        (Slot("m", "exp_avg"), Slot("u", "exp_inf")),
+        uses_count=True,
+    )

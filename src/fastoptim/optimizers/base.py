@@ -9,11 +9,11 @@ import numpy as np
 
 from fastoptim import _checkpoint, _checks
 from fastoptim._fastoptim import Settings, TreeEngine
-from fastoptim._types import Array, Nest, Rate
+from fastoptim._types import Array, ArrayTree, Rate
 from fastoptim.optimizers.groups import assign_groups
 from fastoptim.optimizers.rates import Rates
-from fastoptim.optimizers.spec import STAGE_DEFAULTS, STEP_DEFAULTS, Recipe, configure, step_policy
-from fastoptim.optimizers.state import MAX_COUNT, State, require_same_keys
+from fastoptim.optimizers.spec import GROUP_DEFAULTS, STEP_DEFAULTS, Spec, step_options
+from fastoptim.optimizers.state import MAX_COUNT, State, StateLayout, require_same_keys
 
 _NOT_PICKLED = ("_engine", "_state", "_settings", "_layouts", "_policy", "_engine_rates")
 
@@ -52,10 +52,13 @@ class Optimizer:
     change which state is kept. A group's override stays in force.
     """
 
-    _recipe: ClassVar[Callable[..., Recipe]]
+    _spec: ClassVar[Spec]
 
-    def __init__(self, params: Nest, lr: Rate, own: dict[str, Any], shared: Mapping[str, Any]):
-        defaults = own | STAGE_DEFAULTS | STEP_DEFAULTS
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` are the `locals()` of a class's constructor."""
+        params, lr, shared = arguments["params"], arguments["lr"], arguments["shared"]
+        own = {name: arguments[name] for name in (*self._spec.options, "weight_decay")}
+        defaults = own | GROUP_DEFAULTS | STEP_DEFAULTS
         given = dict(shared)
         groups = given.pop("groups", None)
         if unknown := given.keys() - defaults.keys():
@@ -85,21 +88,20 @@ class Optimizer:
     def _start(self, leaves: list[Array]) -> None:
         groups = [self._membership[name] for name in self._engine.tree.names]
         self._settings, self._layouts = self._configured(self._hyperparameters)
-        self._policy = step_policy(self._hyperparameters)
+        self._policy = step_options(self._hyperparameters)
         self._engine_rates = self._rates.for_engine()
         self._state = State(self._engine, leaves, groups, self._layouts)
 
     def _configured(self, values: dict[str, Any]) -> tuple[tuple[Settings, ...], list[Any]]:
         configs = [
-            configure(
-                type(self)._recipe,
+            self._spec.configure(
                 values | {k: v for k, v in overrides.items() if k not in ("lr", "lr_scale")},
             )
             for overrides in self._overrides
         ]
-        return tuple(c.settings for c in configs), [c.layout for c in configs]
+        return tuple(c.settings(0.0) for c in configs), [StateLayout.of(c) for c in configs]
 
-    def step(self, grads: Nest, grad_scale: float = 1.0) -> None:
+    def step(self, grads: ArrayTree, grad_scale: float = 1.0) -> None:
         """Updates the parameters in place.
 
         `grads` has the structure of the parameters. A leaf is an array of any real dtype and
@@ -212,7 +214,7 @@ class Optimizer:
     @classmethod
     def _kind(cls) -> str:
         """The class's name, which a user's subclass shares."""
-        return next(c.__name__ for c in cls.__mro__ if "_recipe" in vars(c))
+        return next(c.__name__ for c in cls.__mro__ if "_spec" in vars(c))
 
     def _refuse_while_averaged(self, action: str) -> None:
         if self._engine.paused:
@@ -266,7 +268,7 @@ class Optimizer:
         if name in getattr(self, "_hyperparameters", ()):
             value = _frozen(value)
             self._set_hyperparameter(name, value)
-        elif "_recipe" in vars(type(self)) and name[:1] != "_" and not hasattr(type(self), name):
+        elif "_spec" in vars(type(self)) and name[:1] != "_" and not hasattr(type(self), name):
             # `opt.learning_rate = x` would do nothing. A user's subclass may keep what it likes.
             known = ", ".join(["lr", *self._hyperparameters])
             raise AttributeError(f"{self._kind()} has no hyperparameter {name!r}; it has {known}")
@@ -275,7 +277,7 @@ class Optimizer:
     def _set_hyperparameter(self, name: str, value: Any) -> None:
         values = self._hyperparameters | {name: value}
         settings, layouts = self._configured(values)
-        policy = step_policy(values)
+        policy = step_options(values)
         if layouts != self._layouts:
             raise ValueError(
                 f"setting {name} to {value!r} would change the state that is kept; "
@@ -284,7 +286,7 @@ class Optimizer:
         self._hyperparameters, self._settings, self._policy = values, settings, policy
 
     def __repr__(self) -> str:
-        usual = STAGE_DEFAULTS | STEP_DEFAULTS
+        usual = GROUP_DEFAULTS | STEP_DEFAULTS
         shown = {k: v for k, v in self._hyperparameters.items() if k not in usual or v != usual[k]}
         values = "".join(f", {key}={value!r}" for key, value in shown.items())
         return (

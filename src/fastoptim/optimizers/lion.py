@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import decay_pair
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
 
 
 class Lion(Optimizer):
@@ -20,16 +20,13 @@ class Lion(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1e-4,
         *,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {"betas": betas, "weight_decay": weight_decay}
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(betas: tuple[float, float]) -> Recipe:
-        return Recipe("lion", _checks.betas(betas), {"m": True}, decoupled=True)
+    _spec = Spec("lion", {"betas": decay_pair}, (Slot("m", "exp_avg"),), decoupled=True)

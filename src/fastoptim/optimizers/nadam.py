@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import decay_pair, flag, non_negative, positive
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
 
 
 class NAdam(Optimizer):
@@ -20,7 +20,7 @@ class NAdam(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 2e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -30,25 +30,21 @@ class NAdam(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {
-            "betas": betas,
-            "eps": eps,
-            "momentum_decay": momentum_decay,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(
-        betas: tuple[float, float], eps: float, momentum_decay: float, decoupled_weight_decay: bool
-    ) -> Recipe:
-        options = {
-            **_checks.betas(betas),
-            "eps": _checks.positive("eps", eps),
-            "momentum_decay": _checks.non_negative("momentum_decay", momentum_decay),
-        }
-        decoupled = _checks.flag("decoupled_weight_decay", decoupled_weight_decay)
-        return Recipe(
-            "nadam", options, {"m": True, "v": True}, uses_count=True, decoupled=decoupled
-        )
+    _spec = Spec(
+        "nadam",
+        {
+            "betas": decay_pair,
+            "eps": positive,
+            "momentum_decay": non_negative,
+            "decoupled_weight_decay": flag,
+        },
+        (
+            Slot("m", "exp_avg"),
+            Slot("v", "exp_avg_sq"),
+            Slot("running", "mu_product", extent="tensor", format="float64", initial=1.0),
+        ),
+        uses_count=True,
+        decoupled="decoupled_weight_decay",
+    )

@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import decay_pair, flag, positive
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
 
 
 class RAdam(Optimizer):
@@ -20,7 +20,7 @@ class RAdam(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -29,18 +29,12 @@ class RAdam(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {
-            "betas": betas,
-            "eps": eps,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(betas: tuple[float, float], eps: float, decoupled_weight_decay: bool) -> Recipe:
-        options = {**_checks.betas(betas), "eps": _checks.positive("eps", eps)}
-        decoupled = _checks.flag("decoupled_weight_decay", decoupled_weight_decay)
-        return Recipe(
-            "radam", options, {"m": True, "v": True}, uses_count=True, decoupled=decoupled
-        )
+    _spec = Spec(
+        "radam",
+        {"betas": decay_pair, "eps": positive, "decoupled_weight_decay": flag},
+        (Slot("m", "exp_avg"), Slot("v", "exp_avg_sq")),
+        uses_count=True,
+        decoupled="decoupled_weight_decay",
+    )

@@ -2,10 +2,10 @@
 
 from typing import Literal, Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import decay, flag, fraction, one_of, positive
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
 
 
 class RMSprop(Optimizer):
@@ -21,7 +21,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1e-2,
         *,
         alpha: float = 0.99,
@@ -32,29 +32,20 @@ class RMSprop(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {
-            "alpha": alpha,
-            "eps": eps,
-            "momentum": momentum,
-            "centered": centered,
-            "eps_mode": eps_mode,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(
-        alpha: float,
-        eps: float,
-        momentum: float,
-        centered: bool,
-        eps_mode: Literal["outside", "inside"],
-    ) -> Recipe:
-        options = {
-            "alpha": _checks.decay("alpha", alpha),
-            "eps": _checks.positive("eps", eps),
-            "momentum": _checks.fraction("momentum", momentum),
-            "centered": _checks.flag("centered", centered),
-            "eps_mode": _checks.eps_mode(eps_mode),
-        }
-        return Recipe("rmsprop", options, {"s": True, "b": bool(momentum), "mean": bool(centered)})
+    _spec = Spec(
+        "rmsprop",
+        {
+            "alpha": decay,
+            "eps": positive,
+            "momentum": fraction,
+            "centered": flag,
+            "eps_mode": one_of("outside", "inside"),
+        },
+        (
+            Slot("s", "square_avg"),
+            Slot("b", "momentum_buffer", when="momentum"),
+            Slot("mean", "grad_avg", when="centered"),
+        ),
+    )

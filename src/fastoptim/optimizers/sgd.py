@@ -1,11 +1,23 @@
 """Gradient descent, with and without momentum."""
 
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
-from fastoptim import _checks
-from fastoptim._types import Nest, Rate
+from fastoptim._checks import decay, flag, fraction
+from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Recipe, SharedOptions
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+
+
+def _sgd_variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
+    momentum, dampening = options["momentum"], options["dampening"]
+    if options["nesterov"] and (dampening or not momentum):
+        raise ValueError("nesterov needs a positive momentum and no dampening")
+    if not options["lr_in_velocity"]:
+        return spec._replace(uses_count=bool(momentum and dampening))
+    if dampening:
+        raise ValueError("dampening cannot be combined with lr_in_velocity")
+    return spec._replace(slots=(spec.slots[0]._replace(name="v"),))
 
 
 class SGD(Optimizer):
@@ -22,7 +34,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1e-3,
         *,
         momentum: float = 0.0,
@@ -32,29 +44,14 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {
-            "momentum": momentum,
-            "dampening": dampening,
-            "nesterov": nesterov,
-            "lr_in_velocity": lr_in_velocity,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(momentum: float, dampening: float, nesterov: bool, lr_in_velocity: bool) -> Recipe:
-        options = {
-            "momentum": _checks.fraction("momentum", momentum),
-            "dampening": _checks.fraction("dampening", dampening),
-            "nesterov": _checks.flag("nesterov", nesterov),
-            "lr_in_velocity": _checks.flag("lr_in_velocity", lr_in_velocity),
-        }
-        if nesterov and (dampening or not momentum):
-            raise ValueError("nesterov needs a positive momentum and no dampening")
-        if lr_in_velocity and dampening:
-            raise ValueError("dampening cannot be combined with lr_in_velocity")
-        state = {"v" if lr_in_velocity else "b": bool(momentum)}
-        return Recipe("sgd", options, state, uses_count=bool(momentum and dampening))
+    _spec = Spec(
+        "sgd",
+        {"momentum": fraction, "dampening": fraction, "nesterov": flag, "lr_in_velocity": flag},
+        (Slot("b", "momentum_buffer", when="momentum"),),
+        variant=_sgd_variant,
+    )
 
 
 class Momentum(Optimizer):
@@ -68,7 +65,7 @@ class Momentum(Optimizer):
 
     def __init__(
         self,
-        params: Nest,
+        params: ArrayTree,
         lr: Rate = 1e-2,
         *,
         beta: float = 0.9,
@@ -76,13 +73,6 @@ class Momentum(Optimizer):
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        own = {"beta": beta, "nesterov": nesterov, "weight_decay": weight_decay}
-        super().__init__(params, lr, own, shared)
+        super().__init__(locals())
 
-    @staticmethod
-    def _recipe(beta: float, nesterov: bool) -> Recipe:
-        options = {
-            "beta": _checks.decay("beta", beta),
-            "nesterov": _checks.flag("nesterov", nesterov),
-        }
-        return Recipe("momentum", options, {"v": True})
+    _spec = Spec("momentum", {"beta": decay, "nesterov": flag}, (Slot("v", "momentum_buffer"),))

@@ -1,6 +1,7 @@
-"""From hyperparameters as users write them to the binding's settings."""
+"""An optimizer described as data, which its class, `fastoptim.kernels` and the adapter all read."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from fastoptim import _checks
@@ -21,8 +22,9 @@ class SharedOptions(TypedDict, total=False):
     seed: int
 
 
+# The first apply to a step as a whole. The second may differ from group to group.
 STEP_DEFAULTS: dict[str, Any] = {"clip_norm": None, "nonfinite": "raise", "seed": 0}
-STAGE_DEFAULTS: dict[str, Any] = {
+GROUP_DEFAULTS: dict[str, Any] = {
     "maximize": False,
     "clip_value": None,
     "ema": None,
@@ -30,59 +32,102 @@ STAGE_DEFAULTS: dict[str, Any] = {
 }
 
 
-class Recipe(NamedTuple):
-    """How an optimizer class runs its rule."""
+class Slot(NamedTuple):
+    """One array of a parameter's state.
+
+    Attributes:
+        name: Its key in state dicts and checkpoints, and its argument in `fastoptim.kernels`.
+        torch_key: Its key in the state of torch's optimizer.
+        when: The option that switches it on, unless it is always kept.
+        extent: What it holds one value for.
+        format: "state" follows `state_dtype`, and "full" is the precision of the arithmetic.
+        initial: A number, the option that gives one, or "weights" for a copy of them.
+    """
+
+    name: str
+    torch_key: str
+    when: str | None = None
+    extent: Literal["element", "tensor"] = "element"
+    format: Literal["state", "full", "float64"] = "state"
+    initial: float | str = 0.0
+
+
+class Config(NamedTuple):
+    """A spec applied to the hyperparameters of one group.
+
+    Attributes:
+        settings: Makes the binding's settings, given a rate.
+        slots: In the rule's order, with None for those not in use. No `initial` names an option.
+    """
+
+    settings: Callable[[float], Settings]
+    slots: tuple[Slot | None, ...]
+    uses_count: bool
+    state_dtype: str | None
+    ema: float | None
+
+
+class Spec(NamedTuple):
+    """How an optimizer runs its C rule. A string in place of a flag names the option that sets it.
+
+    Attributes:
+        rule: The C rule's name.
+        options: Each keyword with its check, `check(name, value)`, which returns the core's value.
+        slots: The state, in the C rule's order.
+        uses_count: Whether the formula has the number of the update.
+        decoupled: Whether weight decay shrinks the weights, and does not join the gradient.
+        variant: For what the other fields cannot say. Given the spec and the checked options, it
+            returns the spec to use, or raises if the options do not go together.
+    """
 
     rule: str
-    options: Mapping[str, float]
-    state: Mapping[str, bool]  # the rule's slots, and whether these options use each
-    uses_count: bool = False
-    decoupled: bool = False
-    initial_state: float = 0.0
+    options: Mapping[str, Callable[[str, Any], Any]]
+    slots: tuple[Slot, ...]
+    uses_count: bool | str = False
+    decoupled: bool | str = False
+    variant: Callable[["Spec", Mapping[str, Any]], "Spec"] | None = None
+
+    def configure(self, hyperparameters: Mapping[str, Any]) -> Config:
+        """Checks the spec's options, `weight_decay` and any given keys of `GROUP_DEFAULTS`."""
+        given = {**GROUP_DEFAULTS, **hyperparameters}
+        options = {name: check(name, given[name]) for name, check in self.options.items()}
+        spec = self.variant(self, options) if self.variant else self
+
+        def value(field: Any) -> Any:
+            return options.get(field, field)
+
+        slots = tuple(
+            slot._replace(initial=value(slot.initial)) if value(slot.when or True) else None
+            for slot in spec.slots
+        )
+        ema = None if given["ema"] is None else _checks.decay("ema", given["ema"])
+        settings = partial(
+            Settings,
+            spec.rule,
+            spec._rule_options(options),
+            [slot and slot.name for slot in slots if not slot or slot.extent == "element"],
+            weight_decay=_checks.non_negative("weight_decay", given["weight_decay"]),
+            decoupled=value(spec.decoupled),
+            maximize=_checks.flag("maximize", given["maximize"]),
+            clip_value=_checks.bound("clip_value", given["clip_value"]),
+            ema=ema,
+        )
+        state_dtype = _checks.state_dtype(given["state_dtype"])
+        return Config(settings, slots, bool(value(spec.uses_count)), state_dtype, ema)
+
+    def _rule_options(self, options: Mapping[str, Any]) -> dict[str, float]:
+        """Those that the C rule reads. A pair such as `betas` is `beta1` and `beta2` there."""
+        not_the_rules = {self.decoupled, *(slot.initial for slot in self.slots)}
+        flat: dict[str, float] = {}
+        for name, value in options.items():
+            if isinstance(value, tuple):
+                flat |= {f"{name.removesuffix('s')}{i}": x for i, x in enumerate(value, 1)}
+            elif name not in not_the_rules:
+                flat[name] = value
+        return flat
 
 
-class StateLayout(NamedTuple):
-    slots: tuple[str | None, ...]
-    initial: float
-    narrow: bool
-    averaged: bool
-
-
-class GroupConfig(NamedTuple):
-    recipe: Recipe
-    settings: Settings
-    layout: StateLayout
-
-
-def configure(
-    recipe_for: Callable[..., Recipe], hyperparameters: Mapping[str, Any], lr: float = 0.0
-) -> GroupConfig:
-    own = STAGE_DEFAULTS | {k: v for k, v in hyperparameters.items() if k not in STEP_DEFAULTS}
-    weight_decay = _checks.non_negative("weight_decay", own.pop("weight_decay"))
-    maximize = _checks.flag("maximize", own.pop("maximize"))
-    clip_value = _checks.bound("clip_value", own.pop("clip_value"))
-    narrow = _checks.is_narrow(own.pop("state_dtype"))
-    if (ema := own.pop("ema")) is not None:
-        ema = _checks.decay("ema", ema)
-
-    recipe = recipe_for(**own)
-    slots = tuple(name if used else None for name, used in recipe.state.items())
-    settings = Settings(
-        recipe.rule,
-        recipe.options,
-        slots,
-        lr,
-        weight_decay,
-        recipe.decoupled,
-        maximize,
-        clip_value,
-        ema,
-    )
-    layout = StateLayout(slots, recipe.initial_state, narrow, ema is not None)
-    return GroupConfig(recipe, settings, layout)
-
-
-def step_policy(
+def step_options(
     hyperparameters: Mapping[str, Any], threads: int = 0, openmp: tuple[int, int] | None = None
 ) -> Policy:
     return Policy(

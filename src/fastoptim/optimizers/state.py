@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,10 +11,24 @@ from fastoptim import _checks
 from fastoptim._fastoptim import TreeEngine, subject
 from fastoptim._types import Array
 from fastoptim.optimizers import buffers
-from fastoptim.optimizers.spec import StateLayout
+from fastoptim.optimizers.spec import Config
 
 MAX_COUNT = 2**53
 BFLOAT16_BITS = np.dtype(np.uint16)
+
+
+class StateLayout(NamedTuple):
+    slots: tuple[str | None, ...]
+    initial: Any
+    narrow: bool
+    averaged: bool
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        slots = [s for s in config.slots if not s or s.extent == "element"]
+        names = tuple(s.name if s else None for s in slots)
+        initial = slots[0].initial if slots[0] else 0.0
+        return cls(names, initial, bool(config.state_dtype), config.ema is not None)
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

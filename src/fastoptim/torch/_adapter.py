@@ -245,4 +245,4 @@ def _make_extras_plain(group: Group) -> None:
     """Python's own types are the ones that `torch.load(weights_only=True)` and JSON take."""
     group["clip_norm"] = _checks.bound("clip_norm", group["clip_norm"])
     group["seed"] = _checks.integer("seed", group["seed"], 0)
-    group["state_dtype"] = "bfloat16" if _checks.is_narrow(group["state_dtype"]) else None
+    group["state_dtype"] = _checks.state_dtype(group["state_dtype"])

@@ -8,8 +8,6 @@ from fastoptim.torch import _state
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._rule import Group, Rule
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_ADAM_SLOTS = (*_MOMENTS, "max_exp_avg_sq")
 _ADAM_FIXED = {"bias_correction": True, "eps_mode": "outside"}
 
 
@@ -17,8 +15,7 @@ class SGD(Adapter, optim.SGD):
     """`torch.optim.SGD` as one compiled pass."""
 
     _rule = Rule(
-        optimizers.SGD._recipe,
-        ("momentum_buffer",),
+        optimizers.SGD._spec,
         {"lr_in_velocity": False},
         count="none",
         gradients=("dense", "sparse"),
@@ -28,9 +25,7 @@ class SGD(Adapter, optim.SGD):
 class Adagrad(Adapter, optim.Adagrad):
     """`torch.optim.Adagrad` as one compiled pass."""
 
-    _rule = Rule(
-        optimizers.Adagrad._recipe, ("sum",), {"eps_mode": "outside"}, gradients=("dense", "sparse")
-    )
+    _rule = Rule(optimizers.Adagrad._spec, {"eps_mode": "outside"}, gradients=("dense", "sparse"))
 
     def _admit(self, group: Group, extras: Group) -> None:
         """torch's constructor has made the state already, in the parameters' own dtypes."""
@@ -46,8 +41,7 @@ class RMSprop(Adapter, optim.RMSprop):
     """`torch.optim.RMSprop` as one compiled pass."""
 
     _rule = Rule(
-        optimizers.RMSprop._recipe,
-        ("square_avg", "momentum_buffer", "grad_avg"),
+        optimizers.RMSprop._spec,
         {"eps_mode": "outside"},
     )
 
@@ -55,7 +49,7 @@ class RMSprop(Adapter, optim.RMSprop):
 class Adam(Adapter, optim.Adam):
     """`torch.optim.Adam` as one compiled pass."""
 
-    _rule = Rule(optimizers.Adam._recipe, _ADAM_SLOTS, _ADAM_FIXED)
+    _rule = Rule(optimizers.Adam._spec, _ADAM_FIXED)
 
 
 class AdamW(Adam, optim.AdamW):
@@ -68,8 +62,7 @@ class SparseAdam(Adapter, optim.SparseAdam):
     """`torch.optim.SparseAdam` as one compiled pass over the rows that have a gradient."""
 
     _rule = Rule(
-        optimizers.Adam._recipe,
-        _ADAM_SLOTS,
+        optimizers.Adam._spec,
         {"amsgrad": False, "bias_correction": True, "eps_mode": "uncorrected"},
         count="int",
         gradients=("sparse",),
@@ -79,25 +72,25 @@ class SparseAdam(Adapter, optim.SparseAdam):
 class Adamax(Adapter, optim.Adamax):
     """`torch.optim.Adamax` as one compiled pass."""
 
-    _rule = Rule(optimizers.Adamax._recipe, ("exp_avg", "exp_inf"))
+    _rule = Rule(optimizers.Adamax._spec)
 
 
 class NAdam(Adapter, optim.NAdam):
     """`torch.optim.NAdam` as one compiled pass."""
 
-    _rule = Rule(optimizers.NAdam._recipe, _MOMENTS, running="mu_product")
+    _rule = Rule(optimizers.NAdam._spec)
 
 
 class RAdam(Adapter, optim.RAdam):
     """`torch.optim.RAdam` as one compiled pass."""
 
-    _rule = Rule(optimizers.RAdam._recipe, _MOMENTS)
+    _rule = Rule(optimizers.RAdam._spec)
 
 
 class Adadelta(Adapter, optim.Adadelta):
     """`torch.optim.Adadelta` as one compiled pass."""
 
-    _rule = Rule(optimizers.Adadelta._recipe, ("square_avg", "acc_delta"))
+    _rule = Rule(optimizers.Adadelta._spec)
 
 
 class _LionArguments(optim.Optimizer):
@@ -122,4 +115,4 @@ class Lion(Adapter, _LionArguments):
     """`fastoptim.Lion` for tensors: the sign of a blend of momentum and gradient, with decoupled
     weight decay."""
 
-    _rule = Rule(optimizers.Lion._recipe, ("exp_avg",))
+    _rule = Rule(optimizers.Lion._spec)

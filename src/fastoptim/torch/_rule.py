@@ -1,9 +1,8 @@
 """From a parameter group, as torch keeps it, to the binding's settings."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 
 from fastoptim import _checks
 from fastoptim._fastoptim import Policy, Settings
-from fastoptim.optimizers.spec import Recipe, step_policy
+from fastoptim.optimizers.spec import Spec, step_options
 from fastoptim.torch import _team
 
 Group = dict[str, Any]
@@ -34,33 +33,29 @@ class Plan(NamedTuple):
 
 
 class Rule:
-    """How one of torch's optimizers maps to a NumPy class's recipe.
+    """How one of torch's optimizers maps to a NumPy class's spec.
 
     Args:
-        recipe: The NumPy class's `_recipe`. Its keywords are read from the group.
-        slots: torch's key for each of the recipe's state slots, in order.
-        fixed: Values for the recipe's keywords that torch does not have.
-        running: torch's key for the rule's running scalar, which starts at 1.
+        spec: Its options are read from the group.
+        fixed: Values for the spec's options that torch does not have.
         count: How torch keeps `state["step"]`.
         gradients: The kinds that torch takes.
     """
 
     def __init__(
         self,
-        recipe: Callable[..., Recipe],
-        slots: tuple[str, ...],
+        spec: Spec,
         fixed: Mapping[str, Any] | None = None,
-        running: str | None = None,
         count: Literal["tensor", "int", "none"] = "tensor",
         gradients: tuple[Literal["dense", "sparse"], ...] = ("dense",),
     ) -> None:
-        self.recipe = recipe
-        self.slots = slots
+        self.spec = spec._replace(slots=tuple(s._replace(name=s.torch_key) for s in spec.slots))
+        self.slots = tuple(s.torch_key for s in spec.slots if s.extent == "element")
         self.fixed = dict(fixed or {})
-        self.running = running
+        self.running = next((s.torch_key for s in spec.slots if s.extent == "tensor"), None)
         self.count = count
         self.gradients = gradients
-        self.keywords = [k for k in inspect.signature(recipe).parameters if k not in self.fixed]
+        self.keywords = [k for k in spec.options if k not in self.fixed]
         self._watched = (*self.keywords, *_SHARED_KEYWORDS)
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
@@ -82,22 +77,17 @@ class Rule:
         own = {keyword: values[keyword] for keyword in self.keywords}
         if own.get("eps") == 0:
             own["eps"] = math.ulp(0.0)
+        if "decoupled_weight_decay" in own:
+            own["decoupled_weight_decay"] = bool(own["decoupled_weight_decay"])
         if "nesterov" in own and not own["momentum"]:  # a scheduler may take it to 0
             own["nesterov"] = False
-        recipe = self.recipe(**own, **self.fixed)
-        in_use = zip(self.slots, recipe.state.values(), strict=True)
-        slots = tuple(key if used else None for key, used in in_use)
-        settings_at = partial(
-            Settings,
-            recipe.rule,
-            recipe.options,
-            slots,
-            weight_decay=_checks.non_negative("weight_decay", values["weight_decay"] or 0.0),
-            decoupled=recipe.decoupled or bool(values["decoupled_weight_decay"]),
-            maximize=bool(values["maximize"]),
+        own |= {"weight_decay": values["weight_decay"] or 0.0, "maximize": bool(values["maximize"])}
+        spec = self.spec._replace(
+            decoupled=self.spec.decoupled or bool(values["decoupled_weight_decay"])
         )
-        narrow = _checks.is_narrow(values["state_dtype"])
-        return Plan(settings_at, tuple(filter(None, slots)), narrow)
+        config = spec.configure(own | self.fixed | {"state_dtype": values["state_dtype"]})
+        slots = tuple(s.name for s in config.slots if s and s.extent == "element")
+        return Plan(config.settings, slots, bool(config.state_dtype))
 
 
 def policy_of(groups: list[Group]) -> Policy:
@@ -115,7 +105,7 @@ def policy_of(groups: list[Group]) -> Policy:
 
 @lru_cache
 def _policy(values: tuple[Any, ...], threads: int, openmp: tuple[int, int] | None) -> Policy:
-    return step_policy(dict(zip(STEP_KEYWORDS, values, strict=True)), threads, openmp)
+    return step_options(dict(zip(STEP_KEYWORDS, values, strict=True)), threads, openmp)
 
 
 def _plain(value: Any) -> Any:
