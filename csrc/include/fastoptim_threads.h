@@ -4,26 +4,39 @@
 
 #include <stdint.h>
 
+#ifdef _WIN32
+#define FO_EXPORT __declspec(dllexport)
+#else
+#define FO_EXPORT __attribute__((visibility("default")))
+#endif
+
 enum { FO_MAX_THREADS = 1024 };
 
-typedef void fo_work(void *job, int seat);
+typedef void fo_work(void *job, int thread_index);
 
-/* A parallel-for. `run` calls `work` with seat 0, and with any of the seats 1 to seats - 1 that it
- * can fill, each at most once. It returns when those calls have. */
+/* A parallel-for. `run` calls `work` with index 0 on the calling thread, and with some of the
+ * indices 1 to threads - 1 on other threads, each at most once. It returns when those calls have.
+ * Any call but the first may be left out, so `work` must claim its tasks. */
 typedef struct fo_executor {
-    void (*run)(const struct fo_executor *executor, int seats, fo_work *work, void *job);
-    int size;
+    void (*run)(const struct fo_executor *executor, int threads, fo_work *work, void *job);
+    int size; /* the most threads to ask of `run` */
     uintptr_t gomp_parallel, omp_get_thread_num;
 } fo_executor;
 
+/* The library's own threads, which stay within the caller's affinity mask. Only `run` makes system
+ * calls. */
 fo_executor fo_pool_executor(void);
 
-/* The executor of an OpenMP runtime that is already loaded, given the addresses of two functions.
- */
+/* An OpenMP runtime that is already loaded, given the addresses of two of its functions. */
 fo_executor fo_openmp_executor(uintptr_t gomp_parallel, uintptr_t omp_get_thread_num, int size);
 
-/* Exported from the library, for threadpoolctl. */
-int fastoptim_get_num_threads(void);
-void fastoptim_set_num_threads(int threads);
+/* The pool's thread count for the calling thread, and a fixed count for all. They are exported so
+ * that threadpoolctl finds the library. */
+FO_EXPORT int fastoptim_get_num_threads(void);
+FO_EXPORT void fastoptim_set_num_threads(int threads);
+
+/* In place of a fixed count: one thread for each CPU in the caller's mask, up to `limit`. */
+void fo_set_auto_threads(int limit);
+int fo_get_auto_threads(void); /* that limit, or 0 if the count is fixed */
 
 #endif

@@ -5,7 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A detached thread that takes no signals, with a counting semaphore to sleep on. */
+/* A detached thread with a counting semaphore to sleep on. It blocks every signal but those that
+ * its own faults raise. */
 typedef struct fo_thread fo_thread;
 
 /* Fills *thread before `main` runs. Returns false if the OS refuses. */
@@ -13,10 +14,18 @@ bool fo_thread_start(fo_thread **thread, void (*main)(void *), void *argument);
 void fo_thread_sleep(fo_thread *self);
 void fo_thread_wake(fo_thread *thread);
 
-/* The calling thread's CPU, or -1 where threads are not moved. */
+/* An affinity mask in the OS's own format, with room for the 8,192 CPUs that Linux allows. */
+typedef struct {
+    uint64_t words[128];
+} fo_affinity;
+
+/* Reads the calling thread's mask and returns its number of CPUs, or INT_MAX if it is unknown. */
+int fo_get_affinity(fo_affinity *mask);
+/* Confines a thread to the CPUs of `mask`, less `excluded_cpu` unless that is -1. */
+void fo_thread_set_affinity(fo_thread *thread, const fo_affinity *mask, int excluded_cpu);
+
+/* The calling thread's CPU, or -1 where workers need not be moved away from it. */
 int fo_current_cpu(void);
-/* Moves the calling thread to its other CPUs, and keeps it there until the next call. */
-void fo_thread_avoid_cpu(int cpu);
 
 void fo_yield(void);
 int64_t fo_nanoseconds(void);

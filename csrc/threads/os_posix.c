@@ -1,10 +1,10 @@
 #define _GNU_SOURCE
+#include <limits.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "threads/os.h"
 
@@ -14,6 +14,7 @@ struct fo_thread {
     pthread_cond_t woken;
     int wakes;
     void (*main)(void *), *argument;
+    pthread_t handle;
 };
 
 static void *enter(void *thread)
@@ -27,18 +28,24 @@ bool fo_thread_start(fo_thread **thread, void (*main)(void *), void *argument)
 {
     if (!(*thread = malloc(sizeof **thread)))
         return false;
-    **thread = (fo_thread){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, main, argument};
+    **thread = (fo_thread){.lock = PTHREAD_MUTEX_INITIALIZER,
+                           .woken = PTHREAD_COND_INITIALIZER,
+                           .main = main,
+                           .argument = argument};
 
-    /* The new thread inherits this mask, which leaves Ctrl-C to the program's own threads. */
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pthread_t handle;
-    const bool started = pthread_create(&handle, NULL, enter, *thread) == 0;
+    /* The new thread inherits this mask, which leaves Ctrl-C to the program's own threads. A fault
+     * whose signal is blocked would kill the process without running its handler. */
+    static const int faults[] = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    sigset_t blocked, previous;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        sigdelset(&blocked, faults[i]);
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    const bool started = pthread_create(&(*thread)->handle, NULL, enter, *thread) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 
     if (started)
-        pthread_detach(handle);
+        pthread_detach((*thread)->handle);
     else
         free(*thread);
     return started;
@@ -62,21 +69,42 @@ void fo_thread_wake(fo_thread *thread)
 }
 
 #ifdef __linux__
-int fo_current_cpu(void) { return sched_getcpu(); }
+typedef union {
+    fo_affinity mask;
+    cpu_set_t sets[sizeof(fo_affinity) / sizeof(cpu_set_t)];
+} cpu_sets;
 
-/* Chooses among the main thread's CPUs, which follow `taskset` and are not narrowed by an earlier
- * call. A thread that would have none left stays where it is. */
-void fo_thread_avoid_cpu(int cpu)
+int fo_get_affinity(fo_affinity *mask)
 {
-    cpu_set_t allowed;
-    if (sched_getaffinity(getpid(), sizeof allowed, &allowed) != 0 || !CPU_ISSET(cpu, &allowed))
-        return;
-    CPU_CLR(cpu, &allowed);
-    sched_setaffinity(0, sizeof allowed, &allowed);
+    cpu_sets cpus = {0};
+    const bool known = sched_getaffinity(0, sizeof cpus, cpus.sets) == 0;
+    *mask = cpus.mask;
+    return known ? CPU_COUNT_S(sizeof cpus, cpus.sets) : INT_MAX;
 }
+
+void fo_thread_set_affinity(fo_thread *thread, const fo_affinity *mask, int excluded_cpu)
+{
+    cpu_sets cpus = {*mask};
+    if (excluded_cpu >= 0)
+        CPU_CLR_S(excluded_cpu, sizeof cpus, cpus.sets);
+    pthread_setaffinity_np(thread->handle, sizeof cpus, cpus.sets);
+}
+
+int fo_current_cpu(void) { return sched_getcpu(); }
 #else
+/* macOS has no affinity masks. */
+int fo_get_affinity(fo_affinity *mask)
+{
+    *mask = (fo_affinity){0};
+    return INT_MAX;
+}
+
+void fo_thread_set_affinity(fo_thread *thread, const fo_affinity *mask, int excluded_cpu)
+{
+    (void)thread, (void)mask, (void)excluded_cpu;
+}
+
 int fo_current_cpu(void) { return -1; }
-void fo_thread_avoid_cpu(int cpu) { (void)cpu; }
 #endif
 
 void fo_yield(void) { sched_yield(); }

@@ -1,3 +1,4 @@
+#include <limits.h>
 #include <process.h>
 #include <stdlib.h>
 #include <windows.h>
@@ -5,7 +6,7 @@
 #include "threads/os.h"
 
 struct fo_thread {
-    HANDLE wakes;
+    HANDLE handle, wakes;
     void (*main)(void *), *argument;
 };
 
@@ -21,12 +22,9 @@ bool fo_thread_start(fo_thread **thread, void (*main)(void *), void *argument)
     if (!(*thread = malloc(sizeof **thread)))
         return false;
     const HANDLE wakes = CreateSemaphoreW(NULL, 0, MAXLONG, NULL);
-    **thread = (fo_thread){wakes, main, argument};
-    const HANDLE handle = wakes ? (HANDLE)_beginthreadex(NULL, 0, enter, *thread, 0, NULL) : NULL;
-    if (handle) {
-        CloseHandle(handle);
+    **thread = (fo_thread){.wakes = wakes, .main = main, .argument = argument};
+    if (wakes && ((*thread)->handle = (HANDLE)_beginthreadex(NULL, 0, enter, *thread, 0, NULL)))
         return true;
-    }
     if (wakes)
         CloseHandle(wakes);
     free(*thread);
@@ -37,9 +35,23 @@ void fo_thread_sleep(fo_thread *self) { WaitForSingleObject(self->wakes, INFINIT
 
 void fo_thread_wake(fo_thread *thread) { ReleaseSemaphore(thread->wakes, 1, NULL); }
 
-int fo_current_cpu(void) { return -1; }
+/* A thread's mask covers one processor group, of at most 64 CPUs. */
+int fo_get_affinity(fo_affinity *mask)
+{
+    GROUP_AFFINITY group = {0};
+    const bool known = GetThreadGroupAffinity(GetCurrentThread(), &group) && group.Mask;
+    *mask = (fo_affinity){{group.Mask, group.Group}};
+    return known ? __builtin_popcountll(group.Mask) : INT_MAX;
+}
 
-void fo_thread_avoid_cpu(int cpu) { (void)cpu; }
+void fo_thread_set_affinity(fo_thread *thread, const fo_affinity *mask, int excluded_cpu)
+{
+    (void)excluded_cpu; /* always -1, as fo_current_cpu is */
+    const GROUP_AFFINITY group = {.Mask = mask->words[0], .Group = (WORD)mask->words[1]};
+    SetThreadGroupAffinity(thread->handle, &group, NULL);
+}
+
+int fo_current_cpu(void) { return -1; }
 
 void fo_yield(void) { SwitchToThread(); }
 

@@ -1,15 +1,10 @@
 /* The library's own threads. The caller works too, and never waits for a worker that has not
  * begun, so a core that BLAS or another process holds costs little. */
 #include <stdatomic.h>
+#include <string.h>
 
-#include "fastoptim.h"
+#include "fastoptim_threads.h"
 #include "threads/os.h"
-
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
 
 /* About the cost of falling asleep and being woken. */
 enum { SPIN_NANOSECONDS = 25000 };
@@ -24,32 +19,51 @@ typedef struct {
     fo_thread *thread;
 } worker;
 
-static worker workers[FO_MAX_THREADS]; /* by seat; seat 0 is the caller's */
+static worker workers[FO_MAX_THREADS]; /* by thread index; 0 is the caller's, and unused */
 static atomic_int thread_limit = 1;
+static atomic_bool auto_threads;
 static atomic_flag in_use = ATOMIC_FLAG_INIT;
 
+/* The CPUs in this thread's mask when it last called `run`, so that small steps need not ask. */
+static _Thread_local int last_cpus = FO_MAX_THREADS;
+
 /* These belong to the caller that holds `in_use`. Workers read `current` only while WORKING. */
-static int started;
+static int started, confined; /* workers that exist, and those that were given current.mask */
 static bool watches_fork;
 static struct {
     fo_work *work;
     void *job;
-    int seats, cpu;
+    int threads;
+    int avoided_cpu; /* the caller's, or -1 if the workers have no other */
+    fo_affinity mask;
 } current;
 
-EXPORT int fastoptim_get_num_threads(void) { return thread_limit; }
+static int min_int(int a, int b) { return a < b ? a : b; }
 
-EXPORT void fastoptim_set_num_threads(int threads)
+static void set_threads(int limit, bool automatic)
 {
-    thread_limit = threads < 1 ? 1 : threads > FO_MAX_THREADS ? FO_MAX_THREADS : threads;
+    thread_limit = limit < 1 ? 1 : min_int(limit, FO_MAX_THREADS);
+    auto_threads = automatic;
+}
+
+void fastoptim_set_num_threads(int threads) { set_threads(threads, false); }
+
+void fo_set_auto_threads(int limit) { set_threads(limit, true); }
+
+int fo_get_auto_threads(void) { return auto_threads ? thread_limit : 0; }
+
+int fastoptim_get_num_threads(void)
+{
+    fo_affinity mask;
+    return auto_threads ? min_int(thread_limit, fo_get_affinity(&mask)) : thread_limit;
 }
 
 /* Waking is a system call, so it spreads down a tree. With several branches at the root, one
  * worker that is kept from its core holds back only a part of the others. */
-static void wake_children(int seat)
+static void wake_children(int parent)
 {
-    for (int child = BRANCHES * seat + 1; child <= BRANCHES * (seat + 1) && child < current.seats;
-         child++)
+    const int first = BRANCHES * parent + 1, end = min_int(first + BRANCHES, current.threads);
+    for (int child = first; child < end; child++)
         if (workers[child].asleep && atomic_exchange(&workers[child].asleep, false))
             fo_thread_wake(workers[child].thread);
 }
@@ -68,7 +82,7 @@ static void sleep_unless_offered(worker *self)
         fo_thread_sleep(self->thread);
 }
 
-/* Not a yield: a thread that gives its turn away is not let in promptly at its next wake. */
+/* Not a yield: after one, the scheduler is slow to run the thread at its next wake. */
 static void relax(void)
 {
 #ifdef __x86_64__
@@ -91,17 +105,17 @@ static void await_idle(const worker *w)
 static void serve(void *argument)
 {
     worker *self = argument;
-    const int seat = (int)(self - workers);
+    const int index = (int)(self - workers);
     for (;;) {
         const int64_t deadline = fo_nanoseconds() + SPIN_NANOSECONDS;
         while (self->state != OFFERED && fo_nanoseconds() < deadline)
             relax();
         if (leave_offered(self, WORKING)) {
             /* When BLAS spins on the other cores, Linux wakes us on the caller's. */
-            if (current.cpu >= 0 && fo_current_cpu() == current.cpu)
-                fo_thread_avoid_cpu(current.cpu);
-            wake_children(seat);
-            current.work(current.job, seat);
+            if (current.avoided_cpu >= 0 && fo_current_cpu() == current.avoided_cpu)
+                fo_thread_set_affinity(self->thread, &current.mask, current.avoided_cpu);
+            wake_children(index);
+            current.work(current.job, index);
             self->state = IDLE;
         } else {
             sleep_unless_offered(self);
@@ -112,15 +126,15 @@ static void serve(void *argument)
 /* Only the forking thread lives on in the child. */
 static void forget_workers(void)
 {
-    started = 0;
+    started = confined = 0;
     atomic_flag_clear(&in_use);
 }
 
-/* Returns the number of seats that can be filled. */
-static int start_workers(int seats)
+/* Returns how many of `threads` exist, the caller included. */
+static int start_workers(int threads)
 {
     watches_fork = watches_fork || fo_on_fork(forget_workers);
-    while (watches_fork && started + 1 < seats) {
+    while (watches_fork && started + 1 < threads) {
         worker *w = &workers[started + 1];
         w->state = IDLE;
         w->asleep = false;
@@ -128,29 +142,51 @@ static int start_workers(int seats)
             break;
         started++;
     }
-    return seats < started + 1 ? seats : started + 1;
+    return min_int(threads, started + 1);
 }
 
-static void run(const fo_executor *executor, int seats, fo_work *work, void *job)
+/* Gives every worker the caller's mask. Another thread may have called last, or the mask changed.
+ */
+static void confine_workers(const fo_affinity *mask)
+{
+    if (memcmp(mask, &current.mask, sizeof *mask) != 0) {
+        current.mask = *mask;
+        confined = 0;
+    }
+    while (confined < started)
+        fo_thread_set_affinity(workers[++confined].thread, mask, -1);
+}
+
+static void run(const fo_executor *executor, int threads, fo_work *work, void *job)
 {
     (void)executor;
     if (atomic_flag_test_and_set(&in_use)) {
         work(job, 0); /* Another caller has the workers, and so the cores are busy. */
         return;
     }
+    fo_affinity mask;
+    const int cpus = last_cpus = fo_get_affinity(&mask);
     current.work = work;
     current.job = job;
-    current.cpu = fo_current_cpu();
-    current.seats = start_workers(seats);
+    current.avoided_cpu = cpus > 1 ? fo_current_cpu() : -1;
+    current.threads = start_workers(auto_threads ? min_int(threads, cpus) : threads);
+    confine_workers(&mask);
     /* Children first: a parent that finds its child asleep must find the offer made too. */
-    for (int seat = current.seats - 1; seat > 0; seat--)
-        workers[seat].state = OFFERED;
+    for (int index = current.threads - 1; index > 0; index--)
+        workers[index].state = OFFERED;
     wake_children(0);
     work(job, 0);
-    for (int seat = 1; seat < current.seats; seat++)
-        if (!leave_offered(&workers[seat], IDLE))
-            await_idle(&workers[seat]);
+    for (int index = 1; index < current.threads; index++)
+        if (!leave_offered(&workers[index], IDLE))
+            await_idle(&workers[index]);
     atomic_flag_clear(&in_use);
 }
 
-fo_executor fo_pool_executor(void) { return (fo_executor){.run = run, .size = thread_limit}; }
+fo_executor fo_pool_executor(void)
+{
+    /* At least 2, or a large step would not reach `run` and see that a mask of one CPU has grown.
+     */
+    const int cpus = last_cpus < 2 ? 2 : last_cpus;
+    return (fo_executor){.run = run,
+                         .size = auto_threads ? min_int(thread_limit, cpus) : thread_limit};
+}

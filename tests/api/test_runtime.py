@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import textwrap
 
 import pytest
 from observing import refused, run_python
@@ -78,7 +79,7 @@ def info_under(monkeypatch, restore_runtime):
 )
 def test_thread_variables(info_under, ours, openmp, threads):
     info = info_under(FASTOPTIM_NUM_THREADS=ours, OMP_NUM_THREADS=openmp)
-    assert info["threads"] == (threads or usable_cores())
+    assert info["threads"] == (threads or min(usable_cores(), len(os.sched_getaffinity(0))))
 
 
 @pytest.mark.parametrize("value", ["0", "-2", "two", "1.5"])
@@ -98,14 +99,92 @@ def test_an_unknown_instruction_set_stops_the_import():
     assert f"FASTOPTIM_ISA must be one of {fo.info()['available_isas'][0]!r}" in error
 
 
-def test_the_default_follows_affinity():
+LARGE_STEP = """
+import os, signal, threading, numpy as np, fastoptim as fo
+others = set(os.listdir("/proc/self/task"))
+cpus = os.sched_getaffinity(0)
+default = fo.get_num_threads()
+
+def step(mask=None):
+    "Returns the workers' thread ids after a step by a caller with this mask."
+    if mask:
+        os.sched_setaffinity(0, mask)
+    fo.SGD(np.ones(2**20), lr=1.0).step(np.ones(2**20))
+    others.add(str(threading.get_native_id()))
+    return [int(task) for task in set(os.listdir("/proc/self/task")) - others]
+
+def cpus_of(workers):
+    return set().union(*map(os.sched_getaffinity, workers))
+"""
+
+
+def run_after_setup(code, before="", **variables):
+    run_python(before + LARGE_STEP + textwrap.dedent(code), **variables)
+
+
+def test_the_default_count_follows_the_callers_mask_as_it_changes():
+    run_after_setup("""
+        import threadpoolctl
+        with threadpoolctl.threadpool_limits(1):
+            pass
+        assert not step({max(cpus)}) and fo.get_num_threads() == 1
+        assert bool(step(cpus)) == (default > 1) and fo.get_num_threads() == default
+    """)
+
+
+def test_the_mask_at_import_is_not_kept():
+    before = """
+import os
+cpus = os.sched_getaffinity(0)
+os.sched_setaffinity(0, [min(cpus)])
+import fastoptim
+assert fastoptim.get_num_threads() == 1
+os.sched_setaffinity(0, cpus)
+"""
+    cores = min(usable_cores(), len(os.sched_getaffinity(0)))
+    run_after_setup(f"assert default == {cores} and bool(step()) == (default > 1)", before)
+
+
+@pytest.mark.parametrize("threads", ["", "3"])
+def test_workers_stay_within_the_callers_mask(threads):
     code = """
-        import os
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        import fastoptim
-        print(fastoptim.get_num_threads())
+        from concurrent.futures import ThreadPoolExecutor
+        step()
+        with ThreadPoolExecutor(1) as another:
+            for cpu in (max(cpus), min(cpus)):
+                assert cpus_of(another.submit(step, {cpu}).result()) <= {cpu}
+            for cpu in (max(cpus), min(cpus)):
+                assert cpus_of(step({cpu})) <= {cpu}
     """
-    assert run_python(code) == "1"
+    run_after_setup(code, FASTOPTIM_NUM_THREADS=threads)
+
+
+@pytest.mark.parametrize(
+    ("variables", "workers"),
+    [
+        ({"FASTOPTIM_NUM_THREADS": "3", "OMP_PROC_BIND": "true"}, 2),
+        ({"OMP_NUM_THREADS": "3", "OMP_PROC_BIND": "false"}, 2),
+        ({"OMP_NUM_THREADS": "3", "OMP_PROC_BIND": "close"}, 0),
+        ({"OMP_NUM_THREADS": "3", "OMP_PLACES": "cores"}, 0),
+    ],
+)
+def test_threads_share_a_cpu_only_when_told_to(variables, workers):
+    run_after_setup(f"assert len(step({{max(cpus)}})) == {workers}", **variables)
+
+
+def test_workers_block_interrupts_and_not_faults():
+    code = """
+        import time
+        (worker,) = step()
+        # A thread starts with every signal blocked, until it first runs.
+        while "State:\\tS" not in (status := open(f"/proc/self/task/{worker}/status").read()):
+            time.sleep(0.001)
+        bits = int(status.partition("SigBlk:")[2].split()[0], 16)
+        blocked = {number for number in signal.Signals if bits >> number - 1 & 1}
+        assert signal.SIGINT in blocked
+        assert not blocked & {signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL}
+    """
+    run_after_setup(code, FASTOPTIM_NUM_THREADS="2")
 
 
 def v1(folder, quota):
@@ -135,7 +214,7 @@ def v1(folder, quota):
     ],
 )
 def test_the_default_obeys_cgroup_quotas(tmp_path, monkeypatch, membership, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
     tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (tree | {"proc/self/cgroup": membership} if membership else {}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,12 +1,17 @@
 /* Checks that the core writes the same bits on each instruction set, with any number of threads and
  * beside other callers. Prints a digest of those bits, to compare between builds and machines. */
+#define _GNU_SOURCE
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <string.h>
+#ifdef _WIN32
+#include <windows.h>
+#endif
 
+#include "../../csrc/threads/os.h"
 #include "fastoptim.h"
 #include "workload.h"
 
@@ -27,27 +32,63 @@ static void check_scenarios(int first, int end)
 typedef struct {
     int awaited;
     atomic_int arrived;
-    int visits[MOST_SEATS]; /* not atomic, so that ThreadSanitizer checks the pool's ordering */
-} meeting;
+    int visits[FO_MAX_THREADS]; /* not atomic, so that ThreadSanitizer checks the pool's ordering */
+    int cpus[FO_MAX_THREADS];
+} visit_log;
 
-static void attend(void *job, int seat)
+static void record_visit(void *job, int index)
 {
-    meeting *m = job;
-    m->visits[seat]++;
-    atomic_fetch_add_explicit(&m->arrived, 1, memory_order_relaxed);
-    while (!seat && atomic_load_explicit(&m->arrived, memory_order_relaxed) < m->awaited)
+    visit_log *log = job;
+    log->visits[index]++;
+    atomic_fetch_add_explicit(&log->arrived, 1, memory_order_relaxed);
+    while (!index && atomic_load_explicit(&log->arrived, memory_order_relaxed) < log->awaited)
         sched_yield();
 }
 
 /* The caller alone could do all the work, which would hide a worker that never wakes. So here it
  * may wait for all of them. */
-static void check_seats(int seats, bool await_all)
+static void check_thread_indices(int threads, bool await_all)
 {
-    meeting m = {.awaited = await_all ? seats : 1};
+    visit_log log = {.awaited = await_all ? threads : 1};
     const fo_executor executor = fo_pool_executor();
-    executor.run(&executor, seats, attend, &m);
-    for (int seat = 0; seat < MOST_SEATS; seat++)
-        REQUIRE((seat < m.awaited) <= m.visits[seat] && m.visits[seat] <= (seat < seats));
+    executor.run(&executor, threads, record_visit, &log);
+    for (int index = 0; index < FO_MAX_THREADS; index++)
+        REQUIRE((index < log.awaited) <= log.visits[index] &&
+                log.visits[index] <= (index < threads));
+}
+
+static void record_cpus(void *job, int index)
+{
+    visit_log *log = job;
+    fo_affinity mask;
+    log->cpus[index] = fo_get_affinity(&mask);
+    record_visit(job, index);
+}
+
+static void *call_from_one_cpu(void *unused)
+{
+#ifdef _WIN32
+    REQUIRE(SetThreadAffinityMask(GetCurrentThread(), 1ull << GetCurrentProcessorNumber()));
+#else
+    cpu_set_t one = {0};
+    CPU_SET(sched_getcpu(), &one);
+    REQUIRE(!sched_setaffinity(0, sizeof one, &one));
+#endif
+    const fo_executor executor = fo_pool_executor();
+    visit_log fixed = {.awaited = 3}, automatic = {.awaited = 1};
+    executor.run(&executor, 3, record_cpus, &fixed);
+    REQUIRE(fixed.cpus[1] == 1 && fixed.cpus[2] == 1);
+    fo_set_auto_threads(3);
+    executor.run(&executor, 3, record_visit, &automatic);
+    REQUIRE(fastoptim_get_num_threads() == 1 && automatic.arrived == 1);
+    return unused;
+}
+
+/* The workers exist already, with the main thread's mask. */
+static void check_affinity(void)
+{
+    pthread_t caller;
+    REQUIRE(!pthread_create(&caller, NULL, call_from_one_cpu, NULL) && !pthread_join(caller, NULL));
 }
 
 static void *call_beside_others(void *argument)
@@ -57,7 +98,7 @@ static void *call_beside_others(void *argument)
         fastoptim_set_num_threads(2 + (number + caller) % 7);
         check_scenarios(number, number + 1);
         for (int round = 0; round < 100; round++)
-            check_seats(2 + round % 11, false);
+            check_thread_indices(2 + round % 11, false);
     }
     return NULL;
 }
@@ -107,9 +148,10 @@ int main(void)
     }
     fastoptim_set_num_threads(MOST_SEATS);
     check_scenarios(FIRST_LARGE, SCENARIOS);
-    for (int seats = 2; seats <= MOST_SEATS; seats += 4)
-        check_seats(seats, true);
+    for (int threads = 2; threads <= MOST_SEATS; threads += 4)
+        check_thread_indices(threads, true);
     check_concurrent_callers();
+    check_affinity();
 
     printf("%016" PRIx64 " %s\n", digest, fo_isa_name(fo_get_isa()));
     return 0;

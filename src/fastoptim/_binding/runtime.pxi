@@ -1,6 +1,10 @@
 # The instruction set and the thread count.
 cimport core
 
+cdef extern from "fastoptim_threads.h":
+    int fo_get_auto_threads()
+    void fo_set_auto_threads(int limit)
+
 cdef extern from *:
     const char *FASTOPTIM_VERSION
 
@@ -23,3 +27,11 @@ def get_num_threads():
 
 def set_num_threads(int threads):
     core.fastoptim_set_num_threads(threads)
+
+
+def get_auto_threads():
+    return fo_get_auto_threads()
+
+
+def set_auto_threads(int limit):
+    fo_set_auto_threads(limit)

@@ -10,12 +10,16 @@ from fastoptim._runtime.cores import usable_cores
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the most threads that a step may use, the caller's included. Small steps use fewer."""
+    """Sets the most threads that a step may use, the caller's included. Small steps use fewer.
+
+    Until it is set, the count follows the cores in the calling thread's affinity mask. The threads
+    stay within that mask either way.
+    """
     _fastoptim.set_num_threads(_checks.integer("the thread count", n, 1, _fastoptim.MAX_THREADS))
 
 
 def get_num_threads() -> int:
-    """The most threads that a step may use."""
+    """The most threads that a step called from this thread may use."""
     return _fastoptim.get_num_threads()
 
 
@@ -30,17 +34,27 @@ def info() -> dict[str, Any]:
     }
 
 
-def _default_threads() -> int:
-    if ours := os.environ.get("FASTOPTIM_NUM_THREADS", "").strip():
-        if not ours.isdecimal() or not int(ours):
-            raise ValueError(f"FASTOPTIM_NUM_THREADS must be a positive integer, not {ours!r}")
-        return int(ours)
+def _openmp_pins_threads() -> bool:
+    if bind := os.environ.get("OMP_PROC_BIND", "").strip():
+        return bind.lower() != "false"
+    return bool(os.environ.get("OMP_PLACES") or os.environ.get("GOMP_CPU_AFFINITY"))
+
+
+def _configure_threads() -> None:
+    ours = os.environ.get("FASTOPTIM_NUM_THREADS", "").strip()
+    if ours and not (ours.isdecimal() and int(ours)):
+        raise ValueError(f"FASTOPTIM_NUM_THREADS must be a positive integer, not {ours!r}")
     # OpenMP's variable lists a count for each level of nesting. It is not ours to refuse.
-    theirs = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return (theirs.isdecimal() and int(theirs)) or usable_cores()
+    asked = ours or os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    count = min(int(asked), _fastoptim.MAX_THREADS) if asked.isdecimal() else 0
+    # OpenMP may pin the caller to one core, and its count was meant for several.
+    if count and (ours or not _openmp_pins_threads()):
+        _fastoptim.set_num_threads(count)
+    else:
+        _fastoptim.set_auto_threads(count or usable_cores())
 
 
 def configure_from_environment() -> None:
     isa = os.environ.get("FASTOPTIM_ISA") or _fastoptim.ISAS[-1]
     _fastoptim.set_isa(_checks.choice("FASTOPTIM_ISA", isa, _fastoptim.ISAS))
-    set_num_threads(min(_default_threads(), _fastoptim.MAX_THREADS))
+    _configure_threads()

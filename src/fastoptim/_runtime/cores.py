@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""How many cores this process may use. The pool itself reads the affinity mask."""
 
 import os
 from collections.abc import Iterator
@@ -32,6 +32,5 @@ def _quotas(root: Path) -> Iterator[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores in the affinity mask, or fewer under a cgroup quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cores or 1, *_quotas(root)])
+    """The machine's cores, or fewer under a cgroup quota."""
+    return min([os.cpu_count() or 1, *_quotas(root)])

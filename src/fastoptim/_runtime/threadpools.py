@@ -5,16 +5,29 @@ import threadpoolctl
 from fastoptim import _fastoptim
 
 
+class _AutoCount(int):
+    """A count that follows the affinity mask, and does so again when threadpoolctl restores it."""
+
+    limit: int
+
+
 class PoolController(threadpoolctl.LibController):  # type: ignore[misc]
     user_api = internal_api = "fastoptim"
     filename_prefixes = ("_fastoptim",)
     check_symbols = ("fastoptim_get_num_threads",)
 
     def get_num_threads(self) -> int:
-        return _fastoptim.get_num_threads()
+        if not (limit := _fastoptim.get_auto_threads()):
+            return _fastoptim.get_num_threads()
+        count = _AutoCount(_fastoptim.get_num_threads())
+        count.limit = limit
+        return count
 
     def set_num_threads(self, num_threads: int) -> None:
-        _fastoptim.set_num_threads(num_threads)
+        if isinstance(num_threads, _AutoCount):
+            _fastoptim.set_auto_threads(num_threads.limit)
+        else:
+            _fastoptim.set_num_threads(num_threads)
 
     def get_version(self) -> str:
         return _fastoptim.VERSION
