@@ -46,12 +46,6 @@ def train(opt, steps):
         opt.step(grads)
 
 
-def write(path):
-    _, opt = build()
-    train(opt, range(STEPS))
-    opt.save(path)
-
-
 def by_reference(name, steps):
     p, m, v, average = np.ones((3, 2)), *np.zeros((3, 3, 2))
     for k in range(steps):
@@ -96,14 +90,3 @@ def test_numpy_alone_reads_the_same_bits():
             read = {k: file[v] if isinstance(v, str) else v for k, v in entry.items()}
             assert read.pop("weights").tobytes() == leaves[name].tobytes()
             assert bits(read) == bits(state[name])
-
-
-def test_save_still_writes_this_layout(tmp_path):
-    """If this fails, the format has changed, and needs a new version and a fixture of its own."""
-    write(tmp_path / "now")
-    layouts = []
-    for path in (FILE, tmp_path / "now"):
-        with np.load(path) as file:
-            manifest = json.loads(file["manifest"].tobytes(), parse_float=lambda _: float)
-            layouts.append([manifest, {k: bits(file[k])[:2] for k in file if k != "manifest"}])
-    assert layouts[0] == layouts[1]

@@ -183,7 +183,7 @@ def test_arguments_after_lr_are_keyword_only(variant):
 
 def test_repr_shows_the_rate_and_the_hyperparameters():
     opt = fo.Momentum([np.ones(1), np.ones(1)], fo.schedules.cosine(0.1, 10), clip_norm=1)
-    opt.lr *= 0.5
+    opt.lr_scale *= 0.5
     assert repr(opt) == (
         "Momentum(<2 arrays>, lr=0.5 * cosine(0.1, 10, 0.0), beta=0.9, nesterov=False, "
         "weight_decay=0.0, clip_norm=1)"

@@ -78,13 +78,42 @@ def test_the_optimizers_schedule_moves_lr_scale_but_not_a_groups_own_rate():
     assert [probe.step(), probe.step()] == [[1, 4, 8], [0.5, 4, 4]]
 
 
-@pytest.mark.parametrize("when", [1, 4, 10, 25])
-def test_halving_halves_the_rest_of_the_schedule(when):
+@pytest.mark.parametrize("when", [0, 1, 4, 10, 25])
+def test_lr_scale_scales_the_rest_of_the_schedule(when):
     schedule = warmup(cosine(0.3, 20), 10)
     probe = Probe(schedule)
     probe.rates(when)
+    probe.opt.lr_scale *= 0.5
+    assert probe.opt.lr == schedule(when) / 2
+    assert probe.rates(30) == [schedule(when + k) / 2 for k in range(30)]
+
+
+@pytest.mark.parametrize("lr", [0.0, 1.0, lambda k: 1.0])
+def test_lr_scale_reaches_every_kind_of_group(lr):
+    probe = Probe(lr, {"lr": 4}, {"lr_scale": 8}, {"lr": lambda k: 16})
+    plain = probe.step()
+    for scale in (0.5, 0, 3, 1):
+        probe.opt.lr_scale = scale
+        assert probe.step() == [scale * rate for rate in plain]
+
+
+def test_lr_scale_and_an_assigned_number_combine():
+    probe = Probe(1.0, {"lr": 4})
+    probe.opt.lr_scale = 0.5
     probe.opt.lr *= 0.5
-    assert probe.rates(30) == pytest.approx([schedule(when + k) / 2 for k in range(30)], rel=1e-15)
+    assert (probe.step(), probe.opt.lr_scale) == ([0.25, 1], 0.5)
+    probe.opt.lr_scale = 1
+    assert probe.step() == [0.5, 2]
+    probe.opt.lr_scale = 0
+    with refused(ValueError, "the rate cannot be 0.1 while opt.lr_scale is 0", probe.opt):
+        probe.opt.lr = 0.1
+
+
+@pytest.mark.parametrize("scale", [-1, math.nan, math.inf, None, True])
+def test_a_bad_lr_scale_is_refused(scale):
+    opt = Probe(1.0).opt
+    with refused((TypeError, ValueError), "lr_scale must be", opt):
+        opt.lr_scale = scale
 
 
 def test_reduce_on_plateau_does_not_end_a_warm_up():
@@ -99,27 +128,21 @@ def test_reduce_on_plateau_does_not_end_a_warm_up():
     assert probe.rates(30) == pytest.approx([schedule(k + i) / 2 for i in range(30)], rel=1e-15)
 
 
-def test_scaling_the_zero_that_starts_a_warm_up_does_not_hold_it():
-    probe = Probe(warmup(1.0, 2))
-    probe.opt.lr *= 0.5
-    assert probe.rates(4) == [0, 0.5, 1, 1]
+@pytest.mark.parametrize("steps", [0, 1, 5])
+def test_a_number_is_refused_under_a_schedule(steps):
+    probe = Probe(warmup(linear(1, 0, 2), 2))
+    probe.rates(steps)
+    offer = "`opt.lr_scale *= 0.5`, or leave it with `opt.lr = lambda k: x`"
+    with refused(ValueError, offer, probe.opt):
+        probe.opt.lr *= 0.5
 
 
-def test_a_number_takes_the_place_of_a_schedule_that_gives_zero():
-    probe = Probe(linear(1, 0, 2), {"lr_scale": 2})
-    probe.rates(2)
-    probe.opt.lr = 0.25
-    assert [probe.step(), probe.step()] == [[0.25, 0.5]] * 2
-    probe.opt.lr *= 0.5
-    assert probe.step() == [0.125, 0.25]
-
-
-def test_a_pause_at_zero_loses_neither_the_schedule_nor_the_proportions():
-    probe = Probe(exponential(1, 0.5), {"lr": 4})
+def test_a_pause_at_zero_keeps_the_proportions():
+    probe = Probe(1.0, {"lr": 4})
     probe.opt.lr = 0
     assert probe.step() == [0, 0]
     probe.opt.lr = 0.5
-    assert [probe.step(), probe.step()] == [[0.5, 4], [0.25, 4]]
+    assert probe.step() == [0.5, 2]
 
 
 def test_an_assignment_that_would_miss_a_group_is_refused():
@@ -130,19 +153,21 @@ def test_an_assignment_that_would_miss_a_group_is_refused():
 
 def test_assigning_a_schedule_starts_afresh():
     probe = Probe(exponential(1, 0.5), {"lr": 4})
-    probe.opt.lr *= 0.5
+    probe.opt.lr_scale *= 0.5
     probe.step()
     probe.opt.lr = lambda k: 3
     assert [probe.step(), probe.step()] == [[3, 4]] * 2
 
 
 @given(
-    st.sampled_from([0.0, 0.3, warmup(cosine(0.3, 4), 3), exponential(0.7, 0.3)]),
+    st.sampled_from([0.0, 0.3]),
+    st.floats(1e-3, 10),
     st.lists(st.none() | st.just(0.0) | st.floats(1e-9, 10), max_size=10),
 )
-def test_an_assigned_number_reads_back_is_used_and_survives_a_resume(lr, assignments):
+def test_an_assigned_number_reads_back_is_used_and_survives_a_resume(lr, factor, assignments):
     probe = Probe(lr, {"lr_scale": 0.1})
     for number in assignments:
+        probe.opt.lr_scale *= factor
         if number is not None:
             probe.opt.lr = number
             assert probe.opt.lr == number
@@ -167,6 +192,6 @@ def test_a_numeric_rate_is_restored_whatever_the_optimizer_was_built_with():
 def test_loading_undoes_a_later_assignment():
     probe = Probe(exponential(1, 0.5))
     snapshot = probe.opt.state_dict()
-    probe.opt.lr = 9
+    probe.opt.lr_scale = 9
     probe.opt.load_state_dict(snapshot)
     assert probe.rates(2) == [1, 0.5]

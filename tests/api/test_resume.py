@@ -38,7 +38,7 @@ def train(opt, steps):
         grads["table"] = fo.Rows(rng.integers(0, 11, 3), grads["table"][:3])
         grads["late"] = {7: np.nan, 40: np.inf}.get(k, grads["late"] if k % 3 else None)
         if k in (10, 45):
-            opt.lr *= 0.7
+            opt.lr_scale *= 0.7
         opt.step(grads)
 
 

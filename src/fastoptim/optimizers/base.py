@@ -114,18 +114,21 @@ class Optimizer:
 
     @property
     def lr(self) -> float:
-        """The rate of the next step.
-
-        Assigning a number makes it the next step's rate, and scales the rest of the schedule and
-        every group's rate in proportion: `opt.lr *= 0.5` halves them all from here on. Where the
-        schedule gives 0 there is no proportion, and a positive number takes its place. Assigning a
-        schedule replaces the optimizer's, and undoes the scaling.
-        """
+        """The rate of the next step, with `lr_scale`."""
         return self._rates.lr(self.step_count)
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        self._set_rates(self._rates.with_lr(lr, self.step_count))
+        self._set_rates(self._rates.with_lr(lr))
+
+    @property
+    def lr_scale(self) -> float:
+        """Multiplies every group's rate, under any schedule. It is 1 at first."""
+        return self._rates.scale
+
+    @lr_scale.setter
+    def lr_scale(self, scale: float) -> None:
+        self._set_rates(self._rates.with_scale(scale))
 
     def _set_rates(self, rates: Rates) -> None:
         self._engine_rates, self._rates = rates.for_engine(), rates
@@ -234,12 +237,12 @@ class Optimizer:
 
     def _restorer(self, saved: Mapping[str, Any]) -> Callable[[], None]:
         """Checks a snapshot, and returns the function that copies it in."""
-        require_same_keys(saved, self._summary() | {"state": None}, "entry", "it")
+        require_same_keys({"lr_scale": 1, "lr_scale_anchor": 1, **saved}, self._summary() | {"state": None}, "entry", "it")
         _checkpoint.require_same_optimizer(saved["optimizer"], self._kind())
         counts = [
             _checks.integer(k, saved[k], 0, MAX_COUNT) for k in ("step_count", "skipped_steps")
         ]
-        rates = self._rates.restored(saved["lr"], saved["lr_anchor"])
+        rates = self._rates.restored(saved)
         entries = self._state.checked(saved["state"])
 
         def restore() -> None:

@@ -1,7 +1,7 @@
-"""Each group's learning rate: numbers, schedules, and assignments to `opt.lr`."""
+"""Each group's learning rate: numbers, schedules, `opt.lr_scale` and assignments to `opt.lr`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from fastoptim import _checks
@@ -12,90 +12,119 @@ def _checked(rate: Any) -> Rate:
     return rate if callable(rate) else _checks.non_negative("lr", rate)
 
 
-def _value(rate: Rate, k: int) -> float:
+def rate_at(rate: Rate, k: int) -> float:
     value = rate(k) if callable(rate) else rate
-    if type(value) is float and 0 <= value < math.inf:  # Spares a step the making of the message.
+    if type(value) is float and 0 <= value < math.inf:  # The message is slow to format.
         return value
     return _checks.non_negative(f"the lr that the schedule gives at step {k}", value)
 
 
 class Rates(NamedTuple):
-    """Assigning a number to `opt.lr` multiplies every rate, now and later, by `assigned/anchor`.
+    """The rates of one optimizer.
 
-    `anchor` is what `base` gave at that step. Keeping the two apart, and not their ratio, makes
-    the next step use `assigned` to the last bit. An anchor of 0 cannot be scaled, so there
-    `assigned` takes the place of `base`.
+    Attributes:
+        base: The number or schedule that it was given.
+        group_rates: Each group's own `lr`, or None.
+        group_scales: Each group's `lr_scale`.
+        scale: `opt.lr_scale`.
+        assigned: The number last assigned to `opt.lr`. It takes the place of `base`, and the
+            groups' own rates follow in proportion.
+        assigned_scale: `scale` at that time. It is kept apart so that `assigned` is used exactly.
     """
 
     base: Rate
-    own: tuple[Rate | None, ...]
-    scales: tuple[float, ...]
+    group_rates: tuple[Rate | None, ...]
+    group_scales: tuple[float, ...]
+    scale: float = 1.0
     assigned: float | None = None
-    anchor: float | None = None
+    assigned_scale: float = 1.0
 
     @classmethod
     def of(cls, lr: Any, overrides: Sequence[dict[str, Any]]) -> Self:
-        own = tuple(_checked(o["lr"]) if "lr" in o else None for o in overrides)
+        rates = tuple(_checked(o["lr"]) if "lr" in o else None for o in overrides)
         scales = tuple(_checks.non_negative("lr_scale", o.get("lr_scale", 1.0)) for o in overrides)
-        return cls(_checked(lr), own, scales)
+        return cls(_checked(lr), rates, scales)
 
     @property
     def follows_schedule(self) -> bool:
-        return callable(self.base) and self.anchor != 0
+        return callable(self.base) and self.assigned is None
 
     @property
-    def factor(self) -> float:
-        return self.assigned / self.anchor if self.assigned is not None and self.anchor else 1.0
+    def _anchor(self) -> float:
+        """What an assigned number is in proportion to, or 0 if there is no proportion."""
+        return 0.0 if callable(self.base) else self.base
 
     def lr(self, k: int) -> float:
         if self.assigned is None:
-            return _value(self.base, k)
-        if self.anchor and callable(self.base):
-            return self.assigned * (_value(self.base, k) / self.anchor)
-        return self.assigned
+            return self.scale * rate_at(self.base, k)
+        return self.assigned * (self.scale / self.assigned_scale)
 
     def at(self, k: int) -> tuple[float, ...]:
+        """Each group's rate after `k` steps."""
         lr = self.lr(k)
-        if len(self.own) == 1:
-            return (_value(lr, k),)
+        if len(self.group_rates) == 1:
+            return (rate_at(lr, k),)
+        factor = lr / self._anchor if self.assigned is not None and self._anchor else self.scale
         return tuple(
             _checks.non_negative(
-                "a group's lr", scale * (lr if own is None else self.factor * _value(own, k))
+                "a group's lr", scale * (lr if own is None else factor * rate_at(own, k))
             )
-            for own, scale in zip(self.own, self.scales, strict=True)
+            for own, scale in zip(self.group_rates, self.group_scales, strict=True)
         )
 
     def for_engine(self) -> tuple[float, ...] | Callable[[int], tuple[float, ...]]:
-        return self.at if self.follows_schedule or any(map(callable, self.own)) else self.at(0)
+        varies = self.follows_schedule or any(map(callable, self.group_rates))
+        return self.at if varies else self.at(0)
 
-    def with_lr(self, lr: Any, k: int) -> Self:
+    def with_lr(self, lr: Any) -> Self:
         rate = _checked(lr)
         if callable(rate):
-            return self._replace(base=rate, assigned=None, anchor=None)
-        anchor = 0.0 if self.anchor == 0 else _value(self.base, k)
-        if not anchor and any(own is not None for own in self.own):
+            return type(self)(rate, self.group_rates, self.group_scales)
+        if self.follows_schedule:
             raise ValueError(
-                f"the optimizer's own rate is 0 at step {k}, so the groups with an lr of their own "
-                "cannot be scaled in proportion to it; give them lr_scale instead"
+                "the rate follows a schedule, so a number cannot be assigned to it. Scale the "
+                "schedule with `opt.lr_scale *= 0.5`, or leave it with `opt.lr = lambda k: x`"
             )
-        if not anchor and rate == self.lr(k):
-            return self  # `opt.lr *= 0.5` at the foot of a warm-up must not hold the rate at 0.
-        return self._replace(assigned=rate, anchor=anchor)
+        if not self._anchor and any(own is not None for own in self.group_rates):
+            raise ValueError(
+                "the optimizer's own rate is 0, so the groups with an lr of their own cannot be "
+                "scaled in proportion to it; give them lr_scale instead"
+            )
+        if not self.scale and rate:
+            raise ValueError(f"the rate cannot be {rate!r} while opt.lr_scale is 0")
+        return self._replace(assigned=rate, assigned_scale=self.scale) if self.scale else self
+
+    def with_scale(self, scale: Any) -> Self:
+        return self._replace(scale=_checks.non_negative("lr_scale", scale))
 
     def saved(self) -> dict[str, float | None]:
-        number = None if callable(self.base) else self.base
-        return {"lr": number if self.assigned is None else self.assigned, "lr_anchor": self.anchor}
+        if self.assigned is None:
+            lr, anchor = None if callable(self.base) else self.base, None
+        else:
+            lr, anchor = self.assigned, self._anchor
+        scales = {"lr_scale": self.scale, "lr_scale_anchor": self.assigned_scale}
+        return {"lr": lr, "lr_anchor": anchor, **scales}
 
-    def restored(self, lr: Any, anchor: Any) -> Self:
-        if anchor is None:
-            saved = None if lr is None else _checks.non_negative("lr", lr)
-            base = self.base if saved is None or callable(self.base) else saved
-            return self._replace(base=base, assigned=None, anchor=None)
-        anchor = _checks.non_negative("lr_anchor", anchor)
-        base = self.base if callable(self.base) else anchor
-        return self._replace(base=base, assigned=_checks.non_negative("lr", lr), anchor=anchor)
+    def restored(self, saved: Mapping[str, Any]) -> Self:
+        """These rates with the saved numbers. A schedule stays."""
+        scale = _checks.non_negative("lr_scale", saved.get("lr_scale", 1.0))
+        fresh = type(self)(self.base, self.group_rates, self.group_scales, scale)
+        if saved["lr"] is None and saved["lr_anchor"] is None:
+            return fresh
+        lr = _checks.non_negative("lr", saved["lr"])
+        if saved["lr_anchor"] is None:
+            return fresh if callable(self.base) else fresh._replace(base=lr)
+        anchor = _checks.non_negative("lr_anchor", saved["lr_anchor"])
+        # In format 1 an assigned number scales a schedule, or replaces one that gave 0.
+        if callable(self.base) and anchor:
+            return fresh.with_scale(lr / anchor)
+        return fresh._replace(
+            base=self.base if callable(self.base) else anchor,
+            assigned=lr,
+            assigned_scale=_checks.positive("lr_scale_anchor", saved.get("lr_scale_anchor", 1.0)),
+        )
 
     def __repr__(self) -> str:
         if not self.follows_schedule:
             return repr(self.lr(0))
-        return repr(self.base) if self.assigned is None else f"{self.factor:g} * {self.base!r}"
+        return repr(self.base) if self.scale == 1 else f"{self.scale:g} * {self.base!r}"
