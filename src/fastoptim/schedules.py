@@ -40,6 +40,13 @@ class _Schedule:
         return f"{self._maker.__name__}({', '.join(map(repr, self._arguments))})"
 
 
+def _is_built_in(schedule: Any) -> bool:
+    """Whether it is made of this module's schedules alone."""
+    return isinstance(schedule, _Schedule) and all(
+        _is_built_in(argument) for argument in schedule._arguments if callable(argument)
+    )
+
+
 def _half_cosine(start: float, end: float, done: float, span: float) -> float:
     if done >= span:
         return end

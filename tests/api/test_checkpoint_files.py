@@ -1,6 +1,8 @@
 """`save` and `load` against the file system, and against files that are damaged or foreign."""
 
 import errno
+import fcntl
+import gzip
 import io
 import json
 import os
@@ -8,6 +10,7 @@ import pickle
 import signal
 import stat
 import tempfile
+import threading
 import tracemalloc
 import zipfile
 
@@ -112,6 +115,108 @@ def test_save_does_not_replace_a_read_only_file():
         assert run_python(code, folder) == f"{folder}/best"
 
 
+def test_save_works_where_chmod_is_refused_and_keeps_a_private_file_private(path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    path.chmod(0o600)
+    monkeypatch.setattr(os, "chmod", refuse)
+    fresh(steps=1)[1].save(path)
+    assert loaded(path) == bits(fresh(steps=1))
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_save_asks_for_a_full_sync_where_the_system_has_one(path, monkeypatch, supported):
+    calls = []
+
+    def full_sync(descriptor, command):
+        if not supported:
+            raise OSError(errno.ENOTSUP, "Operation not supported")
+        calls.append(command)
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", full_sync)
+    monkeypatch.setattr(os, "fsync", lambda _: calls.append("fsync"))
+    fresh()[1].save(path)
+    assert calls == [51 if supported else "fsync"] * 2  # the file, and its folder
+
+
+@pytest.mark.parametrize(("opener", "mode"), [(open, "wb"), (open, "ab"), (gzip.open, "wb")])
+def test_a_file_object_is_used_from_where_it_stands_and_left_open(tmp_path, opener, mode):
+    with opener(tmp_path / "run", mode) as file:
+        file.write(b"header")
+        fresh(steps=2)[1].save(file)
+        assert not file.closed
+    with opener(tmp_path / "run", "rb") as file:
+        assert file.read(6) == b"header"
+        assert loaded(file) == SAVED
+        assert not file.closed
+
+
+def test_a_pipe_carries_a_checkpoint():
+    source, sink = os.pipe()
+
+    def send():
+        with open(sink, "wb") as file:
+            fresh(steps=2)[1].save(file)
+
+    sender = threading.Thread(target=send)
+    sender.start()
+    with open(source, "rb") as file:
+        assert loaded(file) == SAVED
+    sender.join()
+
+
+def test_the_first_of_two_checkpoints_in_a_file_is_not_taken_for_the_second():
+    file = io.BytesIO()
+    for steps in (1, 2):
+        fresh(steps=steps)[1].save(file)
+    file.seek(0)
+    assert_refused(file, "holds more than one checkpoint")
+
+
+@pytest.mark.parametrize("file", [io.StringIO(), 1, None])
+@pytest.mark.parametrize("action", ["save", "load"])
+def test_what_is_neither_a_path_nor_a_binary_file_is_refused(action, file):
+    with refused(TypeError, "expected a path, or a file opened in binary mode"):
+        getattr(fresh()[1], action)(file)
+
+
+LARGE_LAYOUTS = {
+    "C": lambda: np.zeros((1000, 2000), np.float32),
+    "Fortran": lambda: np.zeros((1000, 2000), np.float32, order="F"),
+    "strided": lambda: np.zeros((1000, 4000), np.float32)[::-1, ::2],
+}
+
+
+@pytest.mark.parametrize("layouts", [("C", "Fortran"), ("Fortran", "strided"), ("strided", "C")])
+def test_save_and_load_take_little_memory_in_any_layout(tmp_path, layouts):
+    p, q = (LARGE_LAYOUTS[layout]() for layout in layouts)
+    saver, loader = fo.Momentum(p), fo.Momentum(q)
+    saver.step(np.arange(p.size).reshape(p.shape))
+    tracemalloc.start()
+    try:
+        saver.save(tmp_path / "run")
+        loader.load(tmp_path / "run")
+        assert tracemalloc.get_traced_memory()[1] < p.nbytes / 4
+    finally:
+        tracemalloc.stop()
+    assert bits([q, loader]) == bits([p, saver])
+
+
+def test_damage_at_the_end_of_a_large_file_changes_nothing(path):
+    shape = (2, 100_000)  # A row is longer than what is read at a time.
+    fresh("ab", steps=1, shape=shape)[1].save(path)
+    params, opt = fresh("ab", shape=shape)
+    opt.load(path)
+    assert bits([params, opt]) == bits(fresh("ab", steps=1, shape=shape))
+    with path.open("r+b") as file:
+        file.seek(-2000, os.SEEK_END)
+        file.write(b"damage")
+    assert_refused(path, "Bad CRC-32", names="ab", shape=shape)
+
+
 def test_a_path_that_cannot_be_used_is_named(tmp_path):
     _, opt = fresh()
     os.mkfifo(tmp_path / "pipe")
@@ -212,11 +317,12 @@ def test_a_foreign_file_is_refused(path, write):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"version": 2, "state": "new"}, "it has format version 2, and needs a newer fastoptim"),
+        ({"version": 3, "state": "new"}, "it has format version 3, and needs a newer fastoptim"),
         ({"version": "1"}, "it has an unknown format version, '1'"),
         ({"lr": -1}, "lr must be finite"),
         ({"step_count": None}, "step_count must be an integer"),
-        ({"state": {"W": []}}, "it lacks the weights of parameter 'W'"),
+        ({"groups": [None]}, "its record of the hyperparameters is damaged"),
+        ({"state": {"W": {}}}, "it lacks the weights of parameter 'W'"),
         ({"state": {"W": {"weights": "0.weights", "count": 2, "v": [1]}}}, "truncated or damaged"),
     ],
 )
@@ -229,11 +335,9 @@ def test_a_manifest_that_is_newer_or_wrong_is_refused(path, fields, message):
     ("options", "message"),
     [
         ({"cls": fo.Adam}, "it was saved by Momentum but this optimizer is Adam"),
-        ({"names": ["V"]}, "it lacks parameter 'V', has an unexpected parameter 'W'"),
+        ({"names": ["V"]}, "lacks parameter 'V', has an unexpected parameter 'W'"),
         ({"shape": (3, 2)}, "parameter 'W' has shape (2, 3) but the optimizer's has shape (3, 2)"),
         ({"dtype": np.float64}, "has dtype float32 but the optimizer's has float64"),
-        ({"state_dtype": "bfloat16"}, "has dtype float32 but the optimizer's has bfloat16"),
-        ({"ema": 0.9}, "the state of parameter 'W' lacks entry 'average'"),
     ],
 )
 def test_a_file_of_another_run_is_refused(path, options, message):

@@ -1,12 +1,13 @@
-"""A file in version 1 of the format keeps opening. tests/data/README.md says how it was made."""
+"""Files in format 1 keep opening. tests/data/README.md says how they were made."""
 
 import json
+import runpy
 
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from observing import ROOT, bits
+from observing import ROOT, bits, refused
 
 import fastoptim as fo
 
@@ -90,3 +91,60 @@ def test_numpy_alone_reads_the_same_bits():
             read = {k: file[v] if isinstance(v, str) else v for k, v in entry.items()}
             assert read.pop("weights").tobytes() == leaves[name].tobytes()
             assert bits(read) == bits(state[name])
+
+
+RECIPES = runpy.run_path(str(ROOT / "tests/data/format_1.py"))
+RUNS = {run.__name__: run for run in RECIPES["RUNS"]}
+
+
+def file_of(name):
+    return RECIPES["FOLDER"] / f"{name}.npz"
+
+
+def state_dict_in(path):
+    """What `state_dict` returned when the file was saved."""
+    with np.load(path) as file:
+        saved = json.loads(file["manifest"].tobytes())
+        del saved["format"], saved["version"]
+        for entry in saved["state"].values():
+            entry.update({k: file[v] for k, v in entry.items() if isinstance(v, str)})
+    return saved, [entry.pop("weights") for entry in saved["state"].values()]
+
+
+@pytest.mark.parametrize("route", ["file", "state dict", "saved again"])
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_goes_on_as_it_did_in_0_1_0(name, route, tmp_path):
+    params, opt = RUNS[name]()
+    if route == "state dict":
+        saved, weights = state_dict_in(file_of(name))
+        opt.load_state_dict(saved)
+        for p, array in zip(params, weights, strict=True):
+            p[...] = array.view(p.dtype)
+    else:
+        opt.load(file_of(name))
+    if route == "saved again":
+        opt.save(tmp_path / "run")
+        params, opt = RUNS[name]()
+        opt.load(tmp_path / "run")
+    RECIPES["train"](RUNS[name], params, opt, RECIPES["STEPS"])
+    found = RECIPES["outcome"](params, opt)
+    with np.load(file_of("outcomes")) as outcomes:
+        expected = outcomes[name]
+    if name == "bfloat16":  # The draws differ. A step moves the mean by about 0.01.
+        assert found[:-1].mean() == pytest.approx(expected[:-1].mean(), abs=1e-3)
+        assert found[:-1].std() == pytest.approx(expected[:-1].std(), rel=0.25)
+    else:
+        assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_what_a_file_shows_to_differ_is_refused():
+    params = RECIPES["pair"]()
+    opt = fo.Adam({"layer": RECIPES["Layer"](*params)})
+    with refused(ValueError, "lr was a schedule and is 0.001 here", params, opt):
+        opt.load(file_of("namedtuples"))
+    opt = fo.Adagrad(params, lambda k: 0.1, ema=0.8)
+    with refused(ValueError, "lr was 0.1 and is a schedule here", params, opt):
+        opt.load(file_of("rows_with_average"))
+    opt = fo.Adagrad(params)
+    with refused(ValueError, "has an unexpected entry 'average'", params, opt):
+        opt.load(file_of("rows_with_average"))

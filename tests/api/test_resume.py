@@ -1,6 +1,5 @@
-"""A run that is saved, copied or pickled goes on with the same bits."""
+"""A run that is saved and loaded goes on with the same bits."""
 
-import copy
 import pickle
 
 import ml_dtypes
@@ -76,35 +75,6 @@ def test_every_optimizer_resumes_in_a_new_process(tmp_path):
     assert pickle.loads((tmp_path / "outcomes").read_bytes()) == unbroken
 
 
-CLONES = {
-    "deepcopy": copy.deepcopy,
-    "pickle 2": lambda pair: pickle.loads(pickle.dumps(pair, 2)),
-    "pickle 5": lambda pair: pickle.loads(pickle.dumps(pair, 5)),
-    "optimizer first": lambda pair: pickle.loads(pickle.dumps(pair[::-1]))[::-1],
-}
-
-
-@each_class
-@pytest.mark.parametrize("clone", CLONES.values(), ids=CLONES)
-def test_a_copy_is_a_working_pair(variant, clone):
-    pair = start(variant, "bfloat16")
-    train(pair[1], range(12))
-    pair[1].weight_decay = 0.2
-    twin, before = clone(pair), bits(pair)
-    train(twin[1], range(12, 16))
-    assert bits(pair) == before
-    train(pair[1], range(12, 16))
-    assert outcome(*twin) == outcome(*pair)
-    assert twin[1].weight_decay == 0.2
-
-
-def test_a_group_that_selects_with_a_lambda_pickles():
-    p = np.ones(1)
-    p, opt = pickle.loads(pickle.dumps((p, fo.SGD(p, groups=[fo.Group(lambda *_: True, lr=1)]))))
-    opt.step([1])
-    assert p[0] == 0
-
-
 @each_class
 def test_a_snapshot_shares_nothing_with_either_optimizer(variant):
     (params, a), (other, b) = start(variant), start(variant)
@@ -164,7 +134,8 @@ MISSING = object()
         ("state/b/v", np.ones(3, "f"), "has dtype float32 but the optimizer's has float64"),
         ("state/b/v", np.ones(3, np.uint16), "has dtype bfloat16 (as uint16) but"),
         ("state/b/count", 1.5, "the count of parameter 'b' must be an integer"),
-        ("state/b/running", np.inf, "'running' of parameter 'b' is not finite"),
+        ("state/b/average_count", -1, "'average_count' of parameter 'b' must be at least 0"),
+        ("lr_scale", np.inf, "lr_scale must be finite"),
         ("state/b/averaged_until", np.array([0, 2, 0]), "lies outside 0 to its count"),
         ("state/b/averaged_until", np.array([0]), "'averaged_until' of parameter 'b' has shape"),
     ],

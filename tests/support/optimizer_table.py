@@ -63,7 +63,7 @@ OPTIONS = {
     fo.Lion: [{"betas": (0.5, 0.8)}],
 }
 
-_NOT_SLOTS = ("count", "running", "average", "averaged_until")
+_NOT_SLOTS = ("count", "running", "average", "average_count", "averaged_until")
 
 
 def slots_of(entry):

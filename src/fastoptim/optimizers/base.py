@@ -1,35 +1,38 @@
 """What all optimizer classes share."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from fastoptim import _checkpoint, _checks
-from fastoptim._fastoptim import Settings, TreeEngine
+from fastoptim import _checks
+from fastoptim._checkpoint import archive, files
+from fastoptim._checkpoint.npy import storable
+from fastoptim._fastoptim import TreeEngine
 from fastoptim._types import Array, ArrayTree, Rate
+from fastoptim.optimizers import record, restore
+from fastoptim.optimizers.copies import refuse_orphans
 from fastoptim.optimizers.groups import assign_groups
+from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS, Hyperparameters
 from fastoptim.optimizers.rates import Rates
-from fastoptim.optimizers.spec import GROUP_DEFAULTS, STEP_DEFAULTS, Spec, step_options
-from fastoptim.optimizers.state import MAX_COUNT, State, StateLayout, require_same_keys
+from fastoptim.optimizers.restore import Unmatched
+from fastoptim.optimizers.spec import STEP_DEFAULTS, Slot, Spec
+from fastoptim.optimizers.state import State
 
-_NOT_PICKLED = ("_engine", "_state", "_settings", "_layouts", "_policy", "_engine_rates")
-
-
-@contextlib.contextmanager
-def _loading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"cannot load {what}: {error}; nothing was changed") from error
+_REBUILT_IN_A_COPY = ("_engine", "_engine_rates", "_hyperparameters", "_state")
 
 
-def _frozen(value: Any) -> Any:
-    """A copy of a list or array, so that the attribute goes on showing what the steps use."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    return tuple(value) if isinstance(value, list | Iterator) else value
+def _checked_leaves(engine: TreeEngine, params: ArrayTree) -> list[Array]:
+    leaves = engine.parameters(params)
+    if not leaves:
+        raise ValueError("params holds no array")
+    if any(a is not b for a, b in zip(leaves, engine.parameters(params), strict=True)):
+        raise TypeError(
+            "params makes a new array at each look-up, so updates would be lost; "
+            "copy it with dict(params)"
+        )
+    return leaves
 
 
 class Optimizer:
@@ -43,9 +46,9 @@ class Optimizer:
     - `weight_decay` adds `weight_decay * p` to the gradient, unless the class decouples it.
     - `ema=None` keeps a bias-corrected average of the updated weights; see `averaged`.
     - `groups=None` lists `Group`s that override hyperparameters.
-    - `nonfinite="raise"` leaves elements with a NaN or infinite gradient as they are, updates the
-      others, and raises FloatingPointError; with `clip_norm` it writes nothing. `"skip"` drops the
-      whole step, and `"propagate"` does plain IEEE arithmetic.
+    - `nonfinite="raise"` raises FloatingPointError, and writes nothing, if a gradient is NaN,
+      infinite or large enough to overflow the state. `"skip"` drops that step without raising, and
+      `"propagate"` checks nothing.
     - `state_dtype="bfloat16"` narrows the state, with stochastic rounding that `seed=0` fixes.
 
     Each hyperparameter is also an attribute, and may be assigned between steps unless that would
@@ -56,50 +59,30 @@ class Optimizer:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are the `locals()` of a class's constructor."""
-        params, lr, shared = arguments["params"], arguments["lr"], arguments["shared"]
+        params, shared, kind = arguments["params"], dict(arguments["shared"]), type(self).__name__
+        groups = shared.pop("groups", None)
+        if unknown := shared.keys() - SHARED_DEFAULTS.keys():
+            raise TypeError(f"{kind}() got an unexpected keyword {min(unknown)!r}")
         own = {name: arguments[name] for name in (*self._spec.options, "weight_decay")}
-        defaults = own | GROUP_DEFAULTS | STEP_DEFAULTS
-        given = dict(shared)
-        groups = given.pop("groups", None)
-        if unknown := given.keys() - defaults.keys():
-            raise TypeError(f"{type(self).__name__}() got an unexpected keyword {min(unknown)!r}")
-        self._params = params
-        self._hyperparameters = {k: _frozen(v) for k, v in (defaults | given).items()}
-        self._engine = TreeEngine(params)
-        leaves = self._engine.parameters(params)
-        if not leaves:
-            raise ValueError("params holds no array")
-        if any(a is not b for a, b in zip(leaves, self._engine.parameters(params), strict=True)):
-            raise TypeError(
-                "params makes a new array at each look-up, so updates would be lost; "
-                "copy it with dict(params)"
-            )
-        self._overrides, self._membership = assign_groups(groups, self._engine.tree.names, leaves)
-        for key in {key for overrides in self._overrides for key in overrides}:
+        values = own | SHARED_DEFAULTS | shared
+        self._params, self._engine = params, TreeEngine(params)
+        self._may_hold_orphans = False
+        leaves = _checked_leaves(self._engine, params)
+        overrides, self._membership = assign_groups(groups, self._engine.tree.names, leaves)
+        for key in {key for group in overrides for key in group}:
             if key in STEP_DEFAULTS:
                 raise ValueError(f"{key} applies to a whole step, so a group cannot override it")
-            if key not in defaults and key not in ("lr", "lr_scale"):
-                raise TypeError(f"a group sets {key!r}, which {type(self).__name__} does not take")
-        self._rates = Rates.of(lr, self._overrides)
-        self._start(leaves)
-        for name, value in self._hyperparameters.items():
-            super().__setattr__(name, value)
+            if key not in values and key not in ("lr", "lr_scale"):
+                raise TypeError(f"a group sets {key!r}, which {kind} does not take")
+        self._set_rates(Rates.of(arguments["lr"], overrides))
+        self._start(leaves, Hyperparameters(self._spec, values, overrides))
 
-    def _start(self, leaves: list[Array]) -> None:
+    def _start(self, leaves: list[Array], hyperparameters: Hyperparameters) -> None:
         groups = [self._membership[name] for name in self._engine.tree.names]
-        self._settings, self._layouts = self._configured(self._hyperparameters)
-        self._policy = step_options(self._hyperparameters)
-        self._engine_rates = self._rates.for_engine()
-        self._state = State(self._engine, leaves, groups, self._layouts)
-
-    def _configured(self, values: dict[str, Any]) -> tuple[tuple[Settings, ...], list[Any]]:
-        configs = [
-            self._spec.configure(
-                values | {k: v for k, v in overrides.items() if k not in ("lr", "lr_scale")},
-            )
-            for overrides in self._overrides
-        ]
-        return tuple(c.settings(0.0) for c in configs), [StateLayout.of(c) for c in configs]
+        self._state = State(self._engine, leaves, groups, hyperparameters.configs)
+        self._hyperparameters = hyperparameters
+        for name, value in hyperparameters.values.items():
+            super().__setattr__(name, value)
 
     def step(self, grads: ArrayTree, grad_scale: float = 1.0) -> None:
         """Updates the parameters in place.
@@ -108,9 +91,25 @@ class Optimizer:
         layout, `Rows`, or None to skip that parameter. `grad_scale` multiplies the gradients,
         which are never written. Bad input is refused before anything is written.
         """
+        if self._may_hold_orphans:
+            self._refuse_orphans()
+        given = self._hyperparameters
         self._engine.step(
-            self._params, grads, grad_scale, self._settings, self._engine_rates, self._policy
+            self._params, grads, grad_scale, given.settings, self._engine_rates, given.step_options
         )
+
+    @property
+    def params(self) -> ArrayTree:
+        """The container. Assign one with the same names, shapes and dtypes to train its arrays."""
+        self._may_hold_orphans = False  # The caller reaches the arrays through us.
+        return self._params
+
+    @params.setter
+    def params(self, params: ArrayTree) -> None:
+        with self._engine:
+            self._refuse_while_averaged("assign params")
+            _checked_leaves(self._engine, params)
+            self._params, self._may_hold_orphans = params, False
 
     @property
     def lr(self) -> float:
@@ -135,7 +134,7 @@ class Optimizer:
 
     @property
     def step_count(self) -> int:
-        """The number of completed steps."""
+        """The number of completed steps, which is what a schedule is given."""
         return self._engine.step_count
 
     @property
@@ -155,11 +154,14 @@ class Optimizer:
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Puts the averaged weights in the parameters for a `with` block, then the weights back."""
-        betas = [(self._hyperparameters | overrides)["ema"] for overrides in self._overrides]
+        betas = [config.ema for config in self._hyperparameters.configs]
         if all(beta is None for beta in betas):
             raise RuntimeError("averaged() needs an optimizer built with ema=, such as ema=0.999")
+        self._refuse_orphans()
         with self._engine:
-            weights = self._weights("use averaged() again")
+            weights = dict(
+                zip(self._engine.tree.names, self._weights("use averaged() again"), strict=True)
+            )
             kept = [
                 (i, array, np.array(array), float(beta))
                 for i, (name, array) in enumerate(weights.items())
@@ -179,40 +181,97 @@ class Optimizer:
                 self._engine.paused = False
 
     def state_dict(self) -> dict[str, Any]:
-        """An independent snapshot of the state by parameter name, the counts and a numeric `lr`."""
-        with self._engine:
-            snapshot = self._live_snapshot()
+        """An independent snapshot of the state by parameter name, the counts and the settings."""
+
+        def copied() -> dict[str, Any]:
+            snapshot = self._snapshot()
             for entry in snapshot["state"].values():
                 entry.update({k: v.copy() for k, v in entry.items() if isinstance(v, np.ndarray)})
-        return snapshot
+            return snapshot
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Checks all of a snapshot, then copies it in. Raises ValueError if it does not fit."""
-        with self._engine:
+        return self._state.locked(copied, only_reads=True)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Unmatched:
+        """Checks all of a snapshot, then copies it in. It is `load` without the weights."""
+
+        def load() -> Unmatched:
             self._refuse_while_averaged("load")
-            with _loading("the state dict"):
-                restore = self._restorer(state_dict)
-            restore()
+            with restore.explaining("the state dict"):
+                commit = self._prepare_load(state_dict, restore.from_memory, None, strict)
+            return commit()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the parameters and the state to exactly `path`, atomically, without pickle."""
-        with self._engine:
-            _checkpoint.save(path, self._live_snapshot(), self._weights("save"))
+        return self._state.locked(load)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Restores the parameters and the state in place.
+    def save(self, path: files.File) -> None:
+        """Writes the parameters and the state to a binary file, or atomically to exactly `path`."""
 
-        Build the optimizer with the hyperparameters and schedule of the saved run. A file that is
-        damaged or does not fit raises ValueError, and changes nothing.
+        def save() -> None:
+            weights, snapshot = self._weights("save"), self._snapshot()
+            for entry, array in zip(snapshot["state"].values(), weights, strict=True):
+                entry["weights"] = storable(array)
+            with files.for_writing(path) as file:
+                archive.write(file, snapshot)
+
+        self._state.locked(save, only_reads=True)
+
+    def load(self, path: files.File, strict: bool = True) -> Unmatched:
+        """Restores the parameters and the state in place, from a path or a binary file.
+
+        A damaged file raises ValueError, and changes nothing. With `strict`, so does one of a run
+        with other parameters, hyperparameters or schedules. Without, this optimizer keeps its
+        settings and loads what fits by name. Returns what was missing and what was left over.
         """
-        with self._engine:
-            weights = self._weights("load")
-            with _loading(repr(os.fspath(path))):
-                snapshot, saved = _checkpoint.load(path, self._kind(), self._state, weights)
-                restore = self._restorer(snapshot)
-            for name, array in weights.items():
-                _checkpoint.storable(array)[...] = saved[name]
-            restore()
+
+        def load() -> Unmatched:
+            weights = [storable(array) for array in self._weights("load")]
+            with files.for_reading(path) as file:
+                with restore.explaining(files.name_of(path)):
+                    saved = archive.Archive(file)
+                    commit = self._prepare_load(saved.snapshot, saved.verified, weights, strict)
+                return commit()
+
+        self._refuse_orphans()
+        return self._state.locked(load)
+
+    def _snapshot(self) -> dict[str, Any]:
+        return {
+            "version": restore.VERSION,
+            "optimizer": self._kind(),
+            "step_count": self.step_count,
+            "skipped_steps": self.skipped_steps,
+            **self._record(self.step_count),
+            "state": self._state.entries(),
+        }
+
+    def _record(self, k: int) -> dict[str, Any]:
+        return record.record(self._hyperparameters, self._rates, self._membership, k)
+
+    def _prepare_load(
+        self, saved: Any, source: restore.Source, weights: list[Array] | None, strict: bool
+    ) -> Callable[[], Unmatched]:
+        """Checks a snapshot, and returns the function that copies it in."""
+        saved = restore.upgraded(saved, self._engine.tree)
+        kind, rates = saved["optimizer"], self._rates
+        same_class = kind == self._kind()
+        if _checks.flag("strict", strict):
+            if not same_class:
+                raise ValueError(f"it was saved by {kind} but this optimizer is {self._kind()}")
+            restore.require_keys(saved["state"], self._membership, "parameter", "the state")
+            record.require_same(saved, self._record(saved["step_count"]))
+            rates = rates.restored(saved)
+        foreign_slots = None if same_class else _slots_of(kind)
+        plan = restore.Restore(self._state, source, strict, foreign_slots)
+        plan.match(self._engine.tree.names, saved["state"], weights)
+
+        def commit() -> Unmatched:
+            plan.apply()
+            self._set_rates(rates)
+            if same_class and plan.same_parameters:
+                self._engine.step_count = saved["step_count"]
+                self._engine.skipped_steps = saved["skipped_steps"]
+            return plan.unmatched
+
+        return commit
 
     @classmethod
     def _kind(cls) -> str:
@@ -223,75 +282,56 @@ class Optimizer:
         if self._engine.paused:
             raise RuntimeError(f"cannot {action} inside `with opt.averaged():`")
 
-    def _weights(self, action: str) -> dict[str, Array]:
+    def _weights(self, action: str) -> list[Array]:
         self._refuse_while_averaged(action)
-        leaves = self._engine.parameters(self._params)
-        return dict(zip(self._engine.tree.names, leaves, strict=True))
+        return self._engine.parameters(self._params)
 
-    def _summary(self) -> dict[str, Any]:
-        counts = {"step_count": self.step_count, "skipped_steps": self.skipped_steps}
-        return {"optimizer": self._kind(), **counts, **self._rates.saved()}
+    def _refuse_orphans(self) -> None:
+        if self._may_hold_orphans:
+            refuse_orphans(self, self._engine.tree, "_params")
+            self._may_hold_orphans = False
 
-    def _live_snapshot(self) -> dict[str, Any]:
-        return self._summary() | {"state": self._state.live()}
+    def __getstate__(self) -> tuple[Any, ...]:
+        self._state.locked(lambda: self._weights("copy or pickle the optimizer"), only_reads=True)
+        attributes = {k: v for k, v in vars(self).items() if k not in _REBUILT_IN_A_COPY}
+        given = self._hyperparameters
+        return attributes, given.values, given.overrides, self.state_dict()
 
-    def _restorer(self, saved: Mapping[str, Any]) -> Callable[[], None]:
-        """Checks a snapshot, and returns the function that copies it in."""
-        require_same_keys({"lr_scale": 1, "lr_scale_anchor": 1, **saved}, self._summary() | {"state": None}, "entry", "it")
-        _checkpoint.require_same_optimizer(saved["optimizer"], self._kind())
-        counts = [
-            _checks.integer(k, saved[k], 0, MAX_COUNT) for k in ("step_count", "skipped_steps")
-        ]
-        rates = self._rates.restored(saved)
-        entries = self._state.checked(saved["state"])
-
-        def restore() -> None:
-            self._set_rates(rates)
-            self._state.restore(entries)
-            self._engine.step_count, self._engine.skipped_steps = counts
-
-        return restore
-
-    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        with self._engine:
-            self._weights("copy or pickle the optimizer")
-        return {k: v for k, v in vars(self).items() if k not in _NOT_PICKLED}, self.state_dict()
-
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        vars(self).update(state[0])
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        attributes, values, overrides, snapshot = state
+        vars(self).update(attributes, _may_hold_orphans=True)
         self._engine = TreeEngine(self._params)
-        self._start(self._engine.parameters(self._params))
-        self.load_state_dict(state[1])
+        leaves = self._engine.parameters(self._params)
+        self._start(leaves, Hyperparameters(self._spec, values, overrides))
+        # The settings came along, and a schedule may belong to an object that is not yet restored.
+        self.load_state_dict(snapshot, strict=False)
 
     if TYPE_CHECKING:
 
         def __getattr__(self, hyperparameter: str) -> Any: ...
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in getattr(self, "_hyperparameters", ()):
-            value = _frozen(value)
-            self._set_hyperparameter(name, value)
-        elif "_spec" in vars(type(self)) and name[:1] != "_" and not hasattr(type(self), name):
+        given = getattr(self, "_hyperparameters", None)
+        if given and name in given.values:
+            self._hyperparameters = given.with_value(name, value)
+            value = self._hyperparameters.values[name]
+        elif (
+            given
+            and "_spec" in vars(type(self))
+            and name[:1] != "_"
+            and not hasattr(type(self), name)
+        ):
             # `opt.learning_rate = x` would do nothing. A user's subclass may keep what it likes.
-            known = ", ".join(["lr", *self._hyperparameters])
+            known = ", ".join(["lr", *given.values])
             raise AttributeError(f"{self._kind()} has no hyperparameter {name!r}; it has {known}")
         super().__setattr__(name, value)
 
-    def _set_hyperparameter(self, name: str, value: Any) -> None:
-        values = self._hyperparameters | {name: value}
-        settings, layouts = self._configured(values)
-        policy = step_options(values)
-        if layouts != self._layouts:
-            raise ValueError(
-                f"setting {name} to {value!r} would change the state that is kept; "
-                "build a new optimizer with it"
-            )
-        self._hyperparameters, self._settings, self._policy = values, settings, policy
-
     def __repr__(self) -> str:
-        usual = GROUP_DEFAULTS | STEP_DEFAULTS
-        shown = {k: v for k, v in self._hyperparameters.items() if k not in usual or v != usual[k]}
-        values = "".join(f", {key}={value!r}" for key, value in shown.items())
-        return (
-            f"{type(self).__name__}(<{len(self._membership)} arrays>, lr={self._rates!r}{values})"
-        )
+        arrays = f"<{len(self._membership)} arrays>"
+        return f"{type(self).__name__}({arrays}, lr={self._rates!r}{self._hyperparameters!r})"
+
+
+def _slots_of(kind: Any) -> tuple[Slot, ...]:
+    """The slots of the class with that name, or none if we have no such class."""
+    classes = (c for c in Optimizer.__subclasses__() if c.__name__ == kind)
+    return next((c._spec.slots for c in classes), ())

@@ -1,6 +1,7 @@
 """Allocation of optimizer state."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,17 +21,22 @@ Request = tuple[Array, np.dtype[Any]]
 
 def _laid_out_like(template: Array, flat: Array) -> Array:
     """Gives `flat` the template's order of axes and directions, so both are read in step."""
+    if template.flags.c_contiguous:
+        return flat.reshape(template.shape)
     order = sorted(range(template.ndim), key=lambda axis: -abs(template.strides[axis]))
     array = flat.reshape([template.shape[axis] for axis in order]).transpose(np.argsort(order))
     backwards = tuple(axis for axis, stride in enumerate(template.strides) if stride < 0)
     return np.flip(array, backwards) if backwards else array
 
 
-def zeros_like(streams: Sequence[Sequence[Request | None]]) -> list[list[Array | None]]:
-    """Zeroed, aligned arrays in one buffer, with each stream's arrays next to each other."""
+def zeros_like(requests: Sequence[Sequence[Request | None]]) -> list[list[Array | None]]:
+    """Zeroed, aligned arrays in one buffer, for each parameter's list of requests.
+
+    The arrays at one position in those lists form a stream, and lie next to each other.
+    """
     starts: dict[tuple[int, int], int] = {}
     end = 0
-    for s, stream in enumerate(streams):
+    for s, stream in enumerate(zip_longest(*requests)):
         for i, request in enumerate(stream):
             if request is not None:
                 size = request[0].size * request[1].itemsize
@@ -46,6 +52,6 @@ def zeros_like(streams: Sequence[Sequence[Request | None]]) -> list[list[Array |
         return _laid_out_like(template, flat)
 
     return [
-        [request and carve(starts[s, i], *request) for i, request in enumerate(stream)]
-        for s, stream in enumerate(streams)
+        [request and carve(starts[s, i], *request) for s, request in enumerate(wanted)]
+        for i, wanted in enumerate(requests)
     ]

@@ -75,4 +75,4 @@ class Momentum(Optimizer):
     ) -> None:
         super().__init__(locals())
 
-    _spec = Spec("momentum", {"beta": decay, "nesterov": flag}, (Slot("v", "momentum_buffer"),))
+    _spec = Spec("momentum", {"beta": decay, "nesterov": flag}, (Slot("v", "exp_avg"),))

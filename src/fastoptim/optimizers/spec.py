@@ -48,8 +48,11 @@ class Slot(NamedTuple):
     torch_key: str
     when: str | None = None
     extent: Literal["element", "tensor"] = "element"
-    format: Literal["state", "full", "float64"] = "state"
+    format: Literal["state", "full", "float64", "bfloat16"] = "state"
     initial: float | str = 0.0
+
+
+AVERAGE = Slot("average", "average", when="ema", format="full")
 
 
 class Config(NamedTuple):
@@ -65,6 +68,13 @@ class Config(NamedTuple):
     uses_count: bool
     state_dtype: str | None
     ema: float | None
+
+    @property
+    def state(self) -> tuple[Slot | None, ...]:
+        """The rule's slots, with `state_dtype` applied, and then the average."""
+        narrow: Any = self.state_dtype or "full"
+        slots = (s._replace(format=narrow) if s and s.format == "state" else s for s in self.slots)
+        return (*slots, None if self.ema is None else AVERAGE)
 
 
 class Spec(NamedTuple):

@@ -1,57 +1,22 @@
-"""The state of an optimizer's parameters: its arrays, its counts, and snapshots of them."""
+"""The arrays that the engine updates beside the parameters."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
-from typing import Any, NamedTuple, Self
+from threading import get_ident
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fastoptim import _checks
-from fastoptim._fastoptim import TreeEngine, subject
+from fastoptim._checkpoint.npy import BFLOAT16_BITS
+from fastoptim._fastoptim import TreeEngine
 from fastoptim._types import Array
 from fastoptim.optimizers import buffers
-from fastoptim.optimizers.spec import Config
+from fastoptim.optimizers.spec import AVERAGE, Config, Slot
 
 MAX_COUNT = 2**53
-BFLOAT16_BITS = np.dtype(np.uint16)
 
-
-class StateLayout(NamedTuple):
-    slots: tuple[str | None, ...]
-    initial: Any
-    narrow: bool
-    averaged: bool
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        slots = [s for s in config.slots if not s or s.extent == "element"]
-        names = tuple(s.name if s else None for s in slots)
-        initial = slots[0].initial if slots[0] else 0.0
-        return cls(names, initial, bool(config.state_dtype), config.ema is not None)
-
-
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    return "bfloat16 (as uint16)" if dtype == BFLOAT16_BITS else dtype.name
-
-
-def require_same_keys(saved: Any, live: Mapping[str, Any], noun: str, place: str) -> None:
-    if not isinstance(saved, Mapping):
-        raise ValueError(f"{place} should be a dict, not {type(saved).__name__}")
-    problems = [f"lacks {noun} {key!r}" for key in live if key not in saved][:3]
-    problems += [f"has an unexpected {noun} {key!r}" for key in saved if key not in live][:3]
-    if problems:
-        raise ValueError(f"{place} {', '.join(problems)}")
-
-
-def require_like(shape: tuple[int, ...], dtype: np.dtype[Any], live: Array, what: str) -> None:
-    if shape != live.shape:
-        raise ValueError(f"{what} has shape {shape} but the optimizer's has shape {live.shape}")
-    if (native := dtype.newbyteorder("=")) != live.dtype:
-        raise ValueError(
-            f"{what} has dtype {dtype_name(native)} but the optimizer's has "
-            f"{dtype_name(live.dtype)}"
-        )
+_SCALAR = np.empty(())
+_T = TypeVar("_T")
 
 
 def _rounding_key(name: str) -> int:
@@ -64,100 +29,105 @@ def _nearest_bfloat16(x: float) -> int:
     return min((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7F7F)
 
 
-def _requests(leaf: Array, layout: StateLayout, slot_count: int) -> list[buffers.Request | None]:
-    full = np.dtype(np.float64 if leaf.dtype == np.float64 else np.float32)
-    slots = [*layout.slots, *[None] * (slot_count - len(layout.slots))]
-    state = [(leaf, BFLOAT16_BITS if layout.narrow else full) if slot else None for slot in slots]
-    return [*state, (leaf, full) if layout.averaged else None]
+def _request(slot: Slot, weights: Array) -> buffers.Request:
+    if slot.format == "bfloat16":
+        dtype: np.dtype[Any] = BFLOAT16_BITS
+    else:
+        dtype = np.dtype(np.float64 if slot.format == "float64" or weights.itemsize == 8 else "f")
+    return weights if slot.extent == "element" else _SCALAR, dtype
 
 
 class State:
-    """Owns the arrays that the engine updates beside the parameters."""
+    """Each parameter's slots and their arrays, in the order of the engine's tree."""
 
     def __init__(
         self,
         engine: TreeEngine,
         leaves: Sequence[Array],
         groups: Sequence[int],
-        layouts: Sequence[StateLayout],
+        configs: Sequence[Config],
     ) -> None:
         self._engine = engine
-        self._arrays: dict[str, dict[str, Array]] = {}
-        slot_count = max(len(layout.slots) for layout in layouts)
-        wanted = [_requests(p, layouts[g], slot_count) for p, g in zip(leaves, groups, strict=True)]
-        made = zip(*buffers.zeros_like(list(zip(*wanted, strict=True))), strict=True)
-        for i, (name, (*slots, average)) in enumerate(zip(engine.tree.names, made, strict=True)):
-            layout = layouts[groups[i]]
-            engine.adopt(i, groups[i], _rounding_key(name), slots, average)
-            arrays = {
-                k: a for k, a in zip(layout.slots, slots, strict=False) if k and a is not None
-            }
-            for array in arrays.values() if layout.initial else ():
-                array.fill(_nearest_bfloat16(layout.initial) if layout.narrow else layout.initial)
-            self._arrays[name] = arrays if average is None else arrays | {"average": average}
+        self._reader: int | None = None
+        by_group = [config.state for config in configs]
+        in_use = [[slot for slot in slots if slot] for slots in by_group]
+        self.slots = [in_use[g] for g in groups]
+        self.arrays: list[dict[str, Array]] = []
+        requests = [
+            [slot and _request(slot, weights) for slot in by_group[g]]
+            for weights, g in zip(leaves, groups, strict=True)
+        ]
+        for i, made in enumerate(buffers.zeros_like(requests)):
+            arrays = {}
+            for slot, array in zip(by_group[groups[i]], made, strict=True):
+                if slot and array is not None:
+                    arrays[slot.name] = array
+                    if isinstance(slot.initial, str):
+                        array[...] = leaves[i]
+                    elif slot.initial:
+                        narrow = slot.format == "bfloat16"
+                        array.fill(_nearest_bfloat16(slot.initial) if narrow else slot.initial)
+            *slots, average = made
+            slots = [
+                a
+                for a, s in zip(slots, by_group[groups[i]], strict=False)
+                if not s or s.extent == "element"
+            ]
+            engine.adopt(i, groups[i], _rounding_key(engine.tree.names[i]), slots, average)
+            self.arrays.append(arrays)
 
-    def live(self) -> dict[str, dict[str, Any]]:
-        """Each parameter's count and state. The arrays are not copies."""
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """Each parameter's counts and state, as a snapshot has them. The arrays are not copies."""
         entries = {}
-        for i, (name, arrays) in enumerate(self._arrays.items()):
+        for i, name in enumerate(self._engine.tree.names):
             count, running, averaged_until = self._engine.progress(i)
-            entry: dict[str, Any] = {"count": count, **arrays}
+            average_count, averaged_until = (
+                count,
+                count if averaged_until is None else averaged_until,
+            )
             if running is not None:
-                entry["running"] = running
-            if averaged_until is not None and (averaged_until != count).any():
-                entry["averaged_until"] = averaged_until
+                self.arrays[i]["running"][...] = running
+            entry: dict[str, Any] = {"count": count, **self.arrays[i]}
+            for slot in self.slots[i]:
+                if slot.extent == "tensor":
+                    entry[slot.name] = float(entry[slot.name])
+            if AVERAGE.name in entry:
+                if average_count != count:
+                    entry["average_count"] = average_count
+                if np.count_nonzero(averaged_until != average_count):
+                    entry["averaged_until"] = averaged_until
             entries[name] = entry
         return entries
 
-    def expected(self, name: str, saved: Any) -> dict[str, Array]:
-        """Arrays like those that a saved entry must hold. Raises if it has other keys."""
-        arrays = dict(self._arrays[name])
-        keys: dict[str, Any] = {"count": None}
-        if isinstance(saved, Mapping):
-            if "running" in saved:
-                keys["running"] = None
-            if "averaged_until" in saved and "average" in arrays and arrays["average"].ndim:
-                arrays["averaged_until"] = np.broadcast_to(np.int64(0), len(arrays["average"]))
-        require_same_keys(
-            saved, keys | arrays, "entry", f"the state of {subject('parameter', name)}"
-        )
-        return arrays
+    def progress(self, i: int) -> Any:
+        count, _, until = self._engine.progress(i)
+        return count, count, count if until is None else until
 
-    def checked(self, saved: Any) -> list[dict[str, Any]]:
-        """The saved entries in our order, ready for `restore`."""
-        require_same_keys(saved, self._arrays, "parameter", "the state")
-        entries = []
-        for name in self._arrays:
-            parameter = subject("parameter", name)
-            entry: dict[str, Any] = {}
-            for key, like in self.expected(name, saved[name]).items():
-                entry[key] = array = np.asarray(saved[name][key])
-                require_like(array.shape, array.dtype, like, f"{key!r} of {parameter}")
-            count = _checks.integer(f"the count of {parameter}", saved[name]["count"], 0, MAX_COUNT)
-            until = entry.get("averaged_until")
-            if until is not None and ((until < 0) | (until > count)).any():
-                raise ValueError(f"'averaged_until' of {parameter} lies outside 0 to its count")
-            if "running" in saved[name]:
-                entry["running"] = _checks.number("running", saved[name]["running"])
-                if not math.isfinite(entry["running"]):
-                    raise ValueError(f"'running' of {parameter} is not finite")
-            entries.append(entry | {"count": count})
-        return entries
+    def set_progress(self, i: int, count: int, _: int, until: Any) -> None:
+        running = float(self.arrays[i]["running"]) if "running" in self.arrays[i] else None
+        self._engine.set_progress(i, count, running, until if np.ndim(until) else None)
 
-    def restore(self, entries: Sequence[Mapping[str, Any]]) -> None:
-        for i, (arrays, entry) in enumerate(zip(self._arrays.values(), entries, strict=True)):
-            for key, array in arrays.items():
-                array[...] = entry[key]
-            self._engine.set_progress(
-                i, entry["count"], entry.get("running"), entry.get("averaged_until")
-            )
+    def locked(self, action: Callable[[], _T], only_reads: bool = False) -> _T:
+        """Runs `action` under the step lock. One that only reads may run inside another.
+
+        So a signal handler can save while the code that it interrupts is saving too.
+        """
+        thread = get_ident()
+        if only_reads and self._reader == thread:
+            return action()
+        with self._engine:
+            try:
+                self._reader = thread
+                return action()
+            finally:
+                self._reader = None
 
     def write_average(self, i: int, weights: Array, beta: float) -> None:
         """Replaces parameter i's weights by their average, if it has had an update."""
         count, _, until = self._engine.progress(i)
         if not count:
             return
-        average = self._arrays[self._engine.tree.names[i]]["average"]
+        average = self.arrays[i]["average"]
         weights = np.asarray(weights)
         if until is None:
             weights[...] = average

@@ -1,0 +1,117 @@
+"""What a snapshot records of a run's hyperparameters and schedules, and how two records differ."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fastoptim import _checks, schedules
+from fastoptim._fastoptim import subject
+from fastoptim._types import Schedule
+from fastoptim.optimizers.hyperparameters import Hyperparameters
+from fastoptim.optimizers.rates import Rates, rate_at
+
+# Two schedules may agree now and part later, as after a common warm-up.
+_STEPS_AHEAD = tuple(4**power for power in range(12))
+
+
+def record(
+    hyperparameters: Hyperparameters, rates: Rates, membership: Mapping[str, int], k: int
+) -> dict[str, Any]:
+    """The rates, `schedule` and `groups` of a snapshot taken after `k` steps."""
+    groups: list[dict[str, Any]] = []
+    for g, values in enumerate(hyperparameters.by_group):
+        own = rates.group_rates[g]
+        plain = {name: _plain(value) for name, value in values.items() if name != "state_dtype"}
+        plain["state_dtype"] = _checks.state_dtype(values["state_dtype"])
+        plain["lr"] = _sampled(own, k) if callable(own) else own
+        plain["lr_scale"] = rates.group_scales[g]
+        groups.append({"parameters": [], "hyperparameters": plain})
+    for name, g in sorted(membership.items()):
+        groups[g]["parameters"].append(name)
+    schedule = _sampled(rates.base, k) if callable(rates.base) else None
+    return {**rates.saved(), "schedule": schedule, "groups": groups}
+
+
+def _plain(value: Any) -> Any:
+    """The value in the types of JSON, which has no infinity."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if value is None or isinstance(value, int | str):
+        return value
+    if getattr(value, "ndim", 0) or not hasattr(value, "__float__"):
+        return [_plain(item) for item in value]
+    return float(value) if math.isfinite(value) else str(float(value))
+
+
+def _sampled(schedule: Schedule, k: int) -> dict[str, float]:
+    """Rates by step. Only our own schedules are known to be safe to call for later steps."""
+    rates = {}
+    for ahead in (0, *_STEPS_AHEAD) if schedules._is_built_in(schedule) else (0,):
+        # A schedule may end with its run, as a list does, and that must not stop a save.
+        with contextlib.suppress(Exception):
+            rates[str(k + ahead)] = rate_at(schedule, k + ahead)
+    return rates
+
+
+def require_same(saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    """Lists each way in which two runs of the same parameters were set up differently."""
+    try:
+        found = _differences(saved, live) if "groups" in saved else _in_format_1(saved, live)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"its record of the hyperparameters is damaged ({error!r})") from error
+    if found:
+        raise ValueError(
+            f"the saved run had other settings: {'; '.join(found)}. Build the optimizer with "
+            "those, or pass strict=False to keep its own"
+        )
+
+
+def _differences(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
+    found: list[str] = []
+    if saved["schedule"] is not None or live["schedule"] is not None:  # A number is restored.
+        rates = (run["lr"] if run["schedule"] is None else run["schedule"] for run in (saved, live))
+        found += _difference("lr", *rates)
+    saved_group = {n: g for g, group in enumerate(saved["groups"]) for n in group["parameters"]}
+    affected: dict[str, list[str]] = {}
+    for group in live["groups"]:
+        shared: dict[int, list[str]] = {}
+        for name in group["parameters"]:
+            shared.setdefault(saved_group[name], []).append(name)
+        for g, names in shared.items():
+            for key, before in saved["groups"][g]["hyperparameters"].items():
+                for text in _difference(key, before, group["hyperparameters"].get(key)):
+                    affected.setdefault(text, []).extend(names)
+    for text, names in affected.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        where = f" for {subject('parameter', names[0])}{others}"
+        found.append(text + (where if len(names) < len(saved_group) else ""))
+    return found
+
+
+def _in_format_1(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
+    """It shows only whether there was a schedule, and not even that once `lr` was assigned."""
+    scheduled = live["schedule"] is not None
+    if saved["lr_anchor"] is not None or (saved["lr"] is None) == scheduled:
+        return []
+    if scheduled:
+        return [f"lr was {saved['lr']!r} and is a schedule here"]
+    return [f"lr was a schedule and is {live['lr']!r} here"]
+
+
+def _difference(key: str, before: Any, now: Any) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for step, rate in before.items():
+            # The last digits of a cosine depend on the platform.
+            if not math.isclose(rate, now.get(step, rate), rel_tol=1e-9, abs_tol=1e-15):
+                yield f"the lr schedule gave {rate!r} at step {step} and gives {now[step]!r} here"
+                return
+    elif before != now:
+        yield f"{key} was {_shown(before)} and is {_shown(now)} here"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "a schedule"
+    return repr(tuple(value) if isinstance(value, list) else value)

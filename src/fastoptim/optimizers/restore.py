@@ -1,0 +1,219 @@
+"""Matching a snapshot to an optimizer's parameters and state, before anything is written."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fastoptim import _checks
+from fastoptim._checkpoint.archive import Fill
+from fastoptim._checkpoint.npy import BFLOAT16_BITS, Header
+from fastoptim._fastoptim import Tree, subject
+from fastoptim._types import Array
+from fastoptim.optimizers.spec import AVERAGE, Slot
+from fastoptim.optimizers.state import MAX_COUNT, State
+
+VERSION = 2
+
+_KEYS = {1: ("optimizer", "step_count", "skipped_steps", "lr", "lr_anchor", "state")}
+_KEYS[2] = (*_KEYS[1], "lr_scale", "lr_scale_anchor", "schedule", "groups")
+_AVERAGE_COUNTS = ("average_count", "averaged_until")
+
+# Given what a snapshot holds in an array's place and a check of its header, prepares the copy.
+Source: TypeAlias = Callable[[Any, Callable[[Header], None]], Fill]
+
+
+class Unmatched(NamedTuple):
+    """What a load did not find, and what it did not use: parameters, or entries as `"W/m"`."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class _MisfitError(ValueError):
+    """A sound array of another shape or dtype."""
+
+
+@contextlib.contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """Whatever is wrong with a snapshot becomes one kind of error."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {what}: {error}; nothing was changed") from error
+
+
+def from_memory(value: Any, check: Callable[[Header], None]) -> Fill:
+    saved = np.asarray(value)
+    check(Header(saved.shape, False, saved.dtype))
+    return lambda array: np.copyto(array, saved)
+
+
+def upgraded(saved: Any, tree: Tree) -> dict[str, Any]:
+    """Checks a snapshot's version and keys, and gives its parameters their present names."""
+    saved = dict(_mapping(saved, "it"))
+    version = saved.pop("version", 1)  # A state dict of format 1 has none.
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(f"it has format version {version}, and needs a newer fastoptim")
+    if version not in range(1, VERSION + 1):
+        raise ValueError(f"it has an unknown format version, {version!r}")
+    require_keys(saved, _KEYS[version], "entry", "it")
+    for key in ("step_count", "skipped_steps"):
+        saved[key] = _checks.integer(key, saved[key], 0, MAX_COUNT)
+    entries = _mapping(saved["state"], "the state")
+    if version == 1:  # It named a namedtuple's fields by position.
+        names = dict(zip(tree.positional_names, tree.names, strict=True))
+        saved["state"] = {names.get(name, name): entry for name, entry in entries.items()}
+    return saved
+
+
+def require_keys(
+    saved: Collection[str], wanted: Collection[str], noun: str, place: str, optional: Any = ()
+) -> None:
+    problems = [f"lacks {noun} {k!r}" for k in wanted if k not in saved and k not in optional][:3]
+    extra = [key for key in saved if key not in wanted and key not in optional]
+    problems += [f"has an unexpected {noun} {key!r}" for key in extra[:3]]
+    if problems:
+        raise ValueError(f"{place} {', '.join(problems)}")
+
+
+def _mapping(value: Any, place: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{place} should be a dict, not {type(value).__name__}")
+    return value
+
+
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return "bfloat16 (as uint16)" if dtype == BFLOAT16_BITS else dtype.name
+
+
+def _require_like(header: Header, live: Array, what: str) -> None:
+    if header.shape != live.shape:
+        shapes = f"shape {header.shape} but the optimizer's has shape {live.shape}"
+        raise _MisfitError(f"{what} has {shapes}")
+    if header.dtype != live.dtype and (native := header.dtype.newbyteorder("=")) != live.dtype:
+        dtypes = f"dtype {_dtype_name(native)} but the optimizer's has {_dtype_name(live.dtype)}"
+        raise _MisfitError(f"{what} has {dtypes}")
+
+
+class Restore:
+    """The checked copies and counts of one load. Only `apply` writes.
+
+    Args:
+        foreign_slots: The slots of the class that saved the snapshot, unless it is this one.
+    """
+
+    def __init__(
+        self, state: State, source: Source, strict: bool, foreign_slots: Sequence[Slot] | None
+    ) -> None:
+        self._state, self._source, self._strict = state, source, strict
+        self._foreign_slots = foreign_slots
+        self._copies: list[tuple[Fill, Array]] = []
+        self._progress: list[tuple[int, int, int, Any]] = []
+        self.unmatched = Unmatched([], [])
+        self.same_parameters = True
+
+    def match(
+        self, names: Sequence[str], entries: Mapping[str, Any], weights: Sequence[Array] | None
+    ) -> None:
+        left_over = dict.fromkeys(entries)
+        for i, name in enumerate(names):
+            if name in entries and self._match(i, name, entries[name], weights and weights[i]):
+                del left_over[name]
+            else:
+                self.unmatched.missing_keys.append(name)
+                self.same_parameters = False
+        self.unmatched.unexpected_keys.extend(left_over)
+        self.same_parameters &= not left_over
+
+    def apply(self) -> None:
+        for fill, array in self._copies:
+            fill(array)
+        for progress in self._progress:
+            self._state.set_progress(*progress)
+
+    def _match(self, i: int, name: str, entry: Any, weights: Any) -> bool:
+        """Returns False if the entry belongs to a parameter of another shape or dtype."""
+        parameter = subject("parameter", name)
+        entry = dict(_mapping(entry, f"the state of {parameter}"))
+        if weights is not None:
+            if "weights" not in entry:
+                raise ValueError(f"it lacks the weights of {parameter}")
+            if not (fill := self._array(entry.pop("weights"), weights, parameter)):
+                return False
+            self._copies.append((fill, weights))
+
+        slots, arrays = self._state.slots[i], self._state.arrays[i]
+        count = _checks.integer(f"the count of {parameter}", entry.pop("count", None), 0, MAX_COUNT)
+        if not count:  # Format 1 has no scalar state until the first update.
+            entry = {slot.name: slot.initial for slot in slots if slot.extent == "tensor"} | entry
+        if self._strict:
+            optional = _AVERAGE_COUNTS if AVERAGE.name in arrays else ()
+            require_keys(entry, arrays, "entry", f"the state of {parameter}", optional)
+        fills = {}
+        for slot in slots:
+            if slot.name in entry and self._means_the_same(slot):
+                what = f"{slot.name!r} of {parameter}"
+                if fill := self._slot(slot, entry[slot.name], arrays[slot.name], what):
+                    fills[slot.name] = fill
+
+        # A rule's state and count go together: a first moment without the second gives wild steps.
+        kept = self._state.progress(i)
+        rule_slots = [slot for slot in slots if slot is not AVERAGE]
+        fits = [slot.name in fills for slot in rule_slots]
+        whole = all(slot.when or slot.name in fills for slot in rule_slots)
+        if whole and (any(fits) if fits else self._foreign_slots is None):
+            new_count = count
+        else:
+            new_count, fills = kept[0], {k: f for k, f in fills.items() if k == AVERAGE.name}
+        if AVERAGE.name in fills:
+            averaged = self._average_counts(entry, count, arrays[AVERAGE.name], parameter)
+        else:
+            averaged = kept[1:]
+        self._progress.append((i, new_count, *averaged))
+        self._copies += [(fill, arrays[key]) for key, fill in fills.items()]
+
+        if not self._strict:
+            for keys, found in zip(self.unmatched, (arrays, entry), strict=True):
+                unused = (key for key in found if key not in fills and key not in _AVERAGE_COUNTS)
+                keys.extend(f"{name}/{key}" if name else key for key in unused)
+        return True
+
+    def _means_the_same(self, slot: Slot) -> bool:
+        """Rules reuse letters, as in Adam's `v` and Momentum's. torch's keys tell them apart."""
+        return self._foreign_slots is None or any(
+            (slot.name, slot.torch_key) == (other.name, other.torch_key)
+            for other in (*self._foreign_slots, AVERAGE)
+        )
+
+    def _slot(self, slot: Slot, value: Any, live: Array, what: str) -> Fill | None:
+        if slot.extent != "tensor":
+            return self._array(value, live, what)
+        number = _checks.number(what, value)
+        if not math.isfinite(number):
+            raise ValueError(f"{what} is not finite")
+        return lambda array: array.fill(number)
+
+    def _array(self, value: Any, live: Array, what: str) -> Fill | None:
+        try:
+            return self._source(value, lambda header: _require_like(header, live, what))
+        except _MisfitError:
+            if self._strict:
+                raise
+            return None
+
+    def _average_counts(
+        self, entry: Mapping[str, Any], count: int, average: Array, parameter: str
+    ) -> tuple[int, Any]:
+        total = entry.get("average_count", count)
+        total = _checks.integer(f"'average_count' of {parameter}", total, 0, MAX_COUNT)
+        until, what = entry.get("averaged_until", total), f"'averaged_until' of {parameter}"
+        if isinstance(until, int):
+            return total, _checks.integer(what, until, 0, total)
+        rows = np.empty(average.shape[:1], np.int64)
+        self._source(until, lambda header: _require_like(header, rows, what))(rows)
+        if ((rows < 0) | (rows > total)).any():
+            raise ValueError(f"{what} lies outside 0 to its count")
+        return total, rows
