@@ -32,11 +32,12 @@ endif()
 
 add_library(fastoptim_core STATIC
   ewma.c
-  gradients/rows.c gradients/walk_rows.c
+  gradients/dense.c gradients/merge_rows.c gradients/rows.c
   kernels/dispatch.c
-  layout/blocks.c layout/layout.c layout/walk.c
+  layout/axes.c layout/blocks.c layout/walk.c
   rules/names.c
-  step/batch.c step/norm.c step/step.c step/update.c
+  step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
+  step/rounding_key.c step/scratch.c step/step.c
   threads/openmp.c threads/pool.c threads/tasks.c)
 target_include_directories(fastoptim_core PUBLIC include PRIVATE .)
 add_flags(fastoptim_core ${common_flags})
@@ -52,13 +53,14 @@ endif()
 function(add_instruction_set isa)
   foreach(bits 32 64)
     set(target kernels_${isa}_float${bits})
-    add_library(${target} OBJECT kernels/kernels.c)
+    add_library(${target} OBJECT kernels/catch_up.c kernels/loop.c)
     target_include_directories(${target} PRIVATE include .)
     target_compile_definitions(${target} PRIVATE FO_ISA=${isa} FO_BITS=${bits})
     add_flags(${target} ${common_flags} ${ARGN})
     target_sources(fastoptim_core PRIVATE $<TARGET_OBJECTS:${target}>)
   endforeach()
-  target_sources(kernels_${isa}_float64 PRIVATE kernels/sums.c kernels/transpose.c)
+  target_sources(kernels_${isa}_float64 PRIVATE
+    kernels/all_below.c kernels/sums.c kernels/table.c kernels/transpose.c)
 endfunction()
 
 # Ask the compiler: CMAKE_SYSTEM_PROCESSOR names the host when macOS builds for the other CPU.

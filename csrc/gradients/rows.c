@@ -1,97 +1,118 @@
-/* Sums the repeated rows of a sparse gradient, in time and memory that follow its own size. In a
- * large one, a row that comes once stays where it is. */
-#include <stdlib.h>
+/* A gradient for some rows of the weight. */
 #include <string.h>
 
-#include "step/batch.h"
+#include "gradients/merge_rows.h"
+#include "gradients/source.h"
+#include "kernels/kernels.h"
 
-/* Up to this many elements, copying every row is free: it hides the wait for the table's rows. */
-enum { SMALL_GRADIENT = 32768 };
+enum { PREFETCHED_ROWS = 16 };
 
-void fo_free_rows(fo_rows *rows)
+/* Narrower rows are packed together, because copying one costs less than a kernel call. */
+enum { PACKED_WIDTH = 128, PACKED_ELEMENTS = 1024, PACKED_BYTES = PACKED_ELEMENTS * 8 + 320 };
+_Static_assert(PACKED_BYTES <= FO_SCRATCH_BYTES / FO_OPERANDS, "the scratch space is too small");
+
+static ptrdiff_t first_to_prefetch(ptrdiff_t first)
 {
-    if (rows)
-        free(rows->sums);
-    free(rows);
+    return first > FO_EARLY_ROWS ? first : FO_EARLY_ROWS;
 }
 
-/* Lists the distinct ids, and notes in `places` where each of the gradient's rows went. `table` is
- * a zeroed hash table of 1 + place. Returns false for a bad id. */
-static bool find_distinct(fo_rows *merged, ptrdiff_t *places, ptrdiff_t *table, int bits,
-                          const fo_tensor *tensor, fo_result *result)
+static fo_array gradient_of(const fo_row *row, const fo_view *view)
 {
-    for (ptrdiff_t i = 0; i < tensor->row_count; i++) {
-        /* Read once: the caller's array may change under us, and the copy is what was checked. */
-        const int64_t id = *(const volatile int64_t *)&tensor->row_ids[i];
-        if (id < 0 || id >= tensor->view.shape[0]) {
-            result->outcome = FO_BAD_ROW;
-            result->bad_row = id;
-            return false;
-        }
-        size_t bucket = (uint64_t)id * 0x9e3779b97f4a7c15u >> (64 - bits);
-        while (table[bucket] && merged->rows[table[bucket] - 1].id != id)
-            bucket = (bucket + 1) & (((size_t)1 << bits) - 1);
-        /* Repeats come at random, so this is written without a branch. */
-        const bool fresh = !table[bucket];
-        places[i] = fresh ? merged->count : table[bucket] - 1;
-        table[bucket] = places[i] + 1;
-        merged->count += fresh;
-        merged->rows[places[i]] = (fo_row){.id = id, .summed = merged->all_summed | !fresh};
+    return (fo_array){.data = (char *)row->gradient,
+                      .format = row->summed ? FO_FLOAT64 : view->arrays[FO_GRADIENT].format};
+}
+
+static void walk_each(fo_walker walker, const fo_view *view, const fo_rows *merged,
+                      fo_row_hook *enter_row, ptrdiff_t first, ptrdiff_t last)
+{
+    const ptrdiff_t width = merged->width;
+    const fo_view without_gradient = fo_select_operands(view, ~(1u << FO_GRADIENT));
+    for (ptrdiff_t k = first, ahead = first_to_prefetch(first); k < last; k++) {
+        for (; ahead < last && ahead <= k + PREFETCHED_ROWS; ahead++)
+            fo_prefetch_row(view, merged->rows[ahead].id, width);
+        const int64_t id = merged->rows[k].id;
+        fo_view row = fo_row_view(&without_gradient, id, width);
+        if (enter_row)
+            enter_row(&walker, &row, id);
+        row.arrays[FO_GRADIENT] = gradient_of(&merged->rows[k], view);
+        walker.position = (uint32_t)(id * width);
+        fo_walk(&walker, &row, 0, width);
     }
+}
+
+static char *pack_gradients(char *block, const fo_view *view, const fo_row *rows, ptrdiff_t count,
+                            ptrdiff_t width)
+{
+    fo_add_row_kernel *const add_row = fo_current_kernels()->add_row;
+    for (ptrdiff_t k = 0; k < count; k++) {
+        const fo_array gradient = gradient_of(&rows[k], view);
+        add_row((double *)block + k * width, gradient.data, gradient.format, width, true);
+    }
+    return block;
+}
+
+/* Every operand has the weight's format here. */
+static void walk_packed(const fo_walker *walker, const fo_view *view, const fo_rows *merged,
+                        ptrdiff_t first, ptrdiff_t last)
+{
+    const ptrdiff_t width = merged->width, most = PACKED_ELEMENTS / width;
+    const ptrdiff_t bytes = width * fo_format_size(view->arrays[FO_WEIGHT].format);
+    fo_run run = {.formats[FO_GRADIENT] = FO_FLOAT64};
+    for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
+        if (view->arrays[operand].data) {
+            run.data[operand] = walker->scratch + operand * PACKED_BYTES;
+            run.formats[operand] = view->arrays[operand].format;
+        }
+
+    for (ptrdiff_t start = first, ahead = first_to_prefetch(first); start < last; start += most) {
+        const fo_row *rows = merged->rows + start;
+        const ptrdiff_t count = start + most < last ? most : last - start;
+        for (ptrdiff_t k = 0; k < count && run.data[FO_WEIGHT]; k++) {
+            for (; ahead < last && ahead <= start + k + PREFETCHED_ROWS; ahead++)
+                fo_prefetch_row(view, merged->rows[ahead].id, width);
+            for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
+                if (run.data[operand])
+                    memcpy(run.data[operand] + k * bytes,
+                           view->arrays[operand].data + rows[k].id * bytes, bytes);
+        }
+        run.data[FO_GRADIENT] = merged->all_summed
+                                    ? (char *)rows->gradient
+                                    : pack_gradients(walker->scratch, view, rows, count, width);
+        run.length = count * width;
+        walker->visit(walker->context, &run);
+        for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
+            if (run.data[operand] && walker->written >> operand & 1)
+                for (ptrdiff_t k = 0; k < count; k++)
+                    memcpy(view->arrays[operand].data + rows[k].id * bytes,
+                           run.data[operand] + k * bytes, bytes);
+    }
+}
+
+/* Takes the rows that start in the range. Packed rows share a run, in which positions would have to
+ * be evenly spaced for stochastic rounding. */
+static void walk_rows(const fo_source *source, const fo_view *view, const fo_walker *walker,
+                      fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end)
+{
+    const fo_rows *merged = source->data;
+    const ptrdiff_t width = merged->width;
+    const ptrdiff_t first = (begin + width - 1) / width, last = (end + width - 1) / width;
+    if (width <= PACKED_WIDTH && !enter_row && fo_is_flat(view) && !fo_rounds_stochastically(view))
+        walk_packed(walker, view, merged, first, last);
+    else
+        walk_each(*walker, view, merged, enter_row, first, last);
+}
+
+static bool open_rows(fo_source *source, fo_result *result)
+{
+    const fo_rows *merged = source->data = fo_merge_rows(source->tensor, result);
+    if (!merged)
+        return false;
+    source->size = merged->count * merged->width;
+    source->needs_scratch = true;
+    source->has_float64_range = source->tensor->view.arrays[FO_GRADIENT].format == FO_FLOAT64;
     return true;
 }
 
-static ptrdiff_t count_summed(const fo_rows *merged)
-{
-    ptrdiff_t count = 0;
-    for (ptrdiff_t k = 0; k < merged->count; k++)
-        count += merged->rows[k].summed;
-    return count;
-}
+static void close_rows(fo_source *source) { fo_free_rows(source->data); }
 
-static void find_gradients(fo_rows *merged, const ptrdiff_t *places, const fo_tensor *tensor,
-                           const fo_kernels *kernels)
-{
-    const fo_array *values = &tensor->view.arrays[FO_GRADIENT];
-    const ptrdiff_t width = merged->width;
-    double *unused = merged->sums;
-    for (ptrdiff_t i = 0; i < tensor->row_count; i++) {
-        fo_row *row = &merged->rows[places[i]];
-        const char *value = values->data + i * width * values->itemsize;
-        const bool first = !row->gradient;
-        if (first) {
-            if (places[i] < FO_EARLY_ROWS)
-                fo_prefetch_row(&tensor->view, row->id, width);
-            row->gradient = row->summed ? (char *)unused : value;
-            unused += row->summed ? width : 0;
-        }
-        if (row->summed)
-            kernels->add_row((double *)row->gradient, value, values->format, width, first);
-    }
-}
-
-fo_rows *fo_merge_rows(const fo_tensor *tensor, const fo_kernels *kernels, fo_result *result)
-{
-    const ptrdiff_t height = tensor->view.shape[0];
-    const ptrdiff_t most = tensor->row_count < height ? tensor->row_count : height;
-    int bits = 1;
-    while (((ptrdiff_t)1 << bits) < 3 * most)
-        bits++;
-    const size_t buckets = (size_t)1 << bits;
-
-    result->outcome = FO_NO_MEMORY;
-    fo_rows *merged = malloc(sizeof *merged + most * sizeof(fo_row) +
-                             (buckets + tensor->row_count) * sizeof(ptrdiff_t));
-    if (!merged)
-        return NULL;
-    *merged = (fo_rows){.width = height ? tensor->view.size / height : 0};
-    merged->all_summed = most * merged->width <= SMALL_GRADIENT;
-    ptrdiff_t *table = memset(merged->rows + most, 0, buckets * sizeof *table);
-    if (!find_distinct(merged, table + buckets, table, bits, tensor, result) ||
-        !(merged->sums = malloc((count_summed(merged) * merged->width + 1) * sizeof(double)))) {
-        free(merged);
-        return NULL;
-    }
-    find_gradients(merged, table + buckets, tensor, kernels);
-    return merged;
-}
+const fo_source_type fo_rows_source = {open_rows, walk_rows, close_rows, .covers_all_rows = false};

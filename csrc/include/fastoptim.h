@@ -6,39 +6,35 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "fastoptim_formats.h"
 #include "fastoptim_threads.h"
 
-enum { FO_MAX_DIMS = 64, FO_MAX_OPTIONS = 8, FO_MAX_SLOTS = 3 };
+enum { FO_MAX_DIMS = 64, FO_MAX_OPTIONS = 8, FO_MAX_SLOTS = 4, FO_MAX_ELEMENT_SLOTS = 3 };
 
 /* Arrays */
-
-typedef enum {
-    FO_FLOAT32,
-    FO_FLOAT64,
-    FO_BFLOAT16,
-    FO_FLOAT16, /* This and the formats below are for gradients only. */
-    FO_SIGNED,
-    FO_UNSIGNED,
-    FO_BOOL,
-    FO_LONG_DOUBLE
-} fo_format;
 
 typedef struct {
     char *data;               /* NULL: not in use */
     const ptrdiff_t *strides; /* in bytes; NULL: C-contiguous */
-    uint8_t format, itemsize;
+    uint8_t format;
     bool swapped; /* the other byte order; gradients only */
 } fo_array;
 
-enum { FO_GRADIENT, FO_WEIGHT, FO_STATE, FO_AVERAGE = FO_STATE + FO_MAX_SLOTS, FO_ROLES };
+/* The arrays that the element loop reads. It writes all but the gradient. */
+enum {
+    FO_GRADIENT,
+    FO_WEIGHT,
+    FO_STATE,
+    FO_AVERAGE = FO_STATE + FO_MAX_ELEMENT_SLOTS,
+    FO_OPERANDS
+};
 
-/* Arrays of one shape. Arithmetic is float64 for float64 weights, and else float32. The average
- * has the arithmetic's format; the state slots all have that one, or all bfloat16. */
+/* Operands of one shape. The average has the arithmetic's format, and all state has one format. */
 typedef struct {
     const ptrdiff_t *shape;
     ptrdiff_t size;
     int ndim;
-    fo_array arrays[FO_ROLES];
+    fo_array arrays[FO_OPERANDS];
 } fo_view;
 
 /* Rules */
@@ -54,22 +50,47 @@ typedef struct {
     bool decoupled, maximize;
 } fo_settings;
 
-/* The step */
+/* Tensors */
 
+/* What a slot of state holds one value for. */
+typedef enum { FO_PER_ELEMENT, FO_PER_TENSOR } fo_extent;
+
+/* A slot with fewer values than the weight has elements. */
+typedef struct {
+    char *data; /* contiguous; NULL: not in use */
+    uint8_t format, extent;
+} fo_reduced_slot;
+
+/* The average is brought up to date only when its tensor, or its row, has a gradient. */
+typedef struct {
+    int64_t steps;      /* those that the average covers, with or without a gradient */
+    int64_t until;      /* the value of `steps` at which the stored average was last current */
+    int64_t *row_until; /* if not NULL, takes the place of `until`; FO_ROWS needs it */
+} fo_average_clock;
+
+typedef enum {
+    FO_DENSE, /* the view's FO_GRADIENT operand */
+    FO_ROWS   /* that operand holds `row_count` C-contiguous rows, in a loadable format */
+} fo_gradient_kind;
+
+typedef struct {
+    fo_gradient_kind kind;
+    const int64_t *row_ids;
+    ptrdiff_t row_count;
+} fo_gradient;
+
+/* The rule's slot k is the operand FO_STATE + k if it is per element, and else reduced[k]. */
 typedef struct {
     fo_view view;
     const fo_settings *settings; /* NULL: no gradient in this step */
-    int64_t count;               /* updates so far; the step advances it */
-    double running;              /* the rule's running scalar, also advanced; NaN: derive it */
-    uint64_t key;                /* tells this tensor's random bits from those of others */
-
-    /* With `row_ids`, the gradient holds `row_count` C-contiguous rows in a native float format. */
-    const int64_t *row_ids;
-    ptrdiff_t row_count;
-    /* For each row, the count up to which its average is current. Needed with rows and an average.
-     */
-    int64_t *averaged_until;
+    fo_gradient gradient;
+    int64_t updates; /* so far; the step advances it */
+    uint64_t key;    /* tells this tensor's random bits from those of others */
+    fo_average_clock average;
+    fo_reduced_slot reduced[FO_MAX_SLOTS];
 } fo_tensor;
+
+/* The step */
 
 typedef enum { FO_RAISE, FO_SKIP, FO_PROPAGATE } fo_nonfinite;
 
@@ -81,24 +102,44 @@ typedef struct {
     fo_executor executor;
 } fo_step_options;
 
-typedef enum {
-    FO_DONE,
-    FO_DONE_EXCEPT_NONFINITE,
-    /* With the outcomes below, nothing was written. */
-    FO_NONFINITE,
-    FO_BAD_ROW,
-    FO_NO_MEMORY
-} fo_outcome;
+/* With any outcome but FO_OK, nothing was written. FO_NONFINITE covers a finite gradient that
+ * would make a weight or its state overflow. */
+typedef enum { FO_OK, FO_NONFINITE, FO_BAD_ROW, FO_NO_MEMORY } fo_outcome;
+
+/* root / factor, where factor is a power of two. The quotient may be outside a double's range. */
+typedef struct {
+    double root, factor;
+} fo_norm;
 
 typedef struct {
     fo_outcome outcome;
-    ptrdiff_t culprit; /* the first tensor with a non-finite gradient or a bad row */
+    ptrdiff_t tensor; /* the first that is non-finite or has a bad row */
     int64_t bad_row;
-    bool has_norm;
-    double norm;
+    bool has_norm; /* with clip_norm or FO_SKIP */
+    fo_norm norm;  /* of the gradients before grad_scale */
 } fo_result;
 
-fo_result fo_step(fo_tensor *tensors, ptrdiff_t count, const fo_step_options *options);
+/* Runs the four phases below, as far as the outcome stays FO_OK. */
+fo_result fo_run_step(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options);
+
+/* The tensors, their settings and the options must outlive the step. */
+typedef struct fo_step fo_step;
+
+/* Allocates, and prepares the gradients. Returns NULL with an outcome if it fails. */
+fo_step *fo_begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
+                  fo_result *result);
+/* Reads the gradients for their norm and for the non-finite check, as the options ask. */
+void fo_measure(fo_step *step, fo_result *result);
+/* Writes, and cannot fail. It clips by `norm`: the measured one, or a larger one of which that is
+ * this process's share. */
+void fo_apply(fo_step *step, fo_norm norm);
+void fo_end(fo_step *step);
+
+/* Averages */
+
+/* Replaces the weights of each tensor that has settings and an average by that average, rounded to
+ * nearest. Returns false, with nothing written, if there is no memory. */
+bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count);
 
 /* Averages a C-contiguous (outer, length, inner) array along its middle axis, in place, passing
  * over NaNs. `weights` is scratch for `inner` values. */

@@ -3,22 +3,11 @@
 
 #include "kernels/kernels.h"
 
-#define KERNELS(name, isa)                                                                         \
-    {name,                                                                                         \
-     fo_plan_float32_##isa,                                                                        \
-     fo_plan_float64_##isa,                                                                        \
-     fo_sum_squares_##isa,                                                                         \
-     fo_add_row_##isa,                                                                             \
-     fo_transpose_##isa}
-
 #ifdef __x86_64__
 #include <cpuid.h>
 
-FO_DECLARE_KERNELS(sse2);
-FO_DECLARE_KERNELS(avx2);
-FO_DECLARE_KERNELS(avx512);
-static const fo_kernels kernels[] = {KERNELS("sse2", sse2), KERNELS("avx2", avx2),
-                                     KERNELS("avx512", avx512)};
+extern const fo_kernels fo_kernels_sse2, fo_kernels_avx2, fo_kernels_avx512;
+static const fo_kernels *const kernels[] = {&fo_kernels_sse2, &fo_kernels_avx2, &fo_kernels_avx512};
 
 static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
@@ -35,15 +24,15 @@ int fo_isa_count(void)
     return has_all(saved, SAVES_ZMM) && has_all(b, avx512) ? 3 : 2;
 }
 #else
-FO_DECLARE_KERNELS(neon);
-static const fo_kernels kernels[] = {KERNELS("neon", neon)};
+extern const fo_kernels fo_kernels_neon;
+static const fo_kernels *const kernels[] = {&fo_kernels_neon};
 
 int fo_isa_count(void) { return 1; }
 #endif
 
 static atomic_int current;
 
-const char *fo_isa_name(int isa) { return kernels[isa].name; }
+const char *fo_isa_name(int isa) { return kernels[isa]->name; }
 int fo_get_isa(void) { return current; }
 void fo_set_isa(int isa) { current = isa; }
-const fo_kernels *fo_current_kernels(void) { return &kernels[current]; }
+const fo_kernels *fo_current_kernels(void) { return kernels[current]; }

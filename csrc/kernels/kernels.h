@@ -2,84 +2,77 @@
 #ifndef FO_KERNELS_H
 #define FO_KERNELS_H
 
-#include "fastoptim.h"
-
-typedef struct {
-    ptrdiff_t count;
-    char *data[FO_ROLES];
-    uint8_t formats[FO_ROLES];
-    uint32_t index, index_step; /* C-order positions in the tensor, for stochastic rounding */
-    uint64_t key;
-    double average_lag; /* the share left of the average's distance to the weight; 1: current */
-} fo_run;
+#include "kernels/run.h"
 
 /* The gradients' factor. One beyond the normal range is applied as two halves. */
 typedef struct {
     double first, second;
 } fo_scale;
 
-/* What the tensors with the same settings, precision and count share in one step. */
-typedef struct fo_plan {
-    /* Returns whether the guard held an element back. */
-    bool (*update)(const struct fo_plan *plan, const fo_run *run);
-    double running;          /* the rule's running scalar after this step */
-    double coefficients[28]; /* storage, laid out by the kernel */
-} fo_plan;
-
+/* All that a plan depends on. Tensors with equal requests share a plan, so it has no padding. */
 typedef struct {
     const fo_settings *settings;
-    int64_t t;
-    double running;
+    double lr;
+    int64_t t, average_t;         /* the number of this update, and of this step of the average */
+    double scalars[FO_MAX_SLOTS]; /* the per-tensor slots; NaN where one is absent */
     fo_scale scale;
-    bool guard, narrow_state;
+    int32_t arithmetic, state_format;
 } fo_plan_request;
 
-typedef void fo_planner(fo_plan *plan, const fo_plan_request *request);
+/* The coefficients of one step, and the loop that applies them. */
+typedef struct fo_plan {
+    void (*update)(const struct fo_plan *plan, const fo_run *run);
+    double scalars[FO_MAX_SLOTS]; /* the per-tensor slots after this step */
+    double inertia;               /* see step_info */
+    double coefficients[32];      /* storage, laid out by loop.c */
+} fo_plan;
 
-typedef struct {
-    double sum, peak;
-} fo_squares;
+typedef void fo_plan_kernel(fo_plan *plan, const fo_plan_request *request);
 
-/* The sum and the largest of (factor * x)^2. */
-typedef fo_squares fo_square_summer(const char *x, fo_format format, ptrdiff_t count,
-                                    double factor);
-/* sums = x, or sums += x. */
-typedef void fo_row_adder(double *sums, const char *x, fo_format format, ptrdiff_t count,
-                          bool first);
+/* Moves the average by `share` of its distance to the weights, and stores the result in the
+ * operand `target`: FO_AVERAGE or FO_WEIGHT. `t` chooses the dither. */
+typedef void fo_catch_up_kernel(const fo_run *run, double share, int64_t t, int target);
+
+/* The sum of (factor * x)^2. */
+typedef double fo_sum_squares_kernel(const char *x, fo_format format, ptrdiff_t length,
+                                     double factor);
+
+/* Whether every element is finite, and smaller in size than 2^exponent. */
+typedef bool fo_all_below_kernel(const char *x, fo_format format, ptrdiff_t length, int exponent);
+enum { FO_ANY_FINITE = 1024 }; /* an exponent that admits every finite number */
+
+/* sums = x if `first`, and else sums += x. */
+typedef void fo_add_row_kernel(double *sums, const char *x, fo_format format, ptrdiff_t length,
+                               bool first);
 
 /* Copies columns that are contiguous into rows that are. `size` is 4 or 8, and the block is a whole
  * number of strips, whose sides are given in bytes. */
 enum { FO_STRIP_WIDTH = 32, FO_STRIP_HEIGHT = 16 };
-typedef void fo_transposer(char *to, ptrdiff_t row_step, const char *from, ptrdiff_t column_step,
-                           int size, ptrdiff_t columns, ptrdiff_t rows);
+typedef void fo_transpose_kernel(char *to, ptrdiff_t row_step, const char *from,
+                                 ptrdiff_t column_step, int size, ptrdiff_t columns,
+                                 ptrdiff_t rows);
+
+/* The kernels that are also compiled once per precision. */
+typedef struct {
+    fo_plan_kernel *plan;
+    fo_catch_up_kernel *catch_up;
+} fo_precision_kernels;
 
 typedef struct {
     const char *name;
-    fo_planner *plan_float32, *plan_float64;
-    fo_square_summer *sum_squares;
-    fo_row_adder *add_row;
-    fo_transposer *transpose;
+    fo_precision_kernels float32, float64;
+    fo_sum_squares_kernel *sum_squares;
+    fo_all_below_kernel *all_below;
+    fo_add_row_kernel *add_row;
+    fo_transpose_kernel *transpose;
 } fo_kernels;
 
 const fo_kernels *fo_current_kernels(void);
 
-#define FO_DECLARE_KERNELS(isa)                                                                    \
-    fo_planner fo_plan_float32_##isa, fo_plan_float64_##isa;                                       \
-    fo_square_summer fo_sum_squares_##isa;                                                         \
-    fo_row_adder fo_add_row_##isa;                                                                 \
-    fo_transposer fo_transpose_##isa
-
-static inline int fo_format_size(fo_format format)
+static inline const fo_precision_kernels *fo_in_precision(const fo_kernels *kernels,
+                                                          fo_format arithmetic)
 {
-    return format == FO_FLOAT32 ? 4 : format == FO_FLOAT64 ? 8 : 2;
-}
-
-static inline bool fo_rounds_stochastically(const fo_view *view)
-{
-    for (int role = FO_WEIGHT; role < FO_ROLES; role++)
-        if (view->arrays[role].data && view->arrays[role].format == FO_BFLOAT16)
-            return true;
-    return false;
+    return arithmetic == FO_FLOAT64 ? &kernels->float64 : &kernels->float32;
 }
 
 #endif

@@ -13,12 +13,14 @@
 #define FO_JOIN_(a, b) a##b
 #define FO_JOIN(a, b) FO_JOIN_(a, b)
 #define FO_FOR_ISA(name) FO_JOIN(FO_JOIN(name, _), FO_ISA)
+#define FO_FOR_PRECISION(name) FO_FOR_ISA(FO_JOIN(FO_JOIN(name, _), FO_BITS))
 
 #if FO_BITS == 32
 typedef float real;
 typedef int32_t real_bits;
 #define REAL_MIN FLT_MIN
 #define REAL_MAX FLT_MAX
+#define REAL_EPSILON FLT_EPSILON
 #define REAL_FORMAT FO_FLOAT32
 #define X86_SUFFIX _ps
 #define NEON(operation) operation##q_f32
@@ -27,6 +29,7 @@ typedef double real;
 typedef int64_t real_bits;
 #define REAL_MIN DBL_MIN
 #define REAL_MAX DBL_MAX
+#define REAL_EPSILON DBL_EPSILON
 #define REAL_FORMAT FO_FLOAT64
 #define X86_SUFFIX _pd
 #define NEON(operation) operation##q_f64
@@ -84,18 +87,6 @@ FO_INLINE vec vec_min(vec a, vec b) { return vec_select((vec_mask)(a < b), a, b)
 #endif
 
 FO_INLINE vec_mask vec_is_finite(vec x) { return (vec_mask)(vec_abs(x) <= REAL_MAX); }
-
-FO_INLINE bool vec_all_finite(vec x)
-{
-#if VECTOR_BYTES == 64
-    enum { NAN_OR_INFINITY = 0x99 };
-    return FO_JOIN(X86(fpclass), _mask)(x, NAN_OR_INFINITY) == 0;
-#elif defined(X86)
-    return X86(movemask)((vec)vec_is_finite(x)) == (1 << LANES) - 1;
-#else
-    return vminvq_u32((uint32x4_t)vec_is_finite(x)) != 0;
-#endif
-}
 
 /* The compilers' own conversions split wide vectors, hence the intrinsics. */
 FO_INLINE vec_u32 widen_u16(vec_u16 x)

@@ -68,37 +68,40 @@ typedef union {
     int16_t i16;
     int32_t i32;
     int64_t i64;
-    uint8_t u8;
-    uint16_t u16;
-    uint32_t u32;
     uint64_t u64;
     long double wide;
 } scalar;
 
-static double as_double(scalar x, fo_format format, int size)
+static double as_double(scalar x, fo_format format)
 {
     switch (format) {
-    case FO_SIGNED:
-        return (double)(size == 1 ? x.i8 : size == 2 ? x.i16 : size == 4 ? x.i32 : x.i64);
-    case FO_UNSIGNED:
-        return (double)(size == 1 ? x.u8 : size == 2 ? x.u16 : size == 4 ? x.u32 : x.u64);
+    case FO_INT8:
+        return x.i8;
+    case FO_INT16:
+        return x.i16;
+    case FO_INT32:
+        return x.i32;
+    case FO_INT64:
+        return (double)x.i64;
     case FO_BOOL:
-        return x.u8 != 0;
-    default:
+        return x.u64 != 0;
+    case FO_LONG_DOUBLE:
         return (double)x.wide;
+    default: /* unsigned, and zero beyond its size */
+        return (double)x.u64;
     }
 }
 
 static void convert(char *to, const char *from, const fo_array *array)
 {
-    const int size = array->itemsize;
+    const int size = fo_format_size(array->format);
     scalar x = {0};
     for (int k = 0; k < size; k++)
         x.bytes[k] = from[array->swapped ? size - 1 - k : k];
     if (fo_block_format(array) == array->format) {
         memcpy(to, x.bytes, size);
     } else {
-        const double value = as_double(x, array->format, size);
+        const double value = as_double(x, array->format);
         memcpy(to, &value, sizeof value);
     }
 }
@@ -106,8 +109,8 @@ static void convert(char *to, const char *from, const fo_array *array)
 void fo_gather(fo_grid block, fo_grid source, const fo_array *array, ptrdiff_t columns,
                ptrdiff_t rows)
 {
-    if (fo_is_native(array)) {
-        copy(block, source, array->itemsize, columns, rows);
+    if (fo_is_loadable(array)) {
+        copy(block, source, fo_format_size(array->format), columns, rows);
         return;
     }
     for (ptrdiff_t row = 0; row < rows; row++)

@@ -10,15 +10,15 @@ typedef struct {
 } fo_grid;
 
 /* Whether a kernel can read the array's elements as they are. */
-static inline bool fo_is_native(const fo_array *array)
+static inline bool fo_is_loadable(const fo_array *array)
 {
-    return array->format <= FO_FLOAT16 && !array->swapped;
+    return fo_formats[array->format].loadable && !array->swapped;
 }
 
 /* The format that a gathered block has. */
 static inline fo_format fo_block_format(const fo_array *array)
 {
-    return array->format <= FO_FLOAT16 ? array->format : FO_FLOAT64;
+    return fo_formats[array->format].loadable ? array->format : FO_FLOAT64;
 }
 
 void fo_gather(fo_grid block, fo_grid source, const fo_array *array, ptrdiff_t columns,

@@ -1,6 +1,6 @@
 #include "layout/walk.h"
+#include "layout/axes.h"
 #include "layout/blocks.h"
-#include "layout/layout.h"
 
 enum {
     CACHE_LINE = 64,
@@ -14,12 +14,12 @@ enum {
 typedef struct {
     fo_layout layout;
     ptrdiff_t columns, rows;
-    fo_grid blocks[FO_ROLES]; /* data is NULL where the kernel uses the array itself */
+    fo_grid blocks[FO_OPERANDS]; /* data is NULL where the kernel uses the array itself */
 } tiling;
 
 typedef struct {
     ptrdiff_t columns, rows;
-    fo_grid homes[FO_ROLES];
+    fo_grid arrays[FO_OPERANDS]; /* where the tile lies in each operand */
     fo_run run;
 } tile;
 
@@ -28,21 +28,22 @@ static ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
 
 bool fo_is_flat(const fo_view *view)
 {
-    for (int role = 0; role < FO_ROLES; role++)
-        if (view->arrays[role].strides)
+    for (int operand = 0; operand < FO_OPERANDS; operand++)
+        if (view->arrays[operand].strides)
             return false;
-    return fo_is_native(&view->arrays[FO_GRADIENT]);
+    return fo_is_loadable(&view->arrays[FO_GRADIENT]);
 }
 
 static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
 {
     const fo_axis *axes = t->layout.axes;
-    int sizes[FO_ROLES] = {0}, copied_bytes = 0, copied_arrays = 0;
-    for (int role = 0; role < FO_ROLES; role++) {
-        const fo_array *a = &view->arrays[role];
-        const bool contiguous = axes[0].steps[role] == a->itemsize || axes[0].length == 1;
-        if (a->data && !(contiguous && fo_is_native(a))) {
-            copied_bytes += sizes[role] = fo_format_size(fo_block_format(a));
+    int sizes[FO_OPERANDS] = {0}, copied_bytes = 0, copied_arrays = 0;
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        const fo_array *a = &view->arrays[operand];
+        const bool contiguous =
+            axes[0].steps[operand] == fo_format_size(a->format) || axes[0].length == 1;
+        if (a->data && !(contiguous && fo_is_loadable(a))) {
+            copied_bytes += sizes[operand] = fo_format_size(fo_block_format(a));
             copied_arrays++;
         }
     }
@@ -56,12 +57,12 @@ static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
         t->rows = smaller(t->rows, FO_SCRATCH_BYTES / (t->columns * copied_bytes +
                                                        copied_arrays * 2 * CACHE_LINE));
 
-    for (int role = 0; role < FO_ROLES; role++) {
-        t->blocks[role].data = NULL;
-        if (sizes[role]) {
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        t->blocks[operand].data = NULL;
+        if (sizes[operand]) {
             /* An odd number of lines spreads a column over the cache's sets. */
-            const ptrdiff_t lines = divide_up(t->columns * sizes[role], CACHE_LINE) | 1;
-            t->blocks[role] = (fo_grid){scratch, sizes[role], lines * CACHE_LINE};
+            const ptrdiff_t lines = divide_up(t->columns * sizes[operand], CACHE_LINE) | 1;
+            t->blocks[operand] = (fo_grid){scratch, sizes[operand], lines * CACHE_LINE};
             scratch += t->rows * lines * CACHE_LINE;
         }
     }
@@ -77,15 +78,15 @@ static void choose_folded_tiles(tiling *t, const fo_view *view, char *scratch)
         t->columns *= axes[d].length;
     t->rows = smaller(axes[row_axis].length, FOLDED_TILE / t->columns);
 
-    for (int role = 0; role < FO_ROLES; role++) {
-        const fo_array *a = &view->arrays[role];
-        bool direct = fo_is_native(a);
-        ptrdiff_t step = a->itemsize;
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        const fo_array *a = &view->arrays[operand];
+        bool direct = fo_is_loadable(a);
+        ptrdiff_t step = fo_format_size(a->format);
         for (int d = 0; d <= row_axis; step *= axes[d++].length)
-            direct &= axes[d].steps[role] == step;
+            direct &= axes[d].steps[operand] == step;
         const int size = fo_format_size(fo_block_format(a));
-        char *block = scratch + role * (FOLDED_TILE * sizeof(double) + 5 * CACHE_LINE);
-        t->blocks[role] = (fo_grid){a->data && !direct ? block : NULL, size, t->columns * size};
+        char *block = scratch + operand * (FOLDED_TILE * sizeof(double) + 5 * CACHE_LINE);
+        t->blocks[operand] = (fo_grid){a->data && !direct ? block : NULL, size, t->columns * size};
     }
 }
 
@@ -102,9 +103,9 @@ static void locate_tile(tile *at, const fo_walker *walker, const fo_view *view, 
 {
     const fo_axis *axes = t->layout.axes;
     const int row_axis = t->layout.short_axes ? t->layout.short_axes : 1;
-    ptrdiff_t offsets[FO_ROLES + 1];
-    for (int role = 0; role <= FO_POSITION; role++)
-        offsets[role] = t->layout.origin[role];
+    ptrdiff_t offsets[FO_OPERANDS + 1];
+    for (int operand = 0; operand <= FO_POSITION; operand++)
+        offsets[operand] = t->layout.origin[operand];
     at->columns = t->columns;
     for (int d = t->layout.short_axes; d < t->layout.ndim; d++) {
         const ptrdiff_t side = tile_side(t, d);
@@ -112,45 +113,45 @@ static void locate_tile(tile *at, const fo_walker *walker, const fo_view *view, 
         number /= tiles;
         if (d <= row_axis)
             *(d == row_axis ? &at->rows : &at->columns) = smaller(side, axes[d].length - first);
-        for (int role = 0; role <= FO_POSITION; role++)
-            offsets[role] += first * axes[d].steps[role];
+        for (int operand = 0; operand <= FO_POSITION; operand++)
+            offsets[operand] += first * axes[d].steps[operand];
     }
 
-    at->run = walker->run;
-    at->run.index += (uint32_t)offsets[FO_POSITION];
-    at->run.index_step = (uint32_t)axes[0].steps[FO_POSITION];
-    for (int role = 0; role < FO_ROLES; role++) {
-        const fo_array *a = &view->arrays[role];
-        at->run.formats[role] = fo_block_format(a);
-        at->homes[role] = (fo_grid){a->data ? a->data + offsets[role] : NULL, axes[0].steps[role],
-                                    axes[row_axis].steps[role]};
+    at->run.key = walker->key;
+    at->run.position = walker->position + (uint32_t)offsets[FO_POSITION];
+    at->run.position_step = (uint32_t)axes[0].steps[FO_POSITION];
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        const fo_array *a = &view->arrays[operand];
+        at->run.formats[operand] = fo_block_format(a);
+        at->arrays[operand] = (fo_grid){a->data ? a->data + offsets[operand] : NULL,
+                                        axes[0].steps[operand], axes[row_axis].steps[operand]};
     }
 }
 
-static void copy_rectangle(fo_grid block, fo_grid home, const fo_array *a, ptrdiff_t columns,
+static void copy_rectangle(fo_grid block, fo_grid grid, const fo_array *a, ptrdiff_t columns,
                            ptrdiff_t rows, bool back)
 {
     if (back)
-        fo_scatter(home, block, a->itemsize, columns, rows);
+        fo_scatter(grid, block, fo_format_size(a->format), columns, rows);
     else
-        fo_gather(block, home, a, columns, rows);
+        fo_gather(block, grid, a, columns, rows);
 }
 
 /* Copies one array's part of a tile into its block, or back. */
-static void copy_tile(const tiling *t, const tile *at, const fo_array *a, int role, bool back)
+static void copy_tile(const tiling *t, const tile *at, const fo_array *a, int operand, bool back)
 {
-    const fo_grid block = t->blocks[role], home = at->homes[role];
+    const fo_grid block = t->blocks[operand], grid = at->arrays[operand];
     if (!t->layout.short_axes) {
-        copy_rectangle(block, home, a, at->columns, at->rows, back);
+        copy_rectangle(block, grid, a, at->columns, at->rows, back);
         return;
     }
     /* Column by column, so that the inner loop is the long one. */
     for (ptrdiff_t column = 0; column < at->columns; column++) {
-        char *top = home.data;
+        char *top = grid.data;
         for (ptrdiff_t d = 0, rest = column; rest; rest /= t->layout.axes[d++].length)
-            top += rest % t->layout.axes[d].length * t->layout.axes[d].steps[role];
+            top += rest % t->layout.axes[d].length * t->layout.axes[d].steps[operand];
         copy_rectangle((fo_grid){block.data + column * block.column_step, block.row_step, 0},
-                       (fo_grid){top, home.row_step, 0}, a, at->rows, 1, back);
+                       (fo_grid){top, grid.row_step, 0}, a, at->rows, 1, back);
     }
 }
 
@@ -159,24 +160,25 @@ static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling
 {
     tile at = {0};
     locate_tile(&at, walker, view, t, number);
-    for (int role = 0; role < FO_ROLES; role++)
-        if (t->blocks[role].data)
-            copy_tile(t, &at, &view->arrays[role], role, false);
+    for (int operand = 0; operand < FO_OPERANDS; operand++)
+        if (t->blocks[operand].data)
+            copy_tile(t, &at, &view->arrays[operand], operand, false);
 
     const ptrdiff_t runs = t->layout.short_axes ? 1 : at.rows;
-    at.run.count = at.columns * at.rows / runs;
+    at.run.length = at.columns * at.rows / runs;
     for (ptrdiff_t row = 0; row < runs; row++) {
-        for (int role = 0; role < FO_ROLES; role++) {
-            const fo_grid *grid = t->blocks[role].data ? &t->blocks[role] : &at.homes[role];
-            at.run.data[role] = grid->data ? grid->data + row * grid->row_step : NULL;
+        for (int operand = 0; operand < FO_OPERANDS; operand++) {
+            const fo_grid *grid =
+                t->blocks[operand].data ? &t->blocks[operand] : &at.arrays[operand];
+            at.run.data[operand] = grid->data ? grid->data + row * grid->row_step : NULL;
         }
         walker->visit(walker->context, &at.run);
-        at.run.index += (uint32_t)t->layout.axes[1].steps[FO_POSITION];
+        at.run.position += (uint32_t)t->layout.axes[1].steps[FO_POSITION];
     }
 
-    for (int role = FO_WEIGHT; role < FO_ROLES; role++)
-        if (t->blocks[role].data)
-            copy_tile(t, &at, &view->arrays[role], role, true);
+    for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
+        if (t->blocks[operand].data && walker->written >> operand & 1)
+            copy_tile(t, &at, &view->arrays[operand], operand, true);
 }
 
 static void walk_tiles(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end)
@@ -202,14 +204,14 @@ void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrd
         walk_tiles(walker, view, begin, end);
         return;
     }
-    fo_run run = walker->run;
-    run.count = end - begin;
-    run.index += (uint32_t)begin;
-    run.index_step = 1;
-    for (int role = 0; role < FO_ROLES; role++) {
-        const fo_array *a = &view->arrays[role];
-        run.data[role] = a->data ? a->data + begin * a->itemsize : NULL;
-        run.formats[role] = a->format;
+    fo_run run = {.length = end - begin,
+                  .position = walker->position + (uint32_t)begin,
+                  .position_step = 1,
+                  .key = walker->key};
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        const fo_array *a = &view->arrays[operand];
+        run.data[operand] = a->data ? a->data + begin * fo_format_size(a->format) : NULL;
+        run.formats[operand] = a->format;
     }
     walker->visit(walker->context, &run);
 }

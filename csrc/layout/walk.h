@@ -2,21 +2,55 @@
 #ifndef FO_WALK_H
 #define FO_WALK_H
 
-#include "kernels/kernels.h"
+#include "kernels/run.h"
 
 enum { FO_SCRATCH_BYTES = 320 * 1024 };
 
 typedef struct {
     void (*visit)(void *context, const fo_run *run);
     void *context;
-    char *scratch; /* FO_SCRATCH_BYTES, aligned to 64; only a view that is not flat needs it */
-    fo_run run;    /* the caller sets key, average_lag and the index of the view's first element */
+    unsigned written;  /* a bit for each operand that `visit` changes */
+    char *scratch;     /* FO_SCRATCH_BYTES, aligned to 64; only a view that is not flat needs it */
+    uint64_t key;      /* passed on to the runs */
+    uint32_t position; /* of the view's first element in its tensor */
 } fo_walker;
 
-/* Whether every array is C-contiguous and can be read as it is. */
+/* Whether every operand is C-contiguous and can be loaded as it is. */
 bool fo_is_flat(const fo_view *view);
 
 /* Ranges that partition 0 to view->size visit each element once, though not in C order. */
 void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end);
+
+/* The view of one index along axis 0. */
+static inline fo_view fo_row_view(const fo_view *view, ptrdiff_t row, ptrdiff_t width)
+{
+    fo_view result = {view->shape + 1, width, view->ndim - 1, {{0}}};
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        const fo_array a = view->arrays[operand];
+        const ptrdiff_t step = a.strides ? a.strides[0] : width * fo_format_size(a.format);
+        if (a.data)
+            result.arrays[operand] = (fo_array){
+                a.data + row * step, a.strides ? a.strides + 1 : NULL, a.format, a.swapped};
+    }
+    return result;
+}
+
+/* The view with only the operands whose bits are set. */
+static inline fo_view fo_select_operands(const fo_view *view, unsigned operands)
+{
+    fo_view result = {view->shape, view->size, view->ndim, {{0}}};
+    for (int operand = 0; operand < FO_OPERANDS; operand++)
+        if (operands >> operand & 1)
+            result.arrays[operand] = view->arrays[operand];
+    return result;
+}
+
+static inline bool fo_rounds_stochastically(const fo_view *view)
+{
+    for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
+        if (view->arrays[operand].data && fo_formats[view->arrays[operand].format].stochastic)
+            return true;
+    return false;
+}
 
 #endif

@@ -7,16 +7,16 @@ typedef struct {
     real eps, rate;
 } adadelta_coefficients;
 
-static inline adadelta_coefficients adadelta_prepare(adadelta_options o, rule_moment *now)
+static inline adadelta_coefficients adadelta_prepare(adadelta_options o, step_info *step)
 {
-    return (adadelta_coefficients){decay_of(o.rho), normal_eps(o.eps), now->lr};
+    return (adadelta_coefficients){decay_of(o.rho), normal_eps(o.eps), step->lr};
 }
 
-FO_INLINE vec adadelta_update(const adadelta_coefficients *c, vec p, vec g, vec state[])
+FO_INLINE vec adadelta_update(const adadelta_coefficients *c, element *e)
 {
-    const vec s = state[0] = average_in_square(c->rho, state[0], g);
+    const vec s = e->state[0] = average_in_square(c->rho, e->state[0], e->g);
     /* One root of the quotient would be faster, but the quotient can underflow. */
-    const vec delta = vec_sqrt(state[1] + c->eps) * (g / vec_sqrt(s + c->eps));
-    state[1] = average_in_square(c->rho, state[1], delta);
-    return p - c->rate * delta;
+    const vec delta = vec_sqrt(e->state[1] + c->eps) * (e->g / vec_sqrt(s + c->eps));
+    e->state[1] = average_in_square(c->rho, e->state[1], delta);
+    return c->rate * delta;
 }

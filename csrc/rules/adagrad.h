@@ -7,14 +7,14 @@ typedef struct {
     real rate;
 } adagrad_coefficients;
 
-static inline adagrad_coefficients adagrad_prepare(adagrad_options o, rule_moment *now)
+static inline adagrad_coefficients adagrad_prepare(adagrad_options o, step_info *step)
 {
     return (adagrad_coefficients){epsilon_of(o.eps, o.eps_mode),
-                                  now->lr / (1 + (now->t - 1) * o.lr_decay)};
+                                  step->lr / (1 + (step->t - 1) * o.lr_decay)};
 }
 
-FO_INLINE vec adagrad_update(const adagrad_coefficients *c, vec p, vec g, vec state[])
+FO_INLINE vec adagrad_update(const adagrad_coefficients *c, element *e)
 {
-    const vec s = state[0] += g * g;
-    return p - c->rate * (g / guarded_root(c->eps, s));
+    const vec s = e->state[0] += e->g * e->g;
+    return c->rate * (e->g / guarded_root(c->eps, s));
 }

@@ -10,25 +10,25 @@ typedef struct {
 } adam_coefficients;
 
 /* Both bias corrections fold into the rate and epsilon, which leaves one divide per element. */
-static inline adam_coefficients adam_prepare(adam_options o, rule_moment *now)
+static inline adam_coefficients adam_prepare(adam_options o, step_info *step)
 {
-    const double bias1 = o.bias_correction ? one_minus_power(o.beta1, now->t) : 1;
-    const double bias2 = o.bias_correction ? one_minus_power(o.beta2, now->t) : 1;
+    const double bias1 = o.bias_correction ? one_minus_power(o.beta1, step->t) : 1;
+    const double bias2 = o.bias_correction ? one_minus_power(o.beta2, step->t) : 1;
     const double eps_factor = o.eps_mode == EPS_OUTSIDE  ? sqrt(bias2)
                               : o.eps_mode == EPS_INSIDE ? bias2
                                                          : 1;
     return (adam_coefficients){.beta1 = decay_of(o.beta1),
                                .beta2 = decay_of(o.beta2),
                                .eps = epsilon_of(o.eps * eps_factor, o.eps_mode),
-                               .rate = now->lr * sqrt(bias2) / bias1,
+                               .rate = step->lr * sqrt(bias2) / bias1,
                                .amsgrad = o.amsgrad != 0};
 }
 
-FO_INLINE vec adam_update(const adam_coefficients *c, vec p, vec g, vec state[])
+FO_INLINE vec adam_update(const adam_coefficients *c, element *e)
 {
-    const vec m = state[0] = average_in(c->beta1, state[0], g);
-    vec v = state[1] = average_in_square(c->beta2, state[1], g);
+    const vec m = e->state[0] = average_in(c->beta1, e->state[0], e->g);
+    vec v = e->state[1] = average_in_square(c->beta2, e->state[1], e->g);
     if (c->amsgrad)
-        v = state[2] = vec_max(state[2], v);
-    return p - c->rate * (m / guarded_root(c->eps, v));
+        v = e->state[2] = vec_max(e->state[2], v);
+    return c->rate * (m / guarded_root(c->eps, v));
 }

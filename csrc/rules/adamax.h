@@ -7,16 +7,16 @@ typedef struct {
     real beta2, eps, rate;
 } adamax_coefficients;
 
-static inline adamax_coefficients adamax_prepare(adamax_options o, rule_moment *now)
+static inline adamax_coefficients adamax_prepare(adamax_options o, step_info *step)
 {
     return (adamax_coefficients){decay_of(o.beta1), o.beta2, normal_eps(o.eps),
-                                 now->lr / one_minus_power(o.beta1, now->t)};
+                                 step->lr / one_minus_power(o.beta1, step->t)};
 }
 
-FO_INLINE vec adamax_update(const adamax_coefficients *c, vec p, vec g, vec state[])
+FO_INLINE vec adamax_update(const adamax_coefficients *c, element *e)
 {
-    const vec m = state[0] = average_in(c->beta1, state[0], g);
-    const vec faded = c->beta2 * state[1], largest = vec_max(faded, vec_abs(g) + c->eps);
-    const vec u = state[1] = vec_select((vec_mask)(faded != faded), faded, largest);
-    return p - c->rate * (m / u);
+    const vec m = e->state[0] = average_in(c->beta1, e->state[0], e->g);
+    const vec faded = c->beta2 * e->state[1], largest = vec_max(faded, vec_abs(e->g) + c->eps);
+    const vec u = e->state[1] = vec_select((vec_mask)(faded != faded), faded, largest);
+    return c->rate * (m / u);
 }

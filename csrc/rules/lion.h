@@ -7,17 +7,17 @@ typedef struct {
     real rate;
 } lion_coefficients;
 
-static inline lion_coefficients lion_prepare(lion_options o, rule_moment *now)
+static inline lion_coefficients lion_prepare(lion_options o, step_info *step)
 {
-    return (lion_coefficients){decay_of(o.beta1), decay_of(o.beta2), now->lr};
+    return (lion_coefficients){decay_of(o.beta1), decay_of(o.beta2), step->lr};
 }
 
-FO_INLINE vec lion_update(const lion_coefficients *c, vec p, vec g, vec state[])
+FO_INLINE vec lion_update(const lion_coefficients *c, element *e)
 {
-    const vec blend = average_in(c->beta1, state[0], g);
-    state[0] = average_in(c->beta2, state[0], g);
+    const vec blend = average_in(c->beta1, e->state[0], e->g);
+    e->state[0] = average_in(c->beta2, e->state[0], e->g);
     /* Zero and NaN are their own signs. */
     const vec sign = vec_select((vec_mask)(blend > 0), vec_splat(1),
                                 vec_select((vec_mask)(blend < 0), vec_splat(-1), blend));
-    return p - c->rate * sign;
+    return c->rate * sign;
 }

@@ -8,13 +8,14 @@ typedef struct {
     bool nesterov;
 } momentum_coefficients;
 
-static inline momentum_coefficients momentum_prepare(momentum_options o, rule_moment *now)
+static inline momentum_coefficients momentum_prepare(momentum_options o, step_info *step)
 {
-    return (momentum_coefficients){decay_of(o.beta), now->lr, o.nesterov != 0};
+    step->inertia = 1 / (1 - o.beta);
+    return (momentum_coefficients){decay_of(o.beta), step->lr, o.nesterov != 0};
 }
 
-FO_INLINE vec momentum_update(const momentum_coefficients *c, vec p, vec g, vec state[])
+FO_INLINE vec momentum_update(const momentum_coefficients *c, element *e)
 {
-    const vec v = state[0] = average_in(c->beta, state[0], g);
-    return p - c->rate * (c->nesterov ? average_in(c->beta, v, g) : v);
+    const vec v = e->state[0] = average_in(c->beta, e->state[0], e->g);
+    return c->rate * (c->nesterov ? average_in(c->beta, v, e->g) : v);
 }

@@ -14,24 +14,28 @@ static inline double nadam_mu(nadam_options o, int64_t t)
     return o.beta1 * (1 + one_minus_exp(minus_log_096 * o.momentum_decay * t)) / 2;
 }
 
-/* The running scalar is the product of mu over the steps. Below 2^-60 it changes no coefficient,
- * so it becomes zero there, which also ends its derivation early. */
+/* The per-tensor slot that holds the product of mu over the steps. */
+enum { NADAM_PRODUCT = 2 };
+
+/* Below 2^-60 the product changes no coefficient. It becomes zero there, which ends the loop that
+ * derives it for a caller who does not keep it. */
 static inline double nadam_extend(double product, nadam_options o, int64_t t)
 {
     product *= nadam_mu(o, t);
     return product < 0x1p-60 ? 0 : product;
 }
 
-static inline nadam_coefficients nadam_prepare(nadam_options o, rule_moment *now)
+static inline nadam_coefficients nadam_prepare(nadam_options o, step_info *step)
 {
-    if (isnan(now->running)) {
-        now->running = 1;
-        for (int64_t t = 1; t < now->t && now->running != 0; t++)
-            now->running = nadam_extend(now->running, o, t);
+    double product = step->scalars[NADAM_PRODUCT];
+    if (isnan(product)) {
+        product = 1;
+        for (int64_t t = 1; t < step->t && product != 0; t++)
+            product = nadam_extend(product, o, t);
     }
-    const double product = now->running = nadam_extend(now->running, o, now->t);
-    const double mu = nadam_mu(o, now->t), mu_next = nadam_mu(o, now->t + 1);
-    const double root_bias2 = sqrt(one_minus_power(o.beta2, now->t)), rate = now->lr * root_bias2;
+    product = step->scalars[NADAM_PRODUCT] = nadam_extend(product, o, step->t);
+    const double mu = nadam_mu(o, step->t), mu_next = nadam_mu(o, step->t + 1);
+    const double root_bias2 = sqrt(one_minus_power(o.beta2, step->t)), rate = step->lr * root_bias2;
     return (nadam_coefficients){.beta1 = decay_of(o.beta1),
                                 .beta2 = decay_of(o.beta2),
                                 .eps = root_eps(o.eps * root_bias2),
@@ -39,9 +43,9 @@ static inline nadam_coefficients nadam_prepare(nadam_options o, rule_moment *now
                                 .momentum_rate = rate * mu_next / (1 - product * mu_next)};
 }
 
-FO_INLINE vec nadam_update(const nadam_coefficients *c, vec p, vec g, vec state[])
+FO_INLINE vec nadam_update(const nadam_coefficients *c, element *e)
 {
-    const vec m = state[0] = average_in(c->beta1, state[0], g);
-    const vec v = state[1] = average_in_square(c->beta2, state[1], g);
-    return p - (c->gradient_rate * g + c->momentum_rate * m) / (vec_sqrt(v) + c->eps);
+    const vec m = e->state[0] = average_in(c->beta1, e->state[0], e->g);
+    const vec v = e->state[1] = average_in_square(c->beta2, e->state[1], e->g);
+    return (c->gradient_rate * e->g + c->momentum_rate * m) / (vec_sqrt(v) + c->eps);
 }

@@ -1,33 +1,46 @@
 /* What a rule is written with. A rule `x` defines:
  *
- *   FO_RULE(x, usual, most, options...)  its usual and largest number of state slots, and its
+ *   FO_RULE(x, usual, most, options...)  its usual and largest number of per-element slots, and its
  *                                        hyperparameters
  *   x_coefficients                       what its update needs
- *   x_prepare(options, moment)           the coefficients of one step, worked out in double
- *   x_update(c, p, g, state)             the new weight; it also advances the state
+ *   x_prepare(options, step)             the coefficients of one step, worked out in double
+ *   x_update(c, e)                       advances e->state, and returns the move: what is
+ *                                        subtracted from the weight
  *
- * A slot that the caller left out reads as zero and is not stored. */
+ * Per-element slots come first. One that the caller left out reads as zero and is not stored. */
 #ifndef FO_RULE_H
 #define FO_RULE_H
 
 #include <math.h>
 
-#include "decay.h"
+#include "fastoptim.h"
 #include "kernels/simd.h"
+#include "powers.h"
 
 #define FO_RULE(name, usual, most, ...)                                                            \
     enum { name##_usual_slots = usual, name##_slots = most };                                      \
     typedef struct {                                                                               \
         double __VA_ARGS__;                                                                        \
     } name##_options;                                                                              \
+    _Static_assert(sizeof(name##_options) <= FO_MAX_OPTIONS * sizeof(double), "too many options"); \
+    _Static_assert(most <= FO_MAX_ELEMENT_SLOTS, "too many slots");                                \
     static inline const char *name##_option_names(void) { return #__VA_ARGS__; }
 
 typedef struct {
     double lr;
-    int64_t t;      /* the number of this update, from 1 */
-    double running; /* a scalar that the rule may carry between steps; NaN when it is not known */
-    bool narrow_state;
-} rule_moment;
+    int64_t t;            /* the number of this update, from 1 */
+    double state_spacing; /* the relative spacing of narrow state; 0 at full precision */
+    /* The per-tensor slots, by slot number, for the rule to advance. An absent one is NaN. */
+    double *scalars;
+    /* A rule whose moves grow with the gradient, and go on after it, sets this to the sum of those
+     * moves over the first. The check for overflow needs it. */
+    double inertia;
+} step_info;
+
+/* One vector of weights, with their gradient and state. */
+typedef struct {
+    vec p, g, state[FO_MAX_ELEMENT_SLOTS];
+} element;
 
 /* An exponential average: keep * old + gain * new. */
 typedef struct {

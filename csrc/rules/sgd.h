@@ -7,23 +7,24 @@ typedef struct {
     bool has_momentum, nesterov;
 } sgd_coefficients;
 
-static inline sgd_coefficients sgd_prepare(sgd_options o, rule_moment *now)
+static inline sgd_coefficients sgd_prepare(sgd_options o, step_info *step)
 {
     /* As in torch, the first gradient enters undamped. */
-    const double gain = now->t == 1 || o.momentum == 0 ? 1 : 1 - o.dampening;
+    const double gain = step->t == 1 || o.momentum == 0 ? 1 : 1 - o.dampening;
+    step->inertia = 1 / (1 - o.momentum);
     return (sgd_coefficients){.momentum = o.momentum,
-                              .gain = o.lr_in_velocity ? -now->lr * gain : gain,
-                              .rate = o.lr_in_velocity ? -1 : now->lr,
+                              .gain = o.lr_in_velocity ? -step->lr * gain : gain,
+                              .rate = o.lr_in_velocity ? -1 : step->lr,
                               .has_momentum = o.momentum != 0,
                               .nesterov = o.nesterov != 0};
 }
 
-FO_INLINE vec sgd_update(const sgd_coefficients *c, vec p, vec g, vec state[])
+FO_INLINE vec sgd_update(const sgd_coefficients *c, element *e)
 {
-    vec direction = c->gain * g;
+    vec direction = c->gain * e->g;
     if (c->has_momentum) {
-        const vec b = state[0] = c->momentum * state[0] + direction;
+        const vec b = e->state[0] = c->momentum * e->state[0] + direction;
         direction = c->nesterov ? c->momentum * b + direction : b;
     }
-    return p - c->rate * direction;
+    return c->rate * direction;
 }

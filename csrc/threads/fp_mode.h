@@ -30,4 +30,12 @@ static inline void set_fp_mode(fp_mode mode)
 }
 #endif
 
+/* Returns the mode to restore. */
+static inline fp_mode enter_kernel_mode(void)
+{
+    const fp_mode previous = get_fp_mode();
+    set_fp_mode(KERNEL_FP_MODE);
+    return previous;
+}
+
 #endif

@@ -1,55 +1,57 @@
 #include <stdatomic.h>
 
-#include "threads/fp_mode.h"
 #include "threads/tasks.h"
 
 enum { MAX_SHARES = 64 };
 
-/* A seat starts on its own share, so it streams through memory and meets the same data at each
+/* A thread starts on its own share, so it streams through memory and meets the same data at each
  * step. Then it helps with the others, whose owners may be late or absent. */
+typedef struct {
+    _Alignas(64) atomic_ptrdiff_t claimed;
+    ptrdiff_t first, size;
+} share;
+
 typedef struct {
     fo_task *task;
     void *context;
+    bool backwards;
     int share_count;
-    struct {
-        _Alignas(64) atomic_ptrdiff_t next;
-        ptrdiff_t end;
-    } shares[MAX_SHARES];
+    share shares[MAX_SHARES];
 } job;
 
-static void claim_tasks(void *argument, int seat)
+static void claim_tasks(void *argument, int thread_index)
 {
     job *j = argument;
-    for (int turn = 0; turn < j->share_count; turn++) {
-        const int share = (seat + turn) % j->share_count;
-        const ptrdiff_t end = j->shares[share].end;
+    const fp_mode previous = enter_kernel_mode();
+    for (int i = 0; i < j->share_count; i++) {
+        share *s = &j->shares[(thread_index + i) % j->share_count];
         /* Reading first keeps the threads from all writing to each finished share. */
-        for (ptrdiff_t task; j->shares[share].next < end && (task = j->shares[share].next++) < end;)
-            j->task(j->context, task, seat);
+        for (ptrdiff_t k; s->claimed < s->size && (k = s->claimed++) < s->size;)
+            j->task(j->context, s->first + (j->backwards ? s->size - 1 - k : k), thread_index);
     }
-}
-
-static void claim_tasks_in_mode(void *argument, int seat)
-{
-    const fp_mode previous = get_fp_mode();
-    set_fp_mode(KERNEL_FP_MODE);
-    claim_tasks(argument, seat);
     set_fp_mode(previous);
 }
 
-void fo_run_tasks(const fo_executor *executor, int seats, ptrdiff_t count, fo_task *task,
+void fo_run_tasks(const fo_threads *threads, ptrdiff_t task_count, bool backwards, fo_task *task,
                   void *context)
 {
+    if (threads->count == 1) {
+        for (ptrdiff_t k = 0; k < task_count; k++)
+            task(context, backwards ? task_count - 1 - k : k, 0);
+        return;
+    }
     job j;
     j.task = task;
     j.context = context;
-    j.share_count = seats < MAX_SHARES ? seats : MAX_SHARES;
-    for (int share = 0; share < j.share_count; share++) {
-        atomic_init(&j.shares[share].next, count * share / j.share_count);
-        j.shares[share].end = count * (share + 1) / j.share_count;
+    j.backwards = backwards;
+    j.share_count = threads->count < MAX_SHARES ? threads->count : MAX_SHARES;
+    for (int i = 0; i < j.share_count; i++) {
+        atomic_init(&j.shares[i].claimed, 0);
+        j.shares[i].first = task_count * i / j.share_count;
+        j.shares[i].size = task_count * (i + 1) / j.share_count - j.shares[i].first;
     }
-    if (seats == 1)
-        claim_tasks(&j, 0);
-    else
-        executor->run(executor, seats, claim_tasks_in_mode, &j);
+    /* The executor may start threads, which inherit this thread's mode and may serve others. */
+    set_fp_mode(threads->user_mode);
+    threads->executor->run(threads->executor, threads->count, claim_tasks, &j);
+    set_fp_mode(KERNEL_FP_MODE);
 }

@@ -1,7 +1,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, final
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, final
 
 from numpy.typing import NDArray
+
+_Result = TypeVar("_Result")
 
 VERSION: str
 MAX_THREADS: int
@@ -17,16 +20,27 @@ def get_auto_threads() -> int: ...
 def set_auto_threads(limit: int) -> None: ...
 def subject(noun: str, name: str) -> str: ...
 def ewma(series: NDArray[Any], beta: float, bias_correction: bool) -> NDArray[Any]: ...
+def uninterrupted(function: Callable[[], _Result]) -> _Result: ...
+def update_array(
+    settings: Settings,
+    options: StepOptions,
+    lr: float,
+    updates: int,
+    grad_scale: float,
+    p: Any,
+    g: Any,
+    slots: tuple[Any, ...],
+) -> None: ...
 
 @final
 class Settings:
     @property
-    def slots(self) -> tuple[str | None, ...]: ...
+    def slots(self) -> tuple[Any, ...]: ...
     def __init__(
         self,
         rule: str,
         options: Mapping[str, float],
-        slots: Iterable[str | None],
+        slots: Iterable[Any],
         lr: float = 0,
         weight_decay: float = 0,
         decoupled: bool = False,
@@ -36,7 +50,7 @@ class Settings:
     ) -> None: ...
 
 @final
-class Policy:
+class StepOptions:
     def __init__(
         self,
         clip_norm: float | None = None,
@@ -66,12 +80,13 @@ class Engine:
 class TreeEngine(Engine):
     step_count: int
     skipped_steps: int
-    paused: bool
+    @property
+    def in_averaged(self) -> bool: ...
     @property
     def tree(self) -> Tree: ...
-    def __init__(self, params: Any, noun: str = "gradient") -> None: ...
+    def __init__(self, params: Any) -> None: ...
     def parameters(self, params: Any) -> list[NDArray[Any]]: ...
-    def adopt(
+    def bind_state(
         self,
         i: int,
         group: int,
@@ -79,9 +94,9 @@ class TreeEngine(Engine):
         slots: Sequence[NDArray[Any] | None],
         average: NDArray[Any] | None,
     ) -> None: ...
-    def progress(self, i: int) -> tuple[int, float | None, NDArray[Any] | None]: ...
+    def progress(self, i: int) -> tuple[int, int, int | NDArray[Any]]: ...
     def set_progress(
-        self, i: int, count: int, running: float | None, averaged_until: NDArray[Any] | None
+        self, i: int, updates: int, average_steps: int, until: int | NDArray[Any]
     ) -> None: ...
     def step(
         self,
@@ -90,18 +105,18 @@ class TreeEngine(Engine):
         grad_scale: float,
         settings: tuple[Settings, ...],
         rates: tuple[float, ...] | Callable[[int], tuple[float, ...]],
-        policy: Policy,
+        options: StepOptions,
     ) -> None: ...
+    def averaged(
+        self, params: Any, settings: tuple[Settings, ...]
+    ) -> AbstractContextManager[None]: ...
 
 @final
 class ListEngine(Engine):
-    @property
-    def wrote(self) -> bool: ...
-    def __init__(self, tensors: bool = False) -> None: ...
     def step(
         self,
         jobs: Iterable[tuple[Any, ...]],
         name_of: Callable[[int], str],
-        policy: Policy,
+        options: StepOptions,
         grad_scale: float = 1.0,
-    ) -> None: ...
+    ) -> bool: ...

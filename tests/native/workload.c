@@ -6,7 +6,7 @@
 
 #include "fastoptim.h"
 
-enum { TENSORS = 3, STEPS = 3, MOST_ROWS = 40 };
+enum { TENSORS = 3, STEPS = 6, MOST_ROWS = 40 };
 typedef enum { C_ORDER, FORTRAN, SLICED, REVERSED, BROADCAST } layout;
 
 /* Allocated to the byte, so that AddressSanitizer sees any access beyond it. */
@@ -17,8 +17,9 @@ typedef struct {
 
 typedef struct {
     ptrdiff_t shape[2];
-    buffer buffers[FO_ROLES];
+    buffer buffers[FO_OPERANDS];
     int64_t row_ids[MOST_ROWS];
+    double scalar;
     bool sparse;
 } storage;
 
@@ -57,18 +58,14 @@ static void store(char *to, const fo_array *array, double x)
     else if (array->format == FO_BOOL)
         bits = x > 0;
     else if (array->format != FO_FLOAT32)
-        bits = (int64_t)(array->format == FO_SIGNED ? 5 * x : 5 * fabs(x));
-    for (int i = 0; i < array->itemsize; i++)
-        to[array->swapped ? array->itemsize - 1 - i : i] = ((const char *)from)[i];
+        bits = (int64_t)(fo_formats[array->format].name[0] == 'u' ? 5 * fabs(x) : 5 * x);
+    for (int i = 0; i < fo_format_size(array->format); i++)
+        to[array->swapped ? fo_format_size(array->format) - 1 - i : i] = ((const char *)from)[i];
 }
 
-static fo_array make_array(buffer *b, const ptrdiff_t shape[2], fo_format format, layout order,
-                           uint64_t *rng)
+static fo_array make_array(buffer *b, const ptrdiff_t shape[2], fo_format format, layout order)
 {
-    static const int sizes[] = {[FO_FLOAT32] = 4,  [FO_FLOAT64] = 8,
-                                [FO_BFLOAT16] = 2, [FO_FLOAT16] = 2,
-                                [FO_BOOL] = 1,     [FO_LONG_DOUBLE] = sizeof(long double)};
-    const ptrdiff_t size = sizes[format] ? sizes[format] : 1 << below(rng, 4);
+    const ptrdiff_t size = fo_format_size(format);
     const ptrdiff_t height = shape[0], width = shape[1];
     const ptrdiff_t steps[][2] = {[C_ORDER] = {width, 1},
                                   [FORTRAN] = {1, height},
@@ -84,13 +81,13 @@ static fo_array make_array(buffer *b, const ptrdiff_t shape[2], fo_format format
     for (int axis = 0; axis < 2; axis++)
         b->strides[axis] = steps[order][axis] * size;
     return (fo_array){b->base + (order == REVERSED ? (b->count - 1) * size : 0),
-                      order == C_ORDER ? NULL : b->strides, format, size, false};
+                      order == C_ORDER ? NULL : b->strides, format, false};
 }
 
 static void fill(const buffer *b, const fo_array *array, uint64_t *rng)
 {
     for (ptrdiff_t i = 0; i < b->count; i++)
-        store(b->base + i * array->itemsize, array, between(rng, -1, 1));
+        store(b->base + i * fo_format_size(array->format), array, between(rng, -1, 1));
 }
 
 static layout any_layout(uint64_t *rng, layout last)
@@ -117,7 +114,7 @@ static fo_settings any_settings(int rule, uint64_t *rng)
         names += strspn(names, ", ");
         *option++ = any_option(names, rng);
     }
-    s.weight_decay = below(rng, 2) * 0.1;
+    s.weight_decay = (double[]){0, 0, 0.1, 1e-6}[below(rng, 4)];
     s.clip_value = below(rng, 4) ? INFINITY : 0.5;
     s.ema = below(rng, 3) ? 0 : 0.9;
     s.decoupled = below(rng, 2);
@@ -128,20 +125,24 @@ static fo_settings any_settings(int rule, uint64_t *rng)
 /* A plain tensor is contiguous float32 or float64, like most real ones. */
 static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain, uint64_t *rng)
 {
-    fo_tensor t = {.view = {s->shape, s->shape[0] * s->shape[1], 2, {{0}}}, .running = NAN};
+    fo_tensor t = {.view = {s->shape, s->shape[0] * s->shape[1], 2, {{0}}}};
+    s->scalar = NAN;
+    t.reduced[2] = (fo_reduced_slot){(char *)&s->scalar, FO_FLOAT64, FO_PER_TENSOR};
     t.key = below(rng, 1 << 30);
     const fo_format weight = below(rng, plain ? FO_FLOAT64 + 1 : FO_BFLOAT16 + 1);
     const fo_format full = weight == FO_FLOAT64 ? FO_FLOAT64 : FO_FLOAT32;
     const fo_format state = plain || below(rng, 3) ? full : FO_BFLOAT16;
-    for (int role = FO_WEIGHT; role < (settings->ema ? FO_ROLES : FO_AVERAGE); role++) {
-        const fo_format format = role == FO_WEIGHT ? weight : role == FO_AVERAGE ? full : state;
+    for (int operand = FO_WEIGHT; operand < (settings->ema ? FO_OPERANDS : FO_AVERAGE); operand++) {
+        const fo_format format = operand == FO_WEIGHT    ? weight
+                                 : operand == FO_AVERAGE ? full
+                                                         : state;
         const layout order = plain ? C_ORDER : any_layout(rng, REVERSED);
-        t.view.arrays[role] = make_array(&s->buffers[role], s->shape, format, order, rng);
+        t.view.arrays[operand] = make_array(&s->buffers[operand], s->shape, format, order);
     }
     fill(&s->buffers[FO_WEIGHT], &t.view.arrays[FO_WEIGHT], rng);
     s->sparse = !plain && !below(rng, 5);
     if (s->sparse && settings->ema)
-        REQUIRE(t.averaged_until = calloc(s->shape[0], sizeof(int64_t)));
+        REQUIRE(t.average.row_until = calloc(s->shape[0], sizeof(int64_t)));
     return t;
 }
 
@@ -150,22 +151,27 @@ static bool make_gradient(fo_tensor *t, storage *s, bool plain, bool may_spoil, 
 {
     fo_array *g = &t->view.arrays[FO_GRADIENT];
     buffer *b = &s->buffers[FO_GRADIENT];
-    t->row_ids = s->sparse && below(rng, 4) ? s->row_ids : NULL;
-    if (t->row_ids) {
-        t->row_count = 1 + below(rng, MOST_ROWS);
-        for (ptrdiff_t i = 0; i < t->row_count; i++)
+    t->gradient = (fo_gradient){.kind = FO_DENSE};
+    if (s->sparse && below(rng, 4)) {
+        t->gradient = (fo_gradient){FO_ROWS, s->row_ids, 1 + below(rng, MOST_ROWS)};
+        for (ptrdiff_t i = 0; i < t->gradient.row_count; i++)
             s->row_ids[i] = below(rng, (int)s->shape[0]);
         const fo_format format = below(rng, FO_FLOAT16 + 1);
-        *g = make_array(b, (ptrdiff_t[]){t->row_count, s->shape[1]}, format, C_ORDER, rng);
+        *g = make_array(b, (ptrdiff_t[]){t->gradient.row_count, s->shape[1]}, format, C_ORDER);
     } else if (plain) {
-        *g = make_array(b, s->shape, t->view.arrays[FO_WEIGHT].format, C_ORDER, rng);
+        *g = make_array(b, s->shape, t->view.arrays[FO_WEIGHT].format, C_ORDER);
     } else {
-        const fo_format format = below(rng, below(rng, 2) ? FO_FLOAT16 + 1 : FO_LONG_DOUBLE + 1);
-        *g = make_array(b, s->shape, format, any_layout(rng, BROADCAST), rng);
-        g->swapped = !below(rng, 8) && g->itemsize > 1;
+        static const fo_format kinds[] = {FO_FLOAT32, FO_FLOAT64, FO_BFLOAT16, FO_FLOAT16,
+                                          FO_INT8,    FO_UINT8,   FO_BOOL,     FO_LONG_DOUBLE};
+        fo_format format = kinds[below(rng, below(rng, 2) ? 4 : 8)];
+        const layout order = any_layout(rng, BROADCAST);
+        if (format == FO_INT8 || format == FO_UINT8)
+            format += below(rng, 4); /* any of the four sizes */
+        *g = make_array(b, s->shape, format, order);
+        g->swapped = !below(rng, 8) && fo_format_size(g->format) > 1;
     }
     fill(b, g, rng);
-    if (!may_spoil || g->format > FO_BFLOAT16 || below(rng, 12))
+    if (!may_spoil || !fo_formats[g->format].storable || below(rng, 12))
         return false;
     store(g->data, g, INFINITY);
     return true;
@@ -187,10 +193,11 @@ static uint64_t hash_written(const fo_tensor *tensors, const storage *stores)
 {
     uint64_t hash = 0;
     for (int i = 0; i < TENSORS; i++)
-        for (int role = FO_WEIGHT; role < FO_ROLES; role++) {
-            const buffer *b = &stores[i].buffers[role];
+        for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++) {
+            const buffer *b = &stores[i].buffers[operand];
             if (b->base)
-                hash = mix_bytes(hash, b->base, b->count * tensors[i].view.arrays[role].itemsize);
+                hash = mix_bytes(hash, b->base,
+                                 b->count * fo_format_size(tensors[i].view.arrays[operand].format));
         }
     return hash;
 }
@@ -217,7 +224,7 @@ uint64_t run_scenario(int number)
     }
 
     uint64_t hash = 0, written = hash_written(tensors, stores);
-    for (int step = 0; step < (largest ? 1 : STEPS); step++) {
+    for (int step = 0; step < (largest ? 1 : large ? 2 : STEPS); step++) {
         /* x86 and Arm make NaNs of different sign, so none is left to propagate. */
         const bool may_spoil = !largest && options.nonfinite != FO_PROPAGATE;
         bool spoiled = false;
@@ -227,24 +234,23 @@ uint64_t run_scenario(int number)
                 spoiled |= make_gradient(&tensors[i], &stores[i], plain[i], may_spoil, &rng);
         }
         options.executor = fo_pool_executor();
-        const fo_result result = fo_step(tensors, TENSORS, &options);
+        const fo_result result = fo_run_step(tensors, TENSORS, &options);
 
-        const bool dropped = spoiled && (options.clip_norm || options.nonfinite == FO_SKIP);
-        REQUIRE(result.outcome == (dropped   ? FO_NONFINITE
-                                   : spoiled ? FO_DONE_EXCEPT_NONFINITE
-                                             : FO_DONE));
+        REQUIRE(result.outcome == (spoiled ? FO_NONFINITE : FO_OK));
         const uint64_t before = written;
         written = hash_written(tensors, stores);
-        REQUIRE(dropped == (written == before));
-        hash = mix(mix(hash, written), spoiled ? result.culprit : 0);
-        if (result.has_norm && !spoiled)
-            hash = mix_bytes(hash, &result.norm, sizeof result.norm);
+        REQUIRE(spoiled == (written == before));
+        hash = mix(mix(hash, written), spoiled ? result.tensor : 0);
+        if (result.has_norm && !spoiled) {
+            const double norm = result.norm.root * options.grad_scale / result.norm.factor;
+            hash = mix_bytes(hash, &norm, sizeof norm);
+        }
     }
 
     for (int i = 0; i < TENSORS; i++) {
-        for (int role = 0; role < FO_ROLES; role++)
-            free(stores[i].buffers[role].base);
-        free(tensors[i].averaged_until);
+        for (int operand = 0; operand < FO_OPERANDS; operand++)
+            free(stores[i].buffers[operand].base);
+        free(tensors[i].average.row_until);
     }
     return hash;
 }

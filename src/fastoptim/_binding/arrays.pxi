@@ -1,9 +1,7 @@
-# Reading the address, shape and format of a NumPy array or a torch tensor.
+# The address, shape and format of a NumPy array, and whether a step may write to it.
+# Needs no other file.
 cimport core
-cimport dlpack
 cimport numpy as cnp
-from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdint cimport uintptr_t
 from libc.string cimport strcmp
 
 import numpy as np
@@ -13,14 +11,9 @@ cnp.import_array()
 cdef enum:
     NO_FORMAT = 255
 
-FORMAT_NAMES = ("float32", "float64", "bfloat16", "float16")
-
-# Where an empty tensor points, since NULL means an array that is not in use.
-cdef char nowhere
-
 
 # Its pointers are the array's own, and last only until Python code runs.
-cdef struct Source:
+cdef struct ArrayInfo:
     char *data
     const ptrdiff_t *shape
     const ptrdiff_t *strides  # NULL: C-contiguous
@@ -29,8 +22,29 @@ cdef struct Source:
     bint swapped, aligned, writable
 
 
-cdef inline int arithmetic_format(int weight_format) noexcept:
-    return core.FO_FLOAT64 if weight_format == core.FO_FLOAT64 else core.FO_FLOAT32
+cdef str format_name(int format):
+    return core.fo_formats[format].name.decode()
+
+
+cdef inline bint is_loadable(int format) noexcept:
+    return format != NO_FORMAT and core.fo_formats[format].loadable
+
+
+cdef int integer_format(bint is_signed, int size) noexcept:
+    if size == 1:
+        return core.FO_INT8 if is_signed else core.FO_UINT8
+    if size == 2:
+        return core.FO_INT16 if is_signed else core.FO_UINT16
+    if size == 4:
+        return core.FO_INT32 if is_signed else core.FO_UINT32
+    return core.FO_INT64 if is_signed else core.FO_UINT64
+
+
+cdef bint is_bfloat16(cnp.ndarray array) noexcept:
+    """ml_dtypes names the type without its module up to version 0.5.0."""
+    cdef const char *name = (<cnp.dtype>cnp.PyArray_DESCR(array)).typeobj.tp_name
+    return (cnp.PyTypeNum_ISUSERDEF(cnp.PyArray_TYPE(array)) and cnp.PyArray_ITEMSIZE(array) == 2
+            and (strcmp(name, "ml_dtypes.bfloat16") == 0 or strcmp(name, "bfloat16") == 0))
 
 
 cdef int ndarray_format(cnp.ndarray array) noexcept:
@@ -46,13 +60,11 @@ cdef int ndarray_format(cnp.ndarray array) noexcept:
     if number == cnp.NPY_BOOL:
         return core.FO_BOOL
     if cnp.PyTypeNum_ISINTEGER(number):
-        return core.FO_SIGNED if cnp.PyTypeNum_ISSIGNED(number) else core.FO_UNSIGNED
-    if strcmp((<cnp.dtype>cnp.PyArray_DESCR(array)).typeobj.tp_name, "ml_dtypes.bfloat16") == 0:
-        return core.FO_BFLOAT16
-    return NO_FORMAT
+        return integer_format(cnp.PyTypeNum_ISSIGNED(number), cnp.PyArray_ITEMSIZE(array))
+    return core.FO_BFLOAT16 if is_bfloat16(array) else NO_FORMAT
 
 
-cdef inline void read_ndarray(cnp.ndarray array, Source *out) noexcept:
+cdef inline void read_ndarray(cnp.ndarray array, ArrayInfo *out) noexcept:
     cdef int flags = cnp.PyArray_FLAGS(array)
     out.data = cnp.PyArray_BYTES(array)
     out.ndim = cnp.PyArray_NDIM(array)
@@ -66,72 +78,6 @@ cdef inline void read_ndarray(cnp.ndarray array, Source *out) noexcept:
     out.swapped = cnp.PyArray_ISBYTESWAPPED(array)
     out.aligned = flags & cnp.NPY_ARRAY_ALIGNED
     out.writable = flags & cnp.NPY_ARRAY_WRITEABLE
-
-
-cdef int tensor_format(const dlpack.DLTensor *tensor) noexcept:
-    if tensor.lanes != 1 or tensor.bits not in (8, 16, 32, 64):
-        return NO_FORMAT
-    if tensor.code == dlpack.DL_FLOAT and tensor.bits > 8:
-        return (core.FO_FLOAT32 if tensor.bits == 32
-                else core.FO_FLOAT64 if tensor.bits == 64 else core.FO_FLOAT16)
-    if tensor.code == dlpack.DL_BFLOAT and tensor.bits == 16:
-        return core.FO_BFLOAT16
-    if tensor.code == dlpack.DL_INT:
-        return core.FO_SIGNED
-    if tensor.code == dlpack.DL_UINT:
-        return core.FO_UNSIGNED
-    return core.FO_BOOL if tensor.code == dlpack.DL_BOOL else NO_FORMAT
-
-
-cdef const dlpack.DLExchange *exchange_of(kind) except NULL:
-    cdef const dlpack.DLExchange *exchange = <dlpack.DLExchange *>PyCapsule_GetPointer(
-        kind.__dlpack_c_exchange_api__, "dlpack_exchange_api")
-    if exchange.major != 1 or exchange.describe == NULL:
-        raise BufferError("it does not offer DLPack 1")
-    return exchange
-
-
-cdef int read_tensor(const dlpack.DLExchange *exchange, tensor, Source *out) except -1:
-    cdef dlpack.DLTensor dl
-    cdef ptrdiff_t size = 1
-    cdef bint contiguous = True
-    cdef int d
-    exchange.describe(tensor, &dl)
-    if dl.device_type != dlpack.DL_CPU:
-        raise BufferError("it is not on the CPU")
-    if dl.ndim > core.FO_MAX_DIMS:
-        raise BufferError(f"it has more than {core.FO_MAX_DIMS} dimensions")
-    for d in range(dl.ndim - 1, -1, -1):
-        contiguous &= dl.strides == NULL or dl.shape[d] == 1 or dl.strides[d] == size
-        size *= dl.shape[d]
-    if size and dl.data == NULL:
-        raise BufferError("it has no memory of its own")
-    out.data = <char *>dl.data + dl.byte_offset if size else &nowhere
-    out.ndim = dl.ndim
-    out.shape = <const ptrdiff_t *>dl.shape
-    out.strides = NULL if contiguous or not size else <ptrdiff_t *>dl.strides
-    out.format = tensor_format(&dl)
-    out.stride_unit = out.itemsize = dl.bits // 8
-    out.swapped = False
-    out.aligned = out.writable = True
-    return 0
-
-
-cdef inline bint is_tensor(array) except -1:
-    """Whether it is torch's. Other libraries' arrays go through NumPy."""
-    kind = type(array)
-    return hasattr(kind, "__dlpack_c_exchange_api__") and hasattr(kind, "untyped_storage")
-
-
-cdef str why_unsound(tensor, uintptr_t low, uintptr_t high):
-    """What DLPack does not show. torch lets a storage shrink, or vanish, under its tensors."""
-    if tensor.is_neg():
-        return "it is a lazily negated view"
-    storage = tensor.untyped_storage()
-    cdef uintptr_t start = storage.data_ptr(), size = storage.nbytes()
-    if not start or low < start or high > start + size:
-        return "its storage is missing, or shorter than its shape"
-    return None
 
 
 cdef bint is_masked(array) except -1:
@@ -151,7 +97,7 @@ cdef inline bint same_values(const ptrdiff_t *a, const ptrdiff_t *b, int count) 
     return True
 
 
-cdef bint overlaps_itself(const Source *array) noexcept:
+cdef bint overlaps_itself(const ArrayInfo *array) noexcept:
     """Slicing and transposing always leave each stride longer than all shorter ones reach."""
     cdef int d, e
     cdef ptrdiff_t stride, other, reach
@@ -167,7 +113,7 @@ cdef bint overlaps_itself(const Source *array) noexcept:
     return False
 
 
-cdef inline str why_not_writable(const Source *array):
+cdef inline str why_not_writable(const ArrayInfo *array):
     if not array.writable:
         return "is read-only (use a writable copy, or open the file with mode 'r+')"
     if array.swapped:

@@ -1,26 +1,37 @@
+# The declarations of csrc/include/fastoptim.h that the binding uses.
 from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 
 
 cdef extern from "fastoptim.h" nogil:
     enum:
-        FO_MAX_DIMS, FO_MAX_OPTIONS, FO_MAX_SLOTS, FO_MAX_THREADS
+        FO_MAX_DIMS, FO_MAX_OPTIONS, FO_MAX_SLOTS, FO_MAX_ELEMENT_SLOTS, FO_MAX_THREADS
+
+    ctypedef enum fo_format:
+        FO_FLOAT32, FO_FLOAT64, FO_BFLOAT16, FO_FLOAT16, FO_LONG_DOUBLE, FO_INT8, FO_INT16
+        FO_INT32, FO_INT64, FO_UINT8, FO_UINT16, FO_UINT32, FO_UINT64, FO_BOOL, FO_FORMAT_COUNT
+
+    ctypedef struct fo_format_info:
+        const char *name
+        uint8_t size
+        bint loadable, storable, stochastic
+
+    const fo_format_info fo_formats[FO_FORMAT_COUNT]
+    int fo_arithmetic_format(int weight)
+
     enum:
-        FO_FLOAT32, FO_FLOAT64, FO_BFLOAT16, FO_FLOAT16
-        FO_SIGNED, FO_UNSIGNED, FO_BOOL, FO_LONG_DOUBLE
-    enum:
-        FO_GRADIENT, FO_WEIGHT, FO_STATE, FO_AVERAGE, FO_ROLES
+        FO_GRADIENT, FO_WEIGHT, FO_STATE, FO_AVERAGE, FO_OPERANDS
 
     ctypedef struct fo_array:
         char *data
         const ptrdiff_t *strides
-        uint8_t format, itemsize
+        uint8_t format
         bint swapped
 
     ctypedef struct fo_view:
         const ptrdiff_t *shape
         ptrdiff_t size
         int ndim
-        fo_array arrays[FO_ROLES]
+        fo_array arrays[FO_OPERANDS]
 
     int fo_rule_count()
     const char *fo_rule_name(int rule)
@@ -40,15 +51,33 @@ cdef extern from "fastoptim.h" nogil:
     int fastoptim_get_num_threads()
     void fastoptim_set_num_threads(int threads)
 
+    enum:
+        FO_PER_ELEMENT, FO_PER_TENSOR
+
+    ctypedef struct fo_reduced_slot:
+        char *data
+        uint8_t format, extent
+
+    ctypedef struct fo_average_clock:
+        int64_t steps, until
+        int64_t *row_until
+
+    ctypedef enum fo_gradient_kind:
+        FO_DENSE, FO_ROWS
+
+    ctypedef struct fo_gradient:
+        fo_gradient_kind kind
+        const int64_t *row_ids
+        ptrdiff_t row_count
+
     ctypedef struct fo_tensor:
         fo_view view
         const fo_settings *settings
-        int64_t count
-        double running
+        fo_gradient gradient
+        int64_t updates
         uint64_t key
-        const int64_t *row_ids
-        ptrdiff_t row_count
-        int64_t *averaged_until
+        fo_average_clock average
+        fo_reduced_slot reduced[FO_MAX_SLOTS]
 
     ctypedef enum fo_nonfinite:
         FO_RAISE, FO_SKIP, FO_PROPAGATE
@@ -60,16 +89,21 @@ cdef extern from "fastoptim.h" nogil:
         fo_executor executor
 
     ctypedef enum fo_outcome:
-        FO_DONE, FO_DONE_EXCEPT_NONFINITE, FO_NONFINITE, FO_BAD_ROW, FO_NO_MEMORY
+        FO_OK, FO_NONFINITE, FO_BAD_ROW, FO_NO_MEMORY
+
+    ctypedef struct fo_norm:
+        double root, factor
 
     ctypedef struct fo_result:
         fo_outcome outcome
-        ptrdiff_t culprit
+        ptrdiff_t tensor
         int64_t bad_row
         bint has_norm
-        double norm
+        fo_norm norm
 
-    fo_result fo_step(fo_tensor *tensors, ptrdiff_t count, const fo_step_options *options)
+    fo_result fo_run_step(fo_tensor *tensors, ptrdiff_t tensor_count,
+                          const fo_step_options *options)
+    bint fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count)
     void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
                  bint bias_correction, double *weights)
 

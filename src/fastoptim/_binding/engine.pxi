@@ -1,7 +1,11 @@
-# Stepping a table: one thread at a time, the overlap check, the native call and its outcome.
+# Stepping a table: the step lock, the search for overlap, the native call and its outcome.
+# Needs settings.pxi, arrays.pxi, spans.pxi and table.pxi.
 cimport core
-from libc.math cimport NAN, isfinite
+from libc.math cimport NAN, fabs, isfinite
 from libc.stdint cimport uintptr_t
+from libc.stdlib cimport free, realloc
+
+import numpy as np
 
 from fastoptim._binding.overlap import Region, refuse_overlap
 
@@ -15,57 +19,72 @@ cdef enum:
 
 
 cdef class Engine(Table):
-    """`with engine:` takes the turn that a step would."""
+    """`with engine:` holds the step lock."""
 
+    cdef int last_shared_operand  # the operands after it are the optimizer's own, and overlap none
+    cdef Span *spans  # of the others that a step writes, sorted and merged
+    cdef Py_ssize_t span_count
     cdef bint written_interleave
-    cdef atomic_int busy
+    cdef atomic_int locked
     cdef double norm
     cdef bint has_norm
 
+    def __dealloc__(self):
+        free(self.spans)
+
     def __enter__(self):
-        self.take_turn()
+        self.lock()
 
     def __exit__(self, *_):
-        self.end_turn()
+        self.unlock()
 
     @property
     def grad_norm(self):
         return self.norm if self.has_norm else None
 
-    cdef int take_turn(self) except -1:
-        if atomic_exchange(&self.busy, 1):
-            raise RuntimeError("this optimizer is in use, by another thread or by a call that has "
-                               "not returned; nothing was updated")
+    cdef inline bint try_lock(self) noexcept:
+        return not atomic_exchange(&self.locked, 1)
+
+    cdef inline int lock(self) except -1:
+        if not self.try_lock():
+            raise in_use()
         return 0
 
-    cdef void end_turn(self) noexcept:
-        atomic_exchange(&self.busy, 0)
+    cdef inline void unlock(self) noexcept:
+        atomic_exchange(&self.locked, 0)
 
-    cdef region(self, Py_ssize_t i, int role):
+    cdef region(self, Py_ssize_t i, int operand):
         cdef const core.fo_view *view = &self.tensors[i].view
-        cdef const core.fo_array *array = &view.arrays[role]
+        cdef const core.fo_array *array = &view.arrays[operand]
+        cdef int itemsize = core.fo_formats[array.format].size
         if array.strides != NULL:
             shape, strides = as_tuple(view.shape, view.ndim), as_tuple(array.strides, view.ndim)
         else:
-            size = self.entries[i].gradient_size if role == core.FO_GRADIENT else view.size
-            shape, strides = (size,), (array.itemsize,)
-        return Region(self.describe(i, role), <uintptr_t>array.data, shape, strides, array.itemsize)
+            size = self.entries[i].gradient_size if operand == core.FO_GRADIENT else view.size
+            shape, strides = (size,), (itemsize,)
+        return Region(self.describe(i, operand), <uintptr_t>array.data, shape, strides, itemsize)
 
-    cdef inline bint is_written(self, Py_ssize_t i, int role) noexcept:
-        return self.tensors[i].view.size and self.tensors[i].view.arrays[role].data != NULL
+    cdef inline bint is_written(self, Py_ssize_t i, int operand) noexcept:
+        return self.tensors[i].view.size and self.tensors[i].view.arrays[operand].data != NULL
 
-    cdef void index_written(self) noexcept:
-        cdef Py_ssize_t i, count = 0
-        cdef int role
-        for i in range(self.count):
+    cdef int index_written(self) except -1:
+        cdef Py_ssize_t i, found = 0
+        cdef int operand
+        cdef Span *spans = <Span *>realloc(
+            self.spans, (self.tensor_count * self.last_shared_operand + 1) * sizeof(Span))
+        if spans == NULL:
+            raise MemoryError()
+        self.spans = spans
+        for i in range(self.tensor_count):
             self.entries[i].gradient_moved = True
-            for role in range(core.FO_WEIGHT, self.last_foreign_role + 1):
-                if self.is_written(i, role):
-                    self.spans[count] = span_of(&self.tensors[i].view, role,
-                                                self.tensors[i].view.size)
-                    count += 1
-        self.span_count = merge_spans(self.spans, count)
-        self.written_interleave = self.span_count < count
+            for operand in range(core.FO_WEIGHT, self.last_shared_operand + 1):
+                if self.is_written(i, operand):
+                    spans[found] = span_of(&self.tensors[i].view, operand,
+                                           self.tensors[i].view.size)
+                    found += 1
+        self.span_count = merge_spans(spans, found)
+        self.written_interleave = self.span_count < found
+        return 0
 
     cdef int check_overlaps(self) except -1:
         """Looks only at what has moved since it last passed."""
@@ -76,7 +95,7 @@ cdef class Engine(Table):
             self.index_written()
             if self.written_interleave:
                 suspects = []
-        for i in range(self.count):
+        for i in range(self.tensor_count):
             entry = &self.entries[i]
             if not entry.gradient_moved or self.tensors[i].settings == NULL:
                 continue
@@ -88,49 +107,54 @@ cdef class Engine(Table):
             else:
                 entry.gradient_moved = False
         if suspects is not None:
-            refuse_overlap([self.region(i, role) for i in range(self.count)
-                            for role in range(core.FO_WEIGHT, self.last_foreign_role + 1)
-                            if self.is_written(i, role)],
+            refuse_overlap([self.region(i, operand) for i in range(self.tensor_count)
+                            for operand in range(core.FO_WEIGHT, self.last_shared_operand + 1)
+                            if self.is_written(i, operand)],
                            [self.region(i, core.FO_GRADIENT) for i in suspects])
             for i in suspects:
                 self.entries[i].gradient_moved = False
         self.written_moved = False
         return 0
 
-    cdef core.fo_result run(self, Policy policy, double grad_scale) noexcept:
-        cdef core.fo_step_options options = policy.c
+    cdef bint run(self, StepOptions options, double grad_scale) except -1:
+        """Steps what is bound. Returns False if the step was skipped. An error wrote nothing."""
+        cdef core.fo_step_options c = options.c
         cdef core.fo_result result
         cdef Py_ssize_t i, size = 0
-        options.grad_scale = grad_scale
-        options.executor = policy.executor()
-        for i in range(self.count):
+        self.check_overlaps()
+        c.grad_scale = grad_scale
+        c.executor = options.executor()
+        for i in range(self.tensor_count):
             size += self.entries[i].gradient_size
         if size < ELEMENTS_TO_RELEASE_GIL:
-            result = core.fo_step(self.tensors, self.count, &options)
+            result = core.fo_run_step(self.tensors, self.tensor_count, &c)
         else:
             with nogil:
-                result = core.fo_step(self.tensors, self.count, &options)
+                result = core.fo_run_step(self.tensors, self.tensor_count, &c)
         self.has_norm = result.has_norm
-        self.norm = result.norm if result.has_norm else NAN
-        return result
+        if result.has_norm:
+            self.norm = result.norm.root * fabs(grad_scale) / result.norm.factor
+        if result.outcome == core.FO_OK:
+            return True
+        if result.outcome == core.FO_NONFINITE and c.nonfinite == core.FO_SKIP:
+            return False
+        raise self.error_for(&result)
 
-    cdef int report(self, const core.fo_result *result, Policy policy) except -1:
-        """Raises what the outcome calls for."""
+    cdef error_for(self, const core.fo_result *result):
         if result.outcome == core.FO_NO_MEMORY:
-            raise MemoryError("no memory for the step's scratch space; nothing was updated")
+            return MemoryError("no memory for the step's scratch space; nothing was updated")
         if result.outcome == core.FO_BAD_ROW:
-            height = self.tensors[result.culprit].view.shape[0]
-            raise self.refusal(IndexError, result.culprit, core.FO_GRADIENT,
-                               f"has row id {result.bad_row} but its parameter has {height} rows")
-        problem = "has elements that are NaN or infinite, or too large for the parameter's dtype"
-        if result.outcome == core.FO_NONFINITE and policy.c.nonfinite != core.FO_SKIP:
-            raise self.refusal(FloatingPointError, result.culprit, core.FO_GRADIENT, problem)
-        if result.outcome == core.FO_DONE_EXCEPT_NONFINITE:
-            raise FloatingPointError(
-                f"{self.describe(result.culprit, core.FO_GRADIENT)} {problem}; all such elements "
-                "kept their value and state, and the others were updated "
-                "(nonfinite='skip' drops the whole step)")
-        return 0
+            height = self.tensors[result.tensor].view.shape[0]
+            return self.refusal(IndexError, result.tensor, core.FO_GRADIENT,
+                                f"has row id {result.bad_row} but its parameter has {height} rows")
+        return self.refusal(FloatingPointError, result.tensor, core.FO_GRADIENT,
+                            "has elements that are NaN or infinite, or too large for the weights "
+                            "and state to stay finite")
+
+
+cdef in_use():
+    return RuntimeError("this optimizer is in use, by another thread or by a call that has not "
+                        "returned; nothing was updated")
 
 
 cdef double checked_scale(grad_scale) except? -1:

@@ -1,4 +1,4 @@
-# The instruction set and the thread count.
+# The instruction set and the thread count. Needs no other file.
 cimport core
 
 cdef extern from "fastoptim_threads.h":

@@ -1,4 +1,5 @@
 # Immutable hyperparameters in the core's form. The Python layer has checked their ranges.
+# Needs no other file.
 cimport core
 cimport cython
 from libc.math cimport INFINITY
@@ -8,15 +9,23 @@ cdef dict RULES_BY_NAME = {
     core.fo_rule_name(i).decode(): (i, core.fo_rule_options(i).decode().split(", "))
     for i in range(core.fo_rule_count())
 }
+cdef dict EXTENTS = {"element": core.FO_PER_ELEMENT, "tensor": core.FO_PER_TENSOR}
 RULES = tuple(RULES_BY_NAME)
 NONFINITE_MODES = ("raise", "skip", "propagate")
+
+cdef enum:
+    UNUSED = -1  # in place of a slot's extent
 
 
 @cython.final
 cdef class Settings:
-    """What one group of parameters is updated with."""
+    """What one group of parameters is updated with.
+
+    `slots` has, in the rule's order, None or an object with a `name` and an `extent`.
+    """
 
     cdef core.fo_settings c
+    cdef int extents[core.FO_MAX_SLOTS]
     cdef readonly tuple slots
 
     def __cinit__(self, rule, options, slots, double lr=0, double weight_decay=0,
@@ -25,9 +34,14 @@ cdef class Settings:
         self.c.rule, names = RULES_BY_NAME[rule]
         self.slots = tuple(slots)
         if len(options) != len(names) or len(self.slots) > core.FO_MAX_SLOTS:
-            raise TypeError(f"{rule} takes {names}, and at most {core.FO_MAX_SLOTS} state slots")
+            raise TypeError(f"{rule} takes {names}, and at most {core.FO_MAX_SLOTS} slots")
         for k in range(len(names)):
             self.c.options[k] = options[names[k]]
+        for k in range(core.FO_MAX_SLOTS):
+            slot = self.slots[k] if k < len(self.slots) else None
+            self.extents[k] = UNUSED if slot is None else EXTENTS[slot.extent]
+            if self.extents[k] == core.FO_PER_ELEMENT and k >= core.FO_MAX_ELEMENT_SLOTS:
+                raise TypeError(f"slot {k} cannot be per element")
         self.c.lr = lr
         self.c.weight_decay = weight_decay
         self.c.decoupled = decoupled
@@ -37,7 +51,7 @@ cdef class Settings:
 
 
 @cython.final
-cdef class Policy:
+cdef class StepOptions:
     """What applies to a step as a whole. `openmp` is (GOMP_parallel, omp_get_thread_num)."""
 
     cdef core.fo_step_options c
@@ -54,9 +68,9 @@ cdef class Policy:
             self.gomp_parallel, self.omp_get_thread_num = openmp
 
     cdef core.fo_executor executor(self) noexcept:
-        cdef core.fo_executor executor = core.fo_pool_executor()
+        cdef core.fo_executor pool = core.fo_pool_executor()
         if self.threads > 0:
-            executor.size = self.threads
+            pool.size = self.threads
         if self.gomp_parallel:
-            return core.fo_openmp_executor(self.gomp_parallel, self.omp_get_thread_num, executor.size)
-        return executor
+            return core.fo_openmp_executor(self.gomp_parallel, self.omp_get_thread_num, pool.size)
+        return pool

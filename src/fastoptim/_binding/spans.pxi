@@ -1,4 +1,5 @@
 # Sorted address ranges. Arrays whose ranges are apart need no closer look for overlap.
+# Needs no other file.
 cimport core
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport qsort
@@ -8,15 +9,15 @@ cdef struct Span:
     uintptr_t low, high
 
 
-cdef Span span_of(const core.fo_view *view, int role, ptrdiff_t size) noexcept:
-    cdef const core.fo_array *array = &view.arrays[role]
+cdef Span span_of(const core.fo_view *view, int operand, ptrdiff_t size) noexcept:
+    cdef const core.fo_array *array = &view.arrays[operand]
     cdef Span span = Span(<uintptr_t>array.data, <uintptr_t>array.data)
     cdef ptrdiff_t reach
-    cdef int d
+    cdef int d, itemsize = core.fo_formats[array.format].size
     if array.strides == NULL:
-        span.high += size * array.itemsize
+        span.high += size * itemsize
         return span
-    span.high += array.itemsize
+    span.high += itemsize
     for d in range(view.ndim):
         reach = array.strides[d] * (view.shape[d] - 1)
         span.low += min(reach, 0)

@@ -1,4 +1,5 @@
-# The tensors of a step in the core's form. Each array is checked as it is entered.
+# The tensors of a step in the core's form. Each array is checked as it is bound to its place.
+# Needs settings.pxi, tree.pxi, arrays.pxi, spans.pxi, tensors.pxi and gradients.pxi.
 cimport core
 cimport dlpack
 cimport numpy as cnp
@@ -6,32 +7,25 @@ from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 
-# Gradients move at every step, and asking torch about each one's storage would add a tenth to a
-# step over small tensors. Without storage a view's address is its bare offset, and so is low.
-cdef uintptr_t LOW_ADDRESSES = 1ULL << 40
+import numpy as np
+
+cdef core.fo_array NO_ARRAY = core.fo_array(NULL, NULL, 0, False)
 
 
-cdef struct Scalar:  # a caller's float32 or float64
-    char *data
-    int format
-
-
+# What the binding keeps beside each fo_tensor.
 cdef struct Entry:
-    ptrdiff_t *dims  # our own copy of the shape, then of the strides for each role
+    ptrdiff_t *dims  # our own copy of the shape, then of the strides for each operand
     ptrdiff_t gradient_size
-    bint gradient_moved
-    Scalar count, running  # where the caller keeps these, if it does
+    bint gradient_moved  # since the last search for overlap
 
 
 cdef class Table:
+    """Messages name an array by a tensor's index and a place: an operand, or FO_STATE + a slot."""
+
     cdef core.fo_tensor *tensors
     cdef Entry *entries
-    cdef Py_ssize_t count
-    cdef Span *spans  # of the callers' arrays that a step writes
-    cdef Py_ssize_t span_count
-    cdef int last_foreign_role
-    cdef bint written_moved
-    cdef str noun
+    cdef Py_ssize_t tensor_count
+    cdef bint written_moved  # whether a weight or slot has moved since the last search for overlap
     cdef object tensor_type  # the last that was looked up, and its interface
     cdef const dlpack.DLExchange *exchange
 
@@ -40,24 +34,23 @@ cdef class Table:
 
     cdef void release_table(self) noexcept:
         cdef Py_ssize_t i
-        for i in range(self.count):
+        for i in range(self.tensor_count):
             free(self.entries[i].dims)
         free(self.tensors)
         free(self.entries)
-        free(self.spans)
-        self.tensors, self.entries, self.spans = NULL, NULL, NULL
-        self.count = self.span_count = 0
+        self.tensors, self.entries, self.tensor_count = NULL, NULL, 0
 
-    cdef int make_table(self, Py_ssize_t count) except -1:
+    cdef int make_table(self, Py_ssize_t tensor_count) except -1:
         self.release_table()
-        self.tensors = <core.fo_tensor *>calloc(count + 1, sizeof(core.fo_tensor))
-        self.entries = <Entry *>calloc(count + 1, sizeof(Entry))
-        self.spans = <Span *>calloc(count * self.last_foreign_role + 1, sizeof(Span))
-        if self.tensors == NULL or self.entries == NULL or self.spans == NULL:
+        self.tensors = <core.fo_tensor *>calloc(tensor_count + 1, sizeof(core.fo_tensor))
+        self.entries = <Entry *>calloc(tensor_count + 1, sizeof(Entry))
+        if self.tensors == NULL or self.entries == NULL:
             raise MemoryError()
-        self.count = count
+        self.tensor_count = tensor_count
         self.written_moved = True
         return 0
+
+    # Messages
 
     cdef str name(self, Py_ssize_t i):
         raise NotImplementedError
@@ -65,186 +58,250 @@ cdef class Table:
     cdef str slot_name(self, Py_ssize_t i, int slot):
         return str(slot)
 
-    cdef str describe(self, Py_ssize_t i, int role):
-        if role == core.FO_GRADIENT:
-            return subject(self.noun, self.name(i))
+    cdef str describe(self, Py_ssize_t i, int place):
+        if place == core.FO_GRADIENT:
+            return subject("gradient", self.name(i))
         parameter = subject("parameter", self.name(i))
-        if role == core.FO_WEIGHT:
+        if place == core.FO_WEIGHT:
             return parameter
-        return f"state {self.slot_name(i, role - core.FO_STATE)!r} of {parameter}"
+        return f"state {self.slot_name(i, place - core.FO_STATE)!r} of {parameter}"
 
-    cdef refusal(self, kind, Py_ssize_t i, int role, problem):
-        return kind(f"{self.describe(i, role)} {problem}; nothing was updated")
+    cdef refusal(self, kind, Py_ssize_t i, int place, problem):
+        return kind(f"{self.describe(i, place)} {problem}; nothing was updated")
 
-    cdef inline int read(self, Py_ssize_t i, int role, array, Source *out) except -1:
+    cdef unusable(self, Py_ssize_t i, int place, cause):
+        first_line = str(cause).partition("\n")[0]
+        return self.refusal(TypeError, i, place, f"cannot be used in place ({first_line})")
+
+    cdef wrong_shape(self, Py_ssize_t i, int place, const ArrayInfo *info):
+        cdef const core.fo_view *view = &self.tensors[i].view
+        other = "the optimizer was built for" if place == core.FO_WEIGHT else "its parameter has"
+        return self.refusal(ValueError, i, place,
+                            f"has shape {as_tuple(info.shape, info.ndim)} but {other} shape "
+                            f"{as_tuple(view.shape, view.ndim)}")
+
+    # Any array
+
+    cdef inline int read(self, Py_ssize_t i, int place, array, ArrayInfo *info) except -1:
         cdef bint known = self.exchange != NULL and PyObject_TypeCheck(
             array, <PyTypeObject *>self.tensor_type)
         if not known and cnp.PyArray_Check(array):
-            read_ndarray(<cnp.ndarray>array, out)
+            read_ndarray(<cnp.ndarray>array, info)
             return 0
         try:
             if not known:
                 self.exchange = exchange_of(type(array))
                 self.tensor_type = type(array)
-            return read_tensor(self.exchange, array, out)
+            return read_tensor(self.exchange, array, info)
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise self.unusable(i, role, error) from error
+            raise self.unusable(i, place, error) from error
 
-    cdef unusable(self, Py_ssize_t i, int role, cause):
-        first_line = str(cause).partition("\n")[0]
-        return self.refusal(TypeError, i, role, f"cannot be used in place ({first_line})")
-
-    cdef int check_tensor(self, Py_ssize_t i, int role, tensor, Span span) except -1:
-        if span.low == span.high or cnp.PyArray_Check(tensor):
+    cdef inline int check_memory(self, Py_ssize_t i, int place, array, Span span) except -1:
+        if span.low == span.high or cnp.PyArray_Check(array):
             return 0
         try:
-            cause = why_unsound(tensor, span.low, span.high)
-        except RuntimeError as error:
-            cause = error
-        if cause is not None:
-            raise self.unusable(i, role, cause)
-        return 0
+            return check_storage(array, span, place != core.FO_GRADIENT)
+        except (BufferError, RuntimeError) as error:
+            raise self.unusable(i, place, error) from error
 
-    cdef int check_bound(self, Py_ssize_t i, int role, array, ptrdiff_t size) except -1:
-        """Checks an array that has just moved. If it fails, it counts as moved next time too."""
-        cdef core.fo_view *view = &self.tensors[i].view
-        cdef Span span = span_of(view, role, size)
-        cdef char *data = view.arrays[role].data
-        view.arrays[role].data = NULL
-        self.check_tensor(i, role, array, span)
-        view.arrays[role].data = data
-        return 0
-
-    cdef int check_kind(self, Py_ssize_t i, int role, array) except -1:
-        """Checks that a step may write to this kind of object. May run Python code."""
-        if not cnp.PyArray_Check(array):
-            remedy = ("wrap a number as np.array(x), a 0-d array" if np.isscalar(array)
-                      else "for tensors, use fastoptim.torch" if is_tensor(array)
-                      else "use NumPy arrays, in lists, tuples and dicts")
-            raise self.refusal(TypeError, i, role,
-                               f"is {a_kind(array)}, which cannot be updated in place ({remedy})")
-        if is_masked(array):
-            raise self.refusal(TypeError, i, role, "is a masked array (use its .data)")
-        return 0
-
-    cdef inline bint has_shape(self, Py_ssize_t i, const Source *array) noexcept:
+    cdef inline bint has_shape(self, Py_ssize_t i, const ArrayInfo *info) noexcept:
         cdef const core.fo_view *view = &self.tensors[i].view
-        return view.ndim == array.ndim and same_values(view.shape, array.shape, view.ndim)
+        return view.ndim == info.ndim and same_values(view.shape, info.shape, view.ndim)
 
-    cdef wrong_shape(self, Py_ssize_t i, int role, const Source *array):
-        cdef const core.fo_view *view = &self.tensors[i].view
-        other = ("the earlier values had" if self.noun != "gradient"
-                 else "the optimizer was built for" if role == core.FO_WEIGHT
-                 else "its parameter has")
-        return self.refusal(ValueError, i, role, f"has shape {as_tuple(array.shape, array.ndim)} "
-                                                 f"but {other} shape "
-                                                 f"{as_tuple(view.shape, view.ndim)}")
-
-    cdef int set_shape(self, Py_ssize_t i, const Source *array) except -1:
+    cdef int set_shape(self, Py_ssize_t i, const ArrayInfo *info) except -1:
         cdef core.fo_view *view = &self.tensors[i].view
         cdef ptrdiff_t *dims = <ptrdiff_t *>malloc(
-            ((1 + core.FO_ROLES) * array.ndim + 1) * sizeof(ptrdiff_t))
-        cdef int d, role
+            ((1 + core.FO_OPERANDS) * info.ndim + 1) * sizeof(ptrdiff_t))
+        cdef int d, operand
         if dims == NULL:
             raise MemoryError()
         free(self.entries[i].dims)
         view.shape = self.entries[i].dims = dims
-        view.ndim = array.ndim
+        view.ndim = info.ndim
         view.size = 1
-        for d in range(array.ndim):
-            dims[d] = array.shape[d]
+        for d in range(info.ndim):
+            dims[d] = info.shape[d]
             view.size *= dims[d]
-        for role in range(core.FO_ROLES):
-            view.arrays[role] = core.fo_array(NULL, NULL, 0, 0, False)
+        for operand in range(core.FO_OPERANDS):
+            view.arrays[operand] = NO_ARRAY
         return 0
 
-    cdef inline bint bind(self, Py_ssize_t i, int role, const Source *array) noexcept:
+    cdef inline bint bind(self, Py_ssize_t i, int operand, const ArrayInfo *info) noexcept:
         """Returns whether the array covers other memory than at the last step."""
         cdef core.fo_view *view = &self.tensors[i].view
-        cdef core.fo_array *bound = &view.arrays[role]
+        cdef core.fo_array *bound = &view.arrays[operand]
         cdef ptrdiff_t *strides = NULL
         cdef int d
-        cdef bint moved = (bound.data != array.data or bound.format != array.format
-                           or bound.itemsize != array.itemsize or bound.swapped != array.swapped
-                           or (bound.strides == NULL) != (array.strides == NULL))
-        if array.strides != NULL:
-            strides = self.entries[i].dims + (1 + role) * view.ndim
+        cdef bint moved = (bound.data != info.data or bound.format != info.format
+                           or bound.swapped != info.swapped
+                           or (bound.strides == NULL) != (info.strides == NULL))
+        if info.strides != NULL:
+            strides = self.entries[i].dims + (1 + operand) * view.ndim
             for d in range(view.ndim):
-                moved = moved or strides[d] != array.strides[d] * array.stride_unit
-                strides[d] = array.strides[d] * array.stride_unit
+                moved = moved or strides[d] != info.strides[d] * info.stride_unit
+                strides[d] = info.strides[d] * info.stride_unit
         if moved:  # An unchanged entry stays in the other threads' caches.
-            bound[0] = core.fo_array(array.data, strides, array.format, array.itemsize,
-                                     array.swapped)
+            bound[0] = core.fo_array(info.data, strides, info.format, info.swapped)
         return moved
 
-    cdef inline int bind_written(self, Py_ssize_t i, int role, array,
-                                 const Source *source) except -1:
-        if not self.has_shape(i, source):
-            raise self.wrong_shape(i, role, source)
-        problem = why_not_writable(source)
-        if problem is not None:
-            raise self.refusal(ValueError, i, role, problem)
-        if self.bind(i, role, source):
-            self.written_moved = True
-            self.check_bound(i, role, array, self.tensors[i].view.size)
+    # Weights and state
+
+    cdef int check_ndarray(self, Py_ssize_t i, int place, array) except -1:
+        """Checks that it is a NumPy array that a step may write to. May run Python code."""
+        if not cnp.PyArray_Check(array):
+            remedy = ("wrap a number as np.array(x), a 0-d array" if np.isscalar(array)
+                      else "for tensors, use fastoptim.torch" if is_tensor(array)
+                      else "use NumPy arrays, in lists, tuples and dicts")
+            raise self.refusal(TypeError, i, place,
+                               f"is {a_kind(array)}, which cannot be updated in place ({remedy})")
+        if is_masked(array):
+            raise self.refusal(TypeError, i, place, "is a masked array (use its .data)")
         return 0
 
-    cdef inline int check_weight_format(self, Py_ssize_t i, array, const Source *source) except -1:
-        if source.format > core.FO_BFLOAT16:
+    cdef inline int check_weight_format(self, Py_ssize_t i, array, const ArrayInfo *info) except -1:
+        if info.format == NO_FORMAT or not core.fo_formats[info.format].storable:
             remedy = "convert it to float32 or float64"
-            if source.format == core.FO_FLOAT16:
+            if info.format == core.FO_FLOAT16:
                 remedy = ("its range is too small to train in: keep the weights in float32 or "
                           "bfloat16; gradients may stay float16")
             raise self.refusal(TypeError, i, core.FO_WEIGHT, f"has dtype {array.dtype} ({remedy})")
         return 0
 
-    cdef int ready_gradients(self, list gradients) except -1:
-        cdef Py_ssize_t i
-        for i in range(self.count):
-            gradient = gradients[i]
-            if gradient is None or is_ready(gradient):
-                continue
-            try:
-                gradients[i] = (ready_tensor(gradient) if type(gradient) is self.tensor_type
-                                else ready_gradient(gradient))
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise self.refusal(kind, i, core.FO_GRADIENT, error) from error.__cause__
+    cdef inline int bind_written(self, Py_ssize_t i, int operand, array,
+                                 const ArrayInfo *info) except -1:
+        cdef core.fo_view *view = &self.tensors[i].view
+        cdef Span span
+        if not self.has_shape(i, info):
+            raise self.wrong_shape(i, operand, info)
+        problem = why_not_writable(info)
+        if problem is not None:
+            raise self.refusal(ValueError, i, operand, problem)
+        if self.bind(i, operand, info):
+            self.written_moved = True
+            span = span_of(view, operand, view.size)
+            view.arrays[operand].data = NULL  # If it is refused, it counts as moved next time too.
+            self.check_memory(i, operand, array, span)
+            view.arrays[operand].data = info.data
         return 0
+
+    cdef inline int bind_weight(self, Py_ssize_t i, array) except -1:
+        """Takes a weight of any shape, for callers who own the state."""
+        cdef ArrayInfo info
+        self.read(i, core.FO_WEIGHT, array, &info)
+        self.check_weight_format(i, array, &info)
+        if self.entries[i].dims == NULL or not self.has_shape(i, &info):
+            self.set_shape(i, &info)
+        return self.bind_written(i, core.FO_WEIGHT, array, &info)
+
+    cdef inline int bind_slots(self, Py_ssize_t i, Settings settings, tuple arrays,
+                               Py_ssize_t first, int bfloat16_as) except -1:
+        """Binds `arrays[first:]` as the settings' slots. A per-tensor slot may be None.
+
+        Arrays of the format `bfloat16_as` hold bfloat16 state; -1 admits none.
+        """
+        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef ArrayInfo info
+        cdef int slot, extent
+        for slot in range(core.FO_MAX_SLOTS):
+            extent = settings.extents[slot]
+            array = arrays[first + slot] if first + slot < len(arrays) else None
+            if extent == core.FO_PER_ELEMENT:
+                if array is None:
+                    raise self.refusal(TypeError, i, core.FO_STATE + slot,
+                                       "is needed with these options but is missing")
+                self.read(i, core.FO_STATE + slot, array, &info)
+                self.bind_element_slot(i, slot, array, &info, bfloat16_as)
+            elif slot < core.FO_MAX_ELEMENT_SLOTS and tensor.view.arrays[core.FO_STATE + slot].data:
+                tensor.view.arrays[core.FO_STATE + slot] = NO_ARRAY
+                self.written_moved = True
+            if extent == core.FO_PER_TENSOR and array is not None:
+                self.bind_scalar(i, core.FO_STATE + slot, array, &tensor.reduced[slot])
+            elif tensor.reduced[slot].data:
+                tensor.reduced[slot].data = NULL
+        return 0
+
+    cdef inline int bind_element_slot(self, Py_ssize_t i, int slot, array, ArrayInfo *info,
+                                      int bfloat16_as) except -1:
+        """The first slot sets the format of the others."""
+        cdef const core.fo_array *bound = self.tensors[i].view.arrays
+        cdef int wanted = core.fo_arithmetic_format(bound[core.FO_WEIGHT].format)
+        if info.format == bfloat16_as:
+            info.format = core.FO_BFLOAT16
+            wanted = wanted if slot else info.format
+        if slot and bound[core.FO_STATE].data:
+            wanted = bound[core.FO_STATE].format
+        if info.format != wanted:
+            raise self.refusal(TypeError, i, core.FO_STATE + slot,
+                               f"has dtype {array.dtype} but must have {format_name(wanted)}")
+        return self.bind_written(i, core.FO_STATE + slot, array, info)
+
+    cdef int bind_scalar(self, Py_ssize_t i, int place, array,
+                         core.fo_reduced_slot *bound) except -1:
+        cdef ArrayInfo info
+        cdef int d
+        self.read(i, place, array, &info)
+        cdef bint usable = (info.format in (core.FO_FLOAT32, core.FO_FLOAT64) and info.writable
+                            and info.aligned and not info.swapped)
+        for d in range(info.ndim):
+            usable &= info.shape[d] == 1
+        if not usable:
+            raise self.refusal(TypeError, i, place,
+                               "has a step count or scalar state that is not one float")
+        cdef uintptr_t address = <uintptr_t>info.data
+        if bound.data != info.data or bound.format != info.format:
+            self.check_memory(i, place, array, Span(address, address + info.itemsize))
+            bound[0] = core.fo_reduced_slot(info.data, info.format, core.FO_PER_TENSOR)
+        return 0
+
+    # Gradients
+
+    cdef inline convert_gradient(self, Py_ssize_t i, gradient):
+        """May run any Python code, so it comes before any array is bound."""
+        if gradient is None or is_readable(gradient):
+            return gradient
+        try:
+            return (readable_tensor(gradient) if type(gradient) is self.tensor_type
+                    else readable_gradient(gradient))
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise self.refusal(kind, i, core.FO_GRADIENT, error) from error.__cause__
 
     cdef inline int bind_gradient(self, Py_ssize_t i, gradient) except -1:
+        """Takes what `convert_gradient` returned."""
         cdef core.fo_tensor *tensor = &self.tensors[i]
         cdef Entry *entry = &self.entries[i]
-        cdef Source source
+        cdef ArrayInfo info
         cdef ptrdiff_t size = tensor.view.size
-        if type(gradient) is ReadyRows:
-            size = self.read_rows(i, <ReadyRows>gradient, &source)
-            gradient = (<ReadyRows>gradient).values
+        if type(gradient) is ReadableRows:
+            size = self.read_rows(i, <ReadableRows>gradient, &info)
+            gradient = (<ReadableRows>gradient).values
         else:
-            tensor.row_ids = NULL
-            self.read(i, core.FO_GRADIENT, gradient, &source)
-            if source.format == NO_FORMAT:
+            tensor.gradient.kind = core.FO_DENSE
+            self.read(i, core.FO_GRADIENT, gradient, &info)
+            if info.format == NO_FORMAT:
                 raise self.refusal(TypeError, i, core.FO_GRADIENT,
                                    f"has dtype {gradient.dtype} (it must hold real numbers)")
-            if not self.has_shape(i, &source):
-                raise self.wrong_shape(i, core.FO_GRADIENT, &source)
-        if self.bind(i, core.FO_GRADIENT, &source) or entry.gradient_size != size:
+            if not self.has_shape(i, &info):
+                raise self.wrong_shape(i, core.FO_GRADIENT, &info)
+        if self.bind(i, core.FO_GRADIENT, &info) or entry.gradient_size != size:
             entry.gradient_moved = True
             entry.gradient_size = size
-            if <uintptr_t>source.data < LOW_ADDRESSES:
-                self.check_bound(i, core.FO_GRADIENT, gradient, size)
+        # A new gradient often has the last one's address, so each is checked.
+        if size and not cnp.PyArray_CheckExact(gradient):
+            self.check_memory(i, core.FO_GRADIENT, gradient,
+                              span_of(&tensor.view, core.FO_GRADIENT, size))
         return 0
 
-    cdef ptrdiff_t read_rows(self, Py_ssize_t i, ReadyRows rows, Source *values) except -1:
+    cdef ptrdiff_t read_rows(self, Py_ssize_t i, ReadableRows rows, ArrayInfo *values) except -1:
         """Returns the number of elements in the values."""
         cdef core.fo_tensor *tensor = &self.tensors[i]
-        cdef Source ids
+        cdef ArrayInfo ids
         cdef int row_ndim = tensor.view.ndim - 1
         if row_ndim < 0:
             raise self.refusal(ValueError, i, core.FO_GRADIENT, "is Rows but its parameter is 0-d")
         self.read(i, core.FO_GRADIENT, rows.values, values)
         read_ndarray(rows.ids, &ids)
-        if (values.strides != NULL or values.swapped or values.format > core.FO_FLOAT16
+        if (values.strides != NULL or values.swapped or not is_loadable(values.format)
                 or ids.strides != NULL or ids.itemsize != 8):
             raise self.refusal(TypeError, i, core.FO_GRADIENT, "has rows that cannot be read")
         if not (values.ndim == ids.ndim + row_ndim
@@ -254,8 +311,8 @@ cdef class Table:
             raise self.refusal(ValueError, i, core.FO_GRADIENT,
                                f"has values of shape {as_tuple(values.shape, values.ndim)} but "
                                f"its ids and its parameter need shape {wanted}")
-        tensor.row_ids = <const int64_t *>ids.data
-        tensor.row_count = cnp.PyArray_SIZE(rows.ids)
+        tensor.gradient = core.fo_gradient(core.FO_ROWS, <const int64_t *>ids.data,
+                                           cnp.PyArray_SIZE(rows.ids))
         if not tensor.view.size:
             return 0
-        return tensor.row_count * (tensor.view.size // tensor.view.shape[0])
+        return tensor.gradient.row_count * (tensor.view.size // tensor.view.shape[0])

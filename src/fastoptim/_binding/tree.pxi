@@ -1,5 +1,5 @@
 # Trees of lists, tuples, dicts, namedtuples and dataclasses: their leaves' names, and matching
-# one tree to another.
+# one tree to another. Needs no other file.
 cimport cython
 
 import dataclasses

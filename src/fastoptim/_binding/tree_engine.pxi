@@ -1,8 +1,8 @@
 # The engine of the NumPy classes: fixed shapes, state of its own, and leaves read at each step.
+# Needs settings.pxi, tree.pxi, arrays.pxi, table.pxi and engine.pxi.
 cimport core
 cimport cython
 cimport numpy as cnp
-from libc.math cimport NAN, isnan
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, realloc
 
@@ -13,34 +13,28 @@ import numpy as np
 cdef class TreeEngine(Engine):
     cdef readonly Tree tree
     cdef public int64_t step_count, skipped_steps
-    cdef public bint paused
+    cdef readonly bint in_averaged
     cdef core.fo_settings *settings  # by group
     cdef Py_ssize_t group_count
     cdef Py_ssize_t *groups  # by tensor
-    cdef list state  # keeps the arrays that the table points to alive
-    cdef list averaged_until
+    cdef list slots, averages, row_until  # keep the arrays that the table points to alive
+    cdef bint slots_bound
 
-    def __cinit__(self, params, str noun not None="gradient"):
+    def __cinit__(self, params):
         cdef Py_ssize_t i
-        cdef Source source
         self.tree = Tree(params)
-        self.noun = noun
-        self.last_foreign_role = core.FO_WEIGHT
+        self.last_shared_operand = core.FO_WEIGHT
         self.make_table(len(self.tree.names))
-        self.state = [None] * self.count
-        self.averaged_until = [None] * self.count
-        self.groups = <Py_ssize_t *>calloc(self.count + 1, sizeof(Py_ssize_t))
-        self.settings = <core.fo_settings *>calloc(1, sizeof(core.fo_settings))
-        if self.groups == NULL or self.settings == NULL:
+        self.slots = [None] * self.tensor_count
+        self.averages = [None] * self.tensor_count
+        self.row_until = [None] * self.tensor_count
+        self.groups = <Py_ssize_t *>calloc(self.tensor_count + 1, sizeof(Py_ssize_t))
+        if self.groups == NULL:
             raise MemoryError()
-        self.group_count = 1
+        self.make_room_for(0)
         leaves = self.read_parameters(params)
-        for i in range(self.count):
-            read_ndarray(leaves[i], &source)
-            self.check_weight_format(i, leaves[i], &source)
-            self.set_shape(i, &source)
-            self.bind_written(i, core.FO_WEIGHT, leaves[i], &source)
-            self.tensors[i].running = NAN
+        for i in range(self.tensor_count):
+            self.bind_weight(i, leaves[i])
         self.check_overlaps()
 
     def __dealloc__(self):
@@ -51,59 +45,98 @@ cdef class TreeEngine(Engine):
         return self.tree.names[i]
 
     cdef core.fo_tensor *tensor(self, Py_ssize_t i) except NULL:
-        if not 0 <= i < self.count:
+        if not 0 <= i < self.tensor_count:
             raise IndexError(i)
         return &self.tensors[i]
+
+    # Parameters
 
     cdef list read_parameters(self, params):
         cdef list leaves = self.tree.leaves(params, "parameter")
         cdef Py_ssize_t i
-        for i in range(self.count):
+        for i in range(self.tensor_count):
             if not cnp.PyArray_CheckExact(leaves[i]):
-                self.check_kind(i, core.FO_WEIGHT, leaves[i])
+                self.check_ndarray(i, core.FO_WEIGHT, leaves[i])
         return leaves
 
     cdef inline int bind_parameter(self, Py_ssize_t i, array) except -1:
-        cdef Source source
+        cdef ArrayInfo info
         cdef int built_for = self.tensors[i].view.arrays[core.FO_WEIGHT].format
-        read_ndarray(<cnp.ndarray>array, &source)
-        if source.format != built_for:
+        read_ndarray(<cnp.ndarray>array, &info)
+        if info.format != built_for:
             raise self.refusal(TypeError, i, core.FO_WEIGHT,
                                f"has dtype {array.dtype} but the optimizer was built for "
-                               f"{FORMAT_NAMES[built_for]} (convert it back)")
-        return self.bind_written(i, core.FO_WEIGHT, array, &source)
+                               f"{format_name(built_for)} (convert it back)")
+        return self.bind_written(i, core.FO_WEIGHT, array, &info)
+
+    cdef int bind_parameters(self, list leaves) except -1:
+        cdef Py_ssize_t i
+        for i in range(self.tensor_count):
+            self.tensors[i].settings = NULL
+            self.bind_parameter(i, leaves[i])
+        return self.check_overlaps()
 
     def parameters(self, params):
         """The leaves, checked as a step checks them. Call it within `with engine:`."""
         cdef list leaves = self.read_parameters(params)
-        cdef Py_ssize_t i
-        for i in range(self.count):
-            self.tensors[i].settings = NULL
-            self.bind_parameter(i, leaves[i])
-        self.check_overlaps()
+        self.bind_parameters(leaves)
         return leaves
 
-    def adopt(self, Py_ssize_t i, unsigned int group, key, slots, average):
-        """Gives tensor i its group and its state, where uint16 holds bfloat16."""
+    # State
+
+    def bind_state(self, Py_ssize_t i, unsigned int group, key, slots, average):
+        """Gives tensor i its group and its state, where uint16 holds bfloat16.
+
+        The arrays are bound at the next step, whose settings say what each slot is.
+        """
         cdef core.fo_tensor *tensor = self.tensor(i)
-        cdef int role, full = arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format)
-        cdef Source source
-        cdef list arrays = [*slots, *[None] * (core.FO_MAX_SLOTS - len(slots)), average]
-        self.make_room_for(group)
-        if self.state[i] is not None:
+        cdef ArrayInfo info
+        if self.slots[i] is not None:
             raise ValueError("the tensor has its state already")
-        self.state[i] = arrays
-        for role in range(core.FO_STATE, core.FO_ROLES):
-            array = arrays[role - core.FO_STATE]
-            if array is not None:
-                read_ndarray(array, &source)
-                if role != core.FO_AVERAGE and arrays[0].dtype == array.dtype == np.uint16:
-                    source.format = core.FO_BFLOAT16
-                elif source.format != full:
-                    raise TypeError(f"state cannot have dtype {array.dtype}")
-                self.bind_written(i, role, array, &source)
+        self.make_room_for(group)
+        self.slots[i], self.averages[i] = tuple(slots), average
+        self.slots_bound = False
+        if average is not None:
+            read_ndarray(average, &info)
+            if info.format != core.fo_arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format):
+                raise TypeError(f"the average cannot have dtype {average.dtype}")
+            self.bind_written(i, core.FO_AVERAGE, average, &info)
         tensor.key = key
         self.groups[i] = group
+
+    def progress(self, Py_ssize_t i):
+        """Tensor i's updates, the steps of its average, and the step up to which that is current:
+        one number, or one for each row."""
+        cdef core.fo_tensor *tensor = self.tensor(i)
+        until = tensor.average.until if self.row_until[i] is None else self.row_until[i]
+        return tensor.updates, tensor.average.steps, until
+
+    def set_progress(self, Py_ssize_t i, int64_t updates, int64_t average_steps, until):
+        cdef core.fo_tensor *tensor = self.tensor(i)
+        if isinstance(until, np.ndarray) and until.ndim:
+            self.track_rows(i)
+            self.row_until[i][...] = until
+        else:
+            tensor.average.until = until
+            self.forget_rows(i)
+        tensor.updates = updates
+        tensor.average.steps = average_steps
+
+    cdef int track_rows(self, Py_ssize_t i) except -1:
+        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef cnp.npy_intp row, height = tensor.view.shape[0] if tensor.view.ndim else 0
+        self.row_until[i] = array = cnp.PyArray_EMPTY(1, &height, cnp.NPY_INT64, False)
+        tensor.average.row_until = <int64_t *>cnp.PyArray_DATA(array)
+        for row in range(height):
+            tensor.average.row_until[row] = tensor.average.until
+        return 0
+
+    cdef int forget_rows(self, Py_ssize_t i) except -1:
+        self.tensors[i].average.row_until = NULL
+        self.row_until[i] = None
+        return 0
+
+    # Groups
 
     cdef int make_room_for(self, Py_ssize_t group) except -1:
         cdef void *grown
@@ -115,60 +148,56 @@ cdef class TreeEngine(Engine):
             self.group_count = group + 1
         return 0
 
-    def progress(self, Py_ssize_t i):
-        """Tensor i's update count, running scalar, and how current each row's average is."""
-        cdef core.fo_tensor *tensor = self.tensor(i)
-        return (tensor.count, None if isnan(tensor.running) else tensor.running,
-                self.averaged_until[i])
-
-    def set_progress(self, Py_ssize_t i, int64_t count, running, averaged_until):
-        cdef core.fo_tensor *tensor = self.tensor(i)
-        tensor.count = count
-        tensor.running = NAN if running is None else running
-        self.track_rows(i, averaged_until)
-
-    cdef int track_rows(self, Py_ssize_t i, counts) except -1:
-        cdef core.fo_tensor *tensor = &self.tensors[i]
-        tensor.averaged_until = NULL
-        self.averaged_until[i] = None
-        if counts is not None and tensor.view.ndim:
-            self.averaged_until[i] = array = np.full(tensor.view.shape[0], counts, np.int64)
-            tensor.averaged_until = <int64_t *>cnp.PyArray_DATA(array)
-        return 0
-
-    def step(self, params, grads, grad_scale, tuple settings not None, rates,
-             Policy policy not None):
-        """`rates` has one rate for each group, or is a function of the step count that does."""
-        cdef double scale = checked_scale(grad_scale)
-        self.take_turn()
-        try:
-            if self.paused:
-                raise RuntimeError("cannot step inside `with opt.averaged():`; nothing was updated")
-            self.load_settings(settings, rates if type(rates) is tuple else rates(self.step_count))
-            self.update(self.tree.leaves(grads, self.noun), params, scale, policy)
-        finally:
-            self.end_turn()
-
     cdef int load_settings(self, tuple settings, tuple rates) except -1:
-        cdef Py_ssize_t group
+        cdef Py_ssize_t group, i
         cdef Settings given
         for group in range(self.group_count):
             given = <Settings?>settings[group]
             self.settings[group] = given.c
-            self.settings[group].lr = rates[group]
+            if rates is not None:
+                self.settings[group].lr = rates[group]
+        if not self.slots_bound:
+            for i in range(self.tensor_count):
+                self.bind_slots(i, settings[self.groups[i]], self.slots[i] or (), 0, core.FO_UINT16)
+            self.slots_bound = True
         return 0
+
+    # The step
+
+    def step(self, params, grads, grad_scale, tuple settings not None, rates,
+             StepOptions options not None):
+        """`rates` has one rate for each group, or is a function of the step count that does."""
+        cdef double scale = checked_scale(grad_scale)
+        cdef int64_t step_count = self.step_count
+        cdef Py_ssize_t i
+
+        # All that may run Python code comes before the lock, which a signal handler may want.
+        cdef bint scheduled = type(rates) is not tuple
+        if scheduled:
+            rates = rates(step_count)
+        cdef list gradients = self.tree.leaves(grads, "gradient")
+        for i in range(self.tensor_count):
+            gradients[i] = self.convert_gradient(i, gradients[i])
+        cdef list leaves = self.read_parameters(params)
+
+        self.lock()
+        try:
+            if self.in_averaged:
+                raise RuntimeError("cannot step inside `with opt.averaged():`; nothing was updated")
+            if scheduled and self.step_count != step_count:
+                raise in_use()
+            self.load_settings(settings, rates)
+            self.update(leaves, gradients, scale, options)
+        finally:
+            self.unlock()
 
     @cython.boundscheck(False)
     @cython.wraparound(False)
-    cdef int update(self, list gradients, params, double scale, Policy policy) except -1:
+    cdef int update(self, list leaves, list gradients, double scale, StepOptions options) except -1:
         cdef Py_ssize_t i
         cdef core.fo_tensor *tensor
         cdef bint tracks_rows = False
-        self.ready_gradients(gradients)
-        cdef list leaves = self.read_parameters(params)
-
-        # Conversions, which may run the user's code and change any array, are behind us.
-        for i in range(self.count):
+        for i in range(self.tensor_count):
             tensor = &self.tensors[i]
             self.bind_parameter(i, leaves[i])
             if gradients[i] is None:
@@ -176,18 +205,19 @@ cdef class TreeEngine(Engine):
                 continue
             tensor.settings = &self.settings[self.groups[i]]
             self.bind_gradient(i, gradients[i])
-            if tensor.averaged_until != NULL:
+            if tensor.average.row_until:
                 tracks_rows = True
-            elif tensor.row_ids != NULL and tensor.view.arrays[core.FO_AVERAGE].data != NULL:
-                self.track_rows(i, tensor.count)
-        self.check_overlaps()
+            elif tensor.gradient.kind == core.FO_ROWS and tensor.view.arrays[core.FO_AVERAGE].data:
+                self.track_rows(i)
 
-        cdef core.fo_result result = self.run(policy, scale)
-        if result.outcome <= core.FO_DONE_EXCEPT_NONFINITE:
-            self.step_count += 1
-            for i in range(self.count if tracks_rows else 0):
-                if self.tensors[i].settings != NULL and self.tensors[i].row_ids == NULL:
-                    self.track_rows(i, None)  # A dense step has brought every row up to date.
-        elif result.outcome == core.FO_NONFINITE and policy.c.nonfinite == core.FO_SKIP:
+        if not self.run(options, scale):
             self.skipped_steps += 1
-        return 0 if result.outcome == core.FO_DONE else self.report(&result, policy)
+            return 0
+        self.step_count += 1
+        for i in range(self.tensor_count if tracks_rows else 0):
+            if self.tensors[i].settings != NULL and self.tensors[i].gradient.kind != core.FO_ROWS:
+                self.forget_rows(i)  # The step has brought every row up to date.
+        return 0
+
+    def averaged(self, params, tuple settings not None):
+        return Averaged(self, params, settings)  # defined in averaged.pxi

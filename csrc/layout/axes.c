@@ -1,5 +1,5 @@
-#include "layout/layout.h"
-#include "kernels/kernels.h"
+#include "layout/axes.h"
+#include "layout/walk.h"
 
 /* A shorter run fills too little of a vector to be worth a kernel call. */
 enum { SHORTEST_RUN = 16, LARGEST_FOLD = 128 };
@@ -15,16 +15,17 @@ static void collect_axes(fo_layout *layout, const fo_view *view, int lead)
         if (view->shape[d] == 1)
             continue;
         fo_axis axis = {.length = view->shape[d]};
-        for (int role = 0; role < FO_ROLES; role++) {
-            const fo_array *a = &view->arrays[role];
+        for (int operand = 0; operand < FO_OPERANDS; operand++) {
+            const fo_array *a = &view->arrays[operand];
             if (a->data)
-                axis.steps[role] = a->strides ? a->strides[d] : inner_size * a->itemsize;
+                axis.steps[operand] =
+                    a->strides ? a->strides[d] : inner_size * fo_format_size(a->format);
         }
         axis.steps[FO_POSITION] = needs_position ? inner_size : 0;
         if (axis.steps[lead] < 0)
-            for (int role = 0; role <= FO_POSITION; role++) {
-                layout->origin[role] += (axis.length - 1) * axis.steps[role];
-                axis.steps[role] = -axis.steps[role];
+            for (int operand = 0; operand <= FO_POSITION; operand++) {
+                layout->origin[operand] += (axis.length - 1) * axis.steps[operand];
+                axis.steps[operand] = -axis.steps[operand];
             }
         int place = layout->ndim++;
         for (; place > 0 && layout->axes[place - 1].steps[lead] > axis.steps[lead]; place--)
@@ -35,8 +36,8 @@ static void collect_axes(fo_layout *layout, const fo_view *view, int lead)
 
 static bool continues(const fo_axis *inner, const fo_axis *outer)
 {
-    for (int role = 0; role <= FO_POSITION; role++)
-        if (outer->steps[role] != inner->steps[role] * inner->length)
+    for (int operand = 0; operand <= FO_POSITION; operand++)
+        if (outer->steps[operand] != inner->steps[operand] * inner->length)
             return false;
     return true;
 }
@@ -52,12 +53,12 @@ static void merge_axes(fo_layout *layout)
     layout->ndim = kept;
 }
 
-static int fastest_axis(const fo_layout *layout, int role)
+static int fastest_axis(const fo_layout *layout, int operand)
 {
     int best = 0;
     for (int d = 1; d < layout->ndim; d++) {
-        const ptrdiff_t step = magnitude(layout->axes[d].steps[role]);
-        if (step && step < magnitude(layout->axes[best].steps[role]))
+        const ptrdiff_t step = magnitude(layout->axes[d].steps[operand]);
+        if (step && step < magnitude(layout->axes[best].steps[operand]))
             best = d;
     }
     return best;
@@ -89,8 +90,8 @@ void fo_lay_out(fo_layout *layout, const fo_view *view)
 {
     layout->ndim = 0;
     layout->transposed = false;
-    for (int role = 0; role <= FO_POSITION; role++)
-        layout->origin[role] = 0;
+    for (int operand = 0; operand <= FO_POSITION; operand++)
+        layout->origin[operand] = 0;
     collect_axes(layout, view, view->arrays[FO_WEIGHT].data ? FO_WEIGHT : FO_GRADIENT);
     merge_axes(layout);
     if ((layout->short_axes = count_short_axes(layout)))
@@ -98,8 +99,8 @@ void fo_lay_out(fo_layout *layout, const fo_view *view)
     while (layout->ndim < 2)
         layout->axes[layout->ndim++] = (fo_axis){.length = 1};
 
-    for (int role = 0; role < FO_ROLES && !layout->transposed; role++) {
-        const int fastest = fastest_axis(layout, role);
+    for (int operand = 0; operand < FO_OPERANDS && !layout->transposed; operand++) {
+        const int fastest = fastest_axis(layout, operand);
         if (fastest) {
             swap_axes(layout, 1, fastest);
             layout->transposed = true;

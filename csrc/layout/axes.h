@@ -1,20 +1,20 @@
 /* Reduces a view to the fewest axes, in the order that suits memory. */
-#ifndef FO_LAYOUT_H
-#define FO_LAYOUT_H
+#ifndef FO_AXES_H
+#define FO_AXES_H
 
 #include "fastoptim.h"
 
 /* The element's C-order position is carried along like one more array. */
-enum { FO_POSITION = FO_ROLES };
+enum { FO_POSITION = FO_OPERANDS };
 
 typedef struct {
-    ptrdiff_t length, steps[FO_ROLES + 1];
+    ptrdiff_t length, steps[FO_OPERANDS + 1];
 } fo_axis;
 
 /* There are at least two axes. Kernels run along axis 0, and tiles span axes 0 and 1. */
 typedef struct {
     int ndim;
-    ptrdiff_t origin[FO_ROLES + 1];
+    ptrdiff_t origin[FO_OPERANDS + 1];
     fo_axis axes[FO_MAX_DIMS];
     int short_axes;  /* if not 0, a run spans this many axes and a part of the next */
     bool transposed; /* some array runs along axis 1 */

@@ -1,4 +1,4 @@
-# The average of a series.
+# The average of a series. Needs no other file.
 cimport core
 cimport numpy as cnp
 

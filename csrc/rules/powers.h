@@ -1,7 +1,7 @@
 /* Powers of a decay rate. Plain arithmetic gives the same bits everywhere, which libm does not,
  * and working on 1 - x loses no digits for a rate near 1. */
-#ifndef FO_DECAY_H
-#define FO_DECAY_H
+#ifndef FO_POWERS_H
+#define FO_POWERS_H
 
 #include <stdint.h>
 

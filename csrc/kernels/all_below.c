@@ -1,0 +1,57 @@
+/* The read that comes before every checked step. It works on bits, so one loop serves all formats.
+ */
+#include "kernels/kernels.h"
+#include "kernels/simd.h"
+
+typedef LANES_OF(uint64_t) vec_u64;
+
+/* Several streams keep more cache misses in flight than one does. */
+enum { STREAMS = 4 };
+
+/* Adding `excess` to an element's size carries into its sign bit if it is at or over the limit. */
+typedef struct {
+    uint64_t signs, excess;
+} limit;
+
+static limit limit_of(fo_format format, int exponent)
+{
+    const fo_format_info *f = &fo_formats[format];
+    const int infinite = (1 << f->exponent_bits) - 1, biased = exponent + infinite / 2;
+    const uint64_t field = biased < 0 ? 0 : biased > infinite ? infinite : biased;
+    limit l = {.signs = (uint64_t)1 << (8 * f->size - 1)};
+    l.excess = l.signs - (field << f->mantissa_bits);
+    for (int width = 8 * f->size; width < 64; width *= 2)
+        l = (limit){l.signs | l.signs << width, l.excess | l.excess << width};
+    return l;
+}
+
+FO_INLINE vec_u64 carries(const char *x, limit l)
+{
+    vec_u64 bits;
+    memcpy(&bits, x, sizeof bits);
+    return (bits & ~l.signs) + l.excess;
+}
+
+bool FO_FOR_ISA(fo_all_below)(const char *x, fo_format format, ptrdiff_t length, int exponent)
+{
+    const limit l = limit_of(format, exponent);
+    const ptrdiff_t bytes = length * fo_format_size(format);
+    const ptrdiff_t stream = bytes / (STREAMS * VECTOR_BYTES) * VECTOR_BYTES;
+    vec_u64 found = {0};
+    for (ptrdiff_t at = 0; at < stream; at += VECTOR_BYTES)
+#pragma GCC unroll 4
+        for (int k = 0; k < STREAMS; k++)
+            found |= carries(x + k * stream + at, l);
+    ptrdiff_t at = STREAMS * stream;
+    for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES)
+        found |= carries(x + at, l);
+    if (at < bytes) {
+        vec_tail tail;
+        tail_read(&tail, x + at, bytes - at);
+        found |= carries(tail.bytes, l);
+    }
+    uint64_t any = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        any |= found[lane];
+    return !(any & l.signs);
+}

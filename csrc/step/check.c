@@ -1,0 +1,158 @@
+/* Finds, before anything is written, a gradient that is not finite or that would overflow.
+ *
+ * An ordinary gradient is so small that its square is lost in the rounding of the largest finite
+ * number, so no state can overflow. One read, or the norm, shows that. Any other gradient gets a
+ * dry run: the real update, on copies. */
+#include <math.h>
+#include <string.h>
+
+#include "step/step.h"
+
+enum { TASK_SIZE = 32768, DRY_RUN_LENGTH = 256 };
+
+/* Gradients are ordinary below 2 to these powers, after the scale and a rate over 1. */
+enum { ORDINARY_FLOAT32 = 50, ORDINARY_FLOAT64 = 480 };
+
+static int ordinary_exponent(const fo_tensor *tensor)
+{
+    const fo_array *arrays = tensor->view.arrays;
+    const bool wide = arrays[FO_WEIGHT].format == FO_FLOAT64 &&
+                      (!arrays[FO_STATE].data || arrays[FO_STATE].format == FO_FLOAT64);
+    const double lr = tensor->settings->lr;
+    return (wide ? ORDINARY_FLOAT64 : ORDINARY_FLOAT32) - (lr > 1 ? ilogb(lr) + 1 : 0);
+}
+
+/* An e with |x| < 2^e. */
+static int exponent_above(double x) { return x == 0 ? -4 * FO_ANY_FINITE : ilogb(x) + 1; }
+
+typedef struct {
+    fo_all_below_kernel *all_below;
+    int exponent;
+    bool passed;
+} bound_check;
+
+static void check_run(void *context, const fo_run *run)
+{
+    bound_check *c = context;
+    c->passed &=
+        c->all_below(run->data[FO_GRADIENT], run->formats[FO_GRADIENT], run->length, c->exponent);
+}
+
+static void flag_unless_below(const fo_part *part, int exponent)
+{
+    bound_check c = {part->step->kernels->all_below, exponent, true};
+    fo_read_part(part, 0, check_run, &c);
+    if (!c.passed)
+        part->item->flagged = true;
+}
+
+static void flag_nonfinite(void *context, const fo_part *part)
+{
+    (void)context;
+    flag_unless_below(part, FO_ANY_FINITE);
+}
+
+static void flag_unusual(void *scale_exponent, const fo_part *part)
+{
+    const int ordinary = ordinary_exponent(part->item->tensor);
+    if (ordinary <= 0) /* The rate itself may overflow. */
+        part->item->flagged = true;
+    else
+        flag_unless_below(part, ordinary - *(const int *)scale_exponent);
+}
+
+typedef struct {
+    fo_all_below_kernel *all_below;
+    fo_plan plan;
+    bool failed;
+} dry_run;
+
+/* Stochastic rounding stops at the largest number, so reaching its binade counts as overflow. */
+static bool overflowed(fo_all_below_kernel *all_below, const char *before, const char *after,
+                       fo_format format, ptrdiff_t length)
+{
+    const fo_format_info *f = &fo_formats[format];
+    const int limit = f->stochastic ? (1 << (f->exponent_bits - 1)) - 1 : FO_ANY_FINITE;
+    if (all_below(after, format, length, limit))
+        return false;
+    for (ptrdiff_t at = 0; at < length * f->size; at += f->size)
+        if (all_below(before + at, format, 1, limit) && !all_below(after + at, format, 1, limit))
+            return true;
+    return false;
+}
+
+static void try_run(void *context, const fo_run *run)
+{
+    dry_run *d = context;
+    if (!d->all_below(run->data[FO_GRADIENT], run->formats[FO_GRADIENT], run->length,
+                      FO_ANY_FINITE))
+        d->failed = true;
+    for (ptrdiff_t at = 0; at < run->length && !d->failed; at += DRY_RUN_LENGTH) {
+        double copies[FO_OPERANDS][DRY_RUN_LENGTH];
+        const char *originals[FO_OPERANDS] = {0};
+        fo_run copy = *run;
+        copy.length = run->length - at < DRY_RUN_LENGTH ? run->length - at : DRY_RUN_LENGTH;
+        for (int operand = 0; operand < FO_OPERANDS; operand++)
+            if (run->data[operand]) {
+                const int size = fo_format_size(run->formats[operand]);
+                originals[operand] = run->data[operand] + at * size;
+                copy.data[operand] =
+                    memcpy(copies[operand], originals[operand], copy.length * size);
+            }
+        d->plan.update(&d->plan, &copy);
+        for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
+            if (originals[operand] &&
+                overflowed(d->all_below, originals[operand], copy.data[operand],
+                           run->formats[operand], copy.length))
+                d->failed = true;
+    }
+}
+
+/* The rate is multiplied by the rule's inertia, so the moves that momentum would go on to make are
+ * tried too. Those later steps may have ordinary gradients, and get no dry run. */
+static bool fails_dry_run(const fo_step *step, fo_item *item, fo_scale scale)
+{
+    dry_run d = {.all_below = step->kernels->all_below};
+    fo_plan_request request = fo_request_plan(item->tensor, scale);
+    fo_make_plan(step, &d.plan, &request);
+    request.lr *= fmin(d.plan.inertia, 0x1p24);
+    fo_make_plan(step, &d.plan, &request);
+
+    const fo_part whole = {.step = step,
+                           .item = item,
+                           .end = item->source.size,
+                           .scratch = step->scratch ? fo_scratch_of(step->scratch, 0) : NULL};
+    fo_read_part(&whole, ~(1u << FO_AVERAGE), try_run, &d);
+    return d.failed;
+}
+
+static bool norm_is_ordinary(fo_step *step, fo_norm norm, int scale_exponent)
+{
+    const int exponent = exponent_above(norm.root) - ilogb(norm.factor) + scale_exponent;
+    FO_FOR_EACH_ITEM (item, step)
+        if (ordinary_exponent(item->tensor) <= (exponent > 0 ? exponent : 0))
+            return false;
+    return true;
+}
+
+const fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm)
+{
+    if (norm && !isfinite(norm->root)) {
+        fo_for_each_part(step, TASK_SIZE, false, flag_nonfinite, NULL);
+        FO_FOR_EACH_ITEM (item, step)
+            if (item->flagged)
+                return item;
+        return step->items; /* Another thread has changed a gradient meanwhile. */
+    }
+
+    const fo_scale scale = fo_gradient_scale(step->options, norm ? *norm : (fo_norm){0, 1});
+    int scale_exponent = exponent_above(scale.first) + exponent_above(scale.second);
+    if (norm && norm_is_ordinary(step, *norm, scale_exponent))
+        return NULL;
+    /* Backwards, so that the update starts on gradients that are still in the cache. */
+    fo_for_each_part(step, TASK_SIZE, true, flag_unusual, &scale_exponent);
+    FO_FOR_EACH_ITEM (item, step)
+        if (item->flagged && fails_dry_run(step, item, scale))
+            return item;
+    return NULL;
+}
