@@ -17,80 +17,88 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastoptim import _checks, optimizers
-from fastoptim._fastoptim import ListEngine, Policy, Settings
+from fastoptim._fastoptim import update_array
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import Config, step_options
+from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS
+from fastoptim.optimizers.spec import step_options
 from fastoptim.optimizers.state import MAX_COUNT
 
 __all__ = []
 
 _SCALARS = {float, int, bool, str, type(None), np.float32, np.float64}
-_SHARED = {
-    "clip_norm": None,
-    "clip_value": None,
-    "maximize": False,
-    "nonfinite": "raise",
-}
+_SHARED = {k: SHARED_DEFAULTS[k] for k in ("clip_norm", "clip_value", "maximize", "nonfinite")}
 
 
 def _immutable(values: Iterable[Any]) -> bool:
-    for value in values:
-        if type(value) not in _SCALARS and not (type(value) is tuple and _immutable(value)):
-            return False
-    return True
+    return all(type(v) in _SCALARS or (type(v) is tuple and _immutable(v)) for v in values)
 
 
 def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
-    """Derives the function from the class, so that a rule's keywords are written once."""
-    name = optimizer.__name__.lower()
-    spec = optimizer._spec
+    """Derives the function from the class's signature and spec."""
+    name, spec = optimizer.__name__.lower(), optimizer._spec
     declared = signature(optimizer).parameters
-    own = {k: p.default for k, p in declared.items() if p.kind is Parameter.KEYWORD_ONLY}
-    fixed = {k: own[k] for k in own if any(slot.initial == k for slot in spec.slots)}
+    default_lr = declared["lr"].default
+    defaults = {k: p.default for k, p in declared.items() if p.kind is Parameter.KEYWORD_ONLY}
+    defaults |= _SHARED
+    initial_values = {slot.initial for slot in spec.slots}
+    keywords = {k: v for k, v in defaults.items() if k not in initial_values}
+    # The core derives a slot of another extent from the number of the update.
     state = {slot.name: not slot.when for slot in spec.slots if slot.extent == "element"}
     arrays = {"p": True, "g": True, **state}
-    options = {"lr": declared["lr"].default} | {k: own[k] for k in own if k not in fixed} | _SHARED
-    keywords = {"step": None, **options, "grad_scale": 1.0}
     public = Signature(
         [
             Parameter(k, Parameter.POSITIONAL_OR_KEYWORD, default=Parameter.empty if used else None)
             for k, used in arrays.items()
         ]
-        + [Parameter(k, Parameter.KEYWORD_ONLY, default=v) for k, v in keywords.items()]
+        + [
+            Parameter(k, Parameter.KEYWORD_ONLY, default=v)
+            for k, v in {"step": None, "lr": default_lr, **keywords, "grad_scale": 1.0}.items()
+        ]
     )
 
-    required = sum(arrays.values())
-
-    def prepare(**given: Any) -> tuple[Config, Settings, Policy]:
-        values = options | given
-        lr = _checks.non_negative("lr", values.pop("lr"))
-        config = spec.configure(values | fixed)
-        return config, config.settings(lr), step_options(values)
+    def prepare(array_count: int, given: dict[str, Any]) -> tuple[Any, ...]:
+        config = spec.configure(defaults | given)
+        unused = [i for i, slot in enumerate(config.slots, 2) if not slot and i < array_count]
+        padding = (None,) * (2 + len(config.slots) - array_count)
+        options = step_options(defaults | given)
+        return config.settings(0.0), options, config.uses_count, unused, padding
 
     # Checking the keywords takes as long as updating tens of thousands of elements.
-    prepared = lru_cache(maxsize=16, typed=True)(prepare)
+    @lru_cache(maxsize=64, typed=True)
+    def prepare_usual(array_count: int, /, **given: Any) -> tuple[Any, ...] | None:
+        """None if arrays come by name, or a value could change in place."""
+        usual = sum(arrays.values()) <= array_count <= len(arrays)
+        usual = usual and given.keys() <= keywords.keys() and _immutable(given.values())
+        return prepare(array_count, given) if usual else None
 
-    def kernel(*args: Any, **given: Any) -> None:
-        if not (required <= len(args) <= len(arrays) and given.keys() <= keywords.keys()):
+    def kernel(
+        *args: Any, step: Any = None, lr: Any = default_lr, grad_scale: Any = 1.0, **given: Any
+    ) -> None:
+        try:
+            prepared = prepare_usual(len(args), **given)
+        except TypeError:  # An array or a list cannot be a key. Any other cause recurs below.
+            prepared = None
+        if prepared is None:
             try:
                 given = public.bind(*args, **given).arguments
             except TypeError as error:
                 raise TypeError(f"{name}() {error}") from None
             args = tuple(given.pop(key, None) for key in arrays)
-        p, g, *slots = args + (None,) * (len(arrays) - len(args))
-        step, grad_scale = given.pop("step", None), given.pop("grad_scale", 1.0)
-        config, settings, policy = (prepared if _immutable(given.values()) else prepare)(**given)
-        if step is None and config.uses_count:
-            raise TypeError(f"{name}() needs step=, the number of this update, from 1")
-        count = 0 if step is None else _checks.integer("step", step, 1, MAX_COUNT) - 1
-        for key, slot, used in zip(state, slots, config.slots, strict=False):
-            if slot is not None and not used:
+            usual = _immutable(given.values())
+            prepared = (usual and prepare_usual(len(args), **given)) or prepare(len(args), given)
+        settings, options, uses_count, unused, padding = prepared
+        if type(step) is not int or not 0 < step <= MAX_COUNT:
+            if step is None and uses_count:
+                raise TypeError(f"{name}() needs step=, the number of this update, from 1")
+            step = 1 if step is None else _checks.integer("step", step, 1, MAX_COUNT)
+        for i in unused:
+            if args[i] is not None:
+                key = list(arrays)[i]
                 raise ValueError(f"{name}() was given {key}, which these options do not use")
-        if isinstance(p, np.ndarray) and p.dtype.type.__name__ == "bfloat16":
-            raise TypeError(f"bfloat16 weights need fastoptim.{optimizer.__name__}, not {name}()")
-        if g is not None:
-            job = (settings, 0, p, g, count, None, *slots)
-            ListEngine().step([job], lambda _: "p", policy, grad_scale)
+        if type(lr) is not float:
+            lr = _checks.number("lr", lr)
+        slots = args[2:] + padding
+        update_array(settings, options, lr, step - 1, grad_scale, args[0], args[1], slots)
 
     kernel.__name__ = kernel.__qualname__ = name
     kernel.__doc__ = f"One update of `fastoptim.{optimizer.__name__}`, in place."

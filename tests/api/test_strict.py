@@ -154,7 +154,8 @@ def test_fine_tuning_takes_what_fits_and_starts_its_own_schedule():
     assert state["W"]["count"] == 3
     for name in ("b", "new"):
         assert bits([other[name], state[name]]) == [fresh[0][name], fresh[1][name]]
-    assert bits(other["W"]) == bits(params["W"])
+    with loader.averaged():
+        assert bits(other["W"]) == bits(params["W"])
 
 
 MOMENTS = {fo.Adam, fo.AdamW, fo.RAdam, fo.NAdam, fo.Adamax, fo.Lion}

@@ -5,6 +5,7 @@ import json
 import math
 import zipfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any, TypeAlias, TypeVar, cast
 
@@ -76,19 +77,18 @@ class Archive:
             check(header)
             data = _or_damaged(_verify, file, math.prod(header.shape) * header.dtype.itemsize)
         if data is not None:
-            return lambda array: npy.read_into(io.BytesIO(data), header, array)
+            return partial(_fill_from_memory, data, header)
+        return partial(self._fill, member)
 
-        def fill(array: Array) -> None:
-            try:
-                with self._zip.open(f"{member}.npy") as file:
-                    npy.read_into(file, npy.read_header(file), array)
-            except Exception as error:
-                raise OSError(
-                    f"the file changed or failed after it was verified ({error}), so only part of "
-                    "it is loaded"
-                ) from error
-
-        return fill
+    def _fill(self, member: str, array: Array) -> None:
+        try:
+            with self._zip.open(f"{member}.npy") as file:
+                npy.read_into(file, npy.read_header(file), array)
+        except Exception as error:
+            raise OSError(
+                f"the file changed or failed after it was verified ({error}), so only part of it "
+                "is loaded"
+            ) from error
 
     def _manifest(self) -> dict[str, Any]:
         try:
@@ -107,6 +107,10 @@ class Archive:
         if not isinstance(manifest, dict) or manifest.pop("format", None) != FORMAT:
             raise ValueError("it is not a fastoptim checkpoint")
         return manifest
+
+
+def _fill_from_memory(data: bytes, header: npy.Header, array: Array) -> None:
+    npy.read_into(io.BytesIO(data), header, array)
 
 
 def _verify(file: IO[bytes], size: int) -> bytes | None:

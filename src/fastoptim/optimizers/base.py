@@ -1,7 +1,7 @@
 """What all optimizer classes share."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from fastoptim import _checks
 from fastoptim._checkpoint import archive, files
 from fastoptim._checkpoint.npy import storable
-from fastoptim._fastoptim import TreeEngine
+from fastoptim._fastoptim import TreeEngine, uninterrupted
 from fastoptim._types import Array, ArrayTree, Rate
 from fastoptim.optimizers import record, restore
 from fastoptim.optimizers.copies import refuse_orphans
@@ -151,34 +151,12 @@ class Optimizer:
         """
         return self._engine.grad_norm
 
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> AbstractContextManager[None]:
         """Puts the averaged weights in the parameters for a `with` block, then the weights back."""
-        betas = [config.ema for config in self._hyperparameters.configs]
-        if all(beta is None for beta in betas):
+        if all(config.ema is None for config in self._hyperparameters.configs):
             raise RuntimeError("averaged() needs an optimizer built with ema=, such as ema=0.999")
         self._refuse_orphans()
-        with self._engine:
-            weights = dict(
-                zip(self._engine.tree.names, self._weights("use averaged() again"), strict=True)
-            )
-            kept = [
-                (i, array, np.array(array), float(beta))
-                for i, (name, array) in enumerate(weights.items())
-                if (beta := betas[self._membership[name]]) is not None
-            ]
-            self._engine.paused = True
-        try:
-            for i, array, _, beta in kept:
-                self._state.write_average(i, array, beta)
-            yield
-        finally:
-            try:
-                for _, array, original, _ in kept:
-                    array.flags.writeable = True  # It was on entry, and the weights must return.
-                    array[...] = original.reshape(array.shape)
-            finally:
-                self._engine.paused = False
+        return self._engine.averaged(self._params, self._hyperparameters.settings)
 
     def state_dict(self) -> dict[str, Any]:
         """An independent snapshot of the state by parameter name, the counts and the settings."""
@@ -198,7 +176,7 @@ class Optimizer:
             self._refuse_while_averaged("load")
             with restore.explaining("the state dict"):
                 commit = self._prepare_load(state_dict, restore.from_memory, None, strict)
-            return commit()
+            return uninterrupted(commit)
 
         return self._state.locked(load)
 
@@ -228,7 +206,7 @@ class Optimizer:
                 with restore.explaining(files.name_of(path)):
                     saved = archive.Archive(file)
                     commit = self._prepare_load(saved.snapshot, saved.verified, weights, strict)
-                return commit()
+                return uninterrupted(commit)
 
         self._refuse_orphans()
         return self._state.locked(load)
@@ -264,8 +242,8 @@ class Optimizer:
         plan.match(self._engine.tree.names, saved["state"], weights)
 
         def commit() -> Unmatched:
-            plan.apply()
             self._set_rates(rates)
+            plan.apply()
             if same_class and plan.same_parameters:
                 self._engine.step_count = saved["step_count"]
                 self._engine.skipped_steps = saved["skipped_steps"]
@@ -279,7 +257,7 @@ class Optimizer:
         return next(c.__name__ for c in cls.__mro__ if "_spec" in vars(c))
 
     def _refuse_while_averaged(self, action: str) -> None:
-        if self._engine.paused:
+        if self._engine.in_averaged:
             raise RuntimeError(f"cannot {action} inside `with opt.averaged():`")
 
     def _weights(self, action: str) -> list[Array]:

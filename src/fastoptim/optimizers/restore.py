@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -48,7 +49,7 @@ def explaining(what: str) -> Iterator[None]:
 def from_memory(value: Any, check: Callable[[Header], None]) -> Fill:
     saved = np.asarray(value)
     check(Header(saved.shape, False, saved.dtype))
-    return lambda array: np.copyto(array, saved)
+    return partial(np.copyto, src=saved)
 
 
 def upgraded(saved: Any, tree: Tree) -> dict[str, Any]:
@@ -132,7 +133,7 @@ class Restore:
         for fill, array in self._copies:
             fill(array)
         for progress in self._progress:
-            self._state.set_progress(*progress)
+            self._state.engine.set_progress(*progress)
 
     def _match(self, i: int, name: str, entry: Any, weights: Any) -> bool:
         """Returns False if the entry belongs to a parameter of another shape or dtype."""
@@ -160,7 +161,7 @@ class Restore:
                     fills[slot.name] = fill
 
         # A rule's state and count go together: a first moment without the second gives wild steps.
-        kept = self._state.progress(i)
+        kept = self._state.engine.progress(i)
         rule_slots = [slot for slot in slots if slot is not AVERAGE]
         fits = [slot.name in fills for slot in rule_slots]
         whole = all(slot.when or slot.name in fills for slot in rule_slots)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from fastoptim import _checks
-from fastoptim._fastoptim import NONFINITE_MODES, Policy, Settings
+from fastoptim._fastoptim import NONFINITE_MODES, Settings, StepOptions
 from fastoptim.optimizers.groups import Group
 
 
@@ -115,7 +115,7 @@ class Spec(NamedTuple):
             Settings,
             spec.rule,
             spec._rule_options(options),
-            [slot and slot.name for slot in slots if not slot or slot.extent == "element"],
+            slots,
             weight_decay=_checks.non_negative("weight_decay", given["weight_decay"]),
             decoupled=value(spec.decoupled),
             maximize=_checks.flag("maximize", given["maximize"]),
@@ -139,8 +139,8 @@ class Spec(NamedTuple):
 
 def step_options(
     hyperparameters: Mapping[str, Any], threads: int = 0, openmp: tuple[int, int] | None = None
-) -> Policy:
-    return Policy(
+) -> StepOptions:
+    return StepOptions(
         _checks.bound("clip_norm", hyperparameters["clip_norm"]),
         _checks.choice("nonfinite", hyperparameters["nonfinite"], NONFINITE_MODES),
         _checks.integer("seed", hyperparameters.get("seed", 0), 0, 2**64 - 1),

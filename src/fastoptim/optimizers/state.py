@@ -47,7 +47,7 @@ class State:
         groups: Sequence[int],
         configs: Sequence[Config],
     ) -> None:
-        self._engine = engine
+        self.engine = engine
         self._reader: int | None = None
         by_group = [config.state for config in configs]
         in_use = [[slot for slot in slots if slot] for slots in by_group]
@@ -67,26 +67,16 @@ class State:
                     elif slot.initial:
                         narrow = slot.format == "bfloat16"
                         array.fill(_nearest_bfloat16(slot.initial) if narrow else slot.initial)
-            *slots, average = made
-            slots = [
-                a
-                for a, s in zip(slots, by_group[groups[i]], strict=False)
-                if not s or s.extent == "element"
-            ]
-            engine.adopt(i, groups[i], _rounding_key(engine.tree.names[i]), slots, average)
+            engine.bind_state(
+                i, groups[i], _rounding_key(engine.tree.names[i]), made[:-1], made[-1]
+            )
             self.arrays.append(arrays)
 
     def entries(self) -> dict[str, dict[str, Any]]:
         """Each parameter's counts and state, as a snapshot has them. The arrays are not copies."""
         entries = {}
-        for i, name in enumerate(self._engine.tree.names):
-            count, running, averaged_until = self._engine.progress(i)
-            average_count, averaged_until = (
-                count,
-                count if averaged_until is None else averaged_until,
-            )
-            if running is not None:
-                self.arrays[i]["running"][...] = running
+        for i, name in enumerate(self.engine.tree.names):
+            count, average_count, averaged_until = self.engine.progress(i)
             entry: dict[str, Any] = {"count": count, **self.arrays[i]}
             for slot in self.slots[i]:
                 if slot.extent == "tensor":
@@ -99,14 +89,6 @@ class State:
             entries[name] = entry
         return entries
 
-    def progress(self, i: int) -> Any:
-        count, _, until = self._engine.progress(i)
-        return count, count, count if until is None else until
-
-    def set_progress(self, i: int, count: int, _: int, until: Any) -> None:
-        running = float(self.arrays[i]["running"]) if "running" in self.arrays[i] else None
-        self._engine.set_progress(i, count, running, until if np.ndim(until) else None)
-
     def locked(self, action: Callable[[], _T], only_reads: bool = False) -> _T:
         """Runs `action` under the step lock. One that only reads may run inside another.
 
@@ -115,24 +97,9 @@ class State:
         thread = get_ident()
         if only_reads and self._reader == thread:
             return action()
-        with self._engine:
+        with self.engine:
             try:
                 self._reader = thread
                 return action()
             finally:
                 self._reader = None
-
-    def write_average(self, i: int, weights: Array, beta: float) -> None:
-        """Replaces parameter i's weights by their average, if it has had an update."""
-        count, _, until = self._engine.progress(i)
-        if not count:
-            return
-        average = self.arrays[i]["average"]
-        weights = np.asarray(weights)
-        if until is None:
-            weights[...] = average
-            return
-        # While a row rested, its average closed in on its weights.
-        lag = beta ** (count - until) * (1 - beta**until) / (1 - beta**count)
-        lag = lag.astype(average.dtype).reshape(-1, *[1] * (weights.ndim - 1))
-        weights[...] = np.where(lag == 1, average, weights + lag * (average - weights))
