@@ -12,7 +12,6 @@ import tempfile
 import time
 from pydoc_data.topics import topics
 
-import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -45,25 +44,34 @@ def passages():
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
-def finetune(adamw, dataset, steps):
+def adamw_for(args):
+    """fastoptim's class, with the keywords that the Trainer would have given to torch's."""
+    _, keywords = Trainer.get_optimizer_cls_and_kwargs(args)
+    return fastoptim.torch.AdamW, keywords
+
+
+def finetune(choose_optimizer, dataset, steps):
     """Returns each step's loss, and the median seconds in the optimizer."""
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as output:
+        args = TrainingArguments(
+            output,
+            max_steps=steps,
+            per_device_train_batch_size=BATCH,
+            optim="adamw_torch_fused",
+            learning_rate=LR,
+            weight_decay=0.01,
+            logging_steps=1,
+            save_strategy="no",
+            use_cpu=True,
+            disable_tqdm=True,
+        )
         trainer = Trainer(
             AutoModelForCausalLM.from_pretrained(MODEL),
-            TrainingArguments(
-                output,
-                max_steps=steps,
-                per_device_train_batch_size=BATCH,
-                weight_decay=0.01,
-                logging_steps=1,
-                save_strategy="no",
-                use_cpu=True,
-                disable_tqdm=True,
-            ),
+            args,
             train_dataset=dataset,
             callbacks=[timer],
-            optimizer_cls_and_kwargs=(adamw, {"lr": LR, "fused": True}),
+            optimizer_cls_and_kwargs=choose_optimizer(args),
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
@@ -75,8 +83,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=20)
     steps, dataset = parser.parse_args().steps, passages()
-    theirs, their_time = finetune(torch.optim.AdamW, dataset, steps)
-    ours, our_time = finetune(fastoptim.torch.AdamW, dataset, steps)
+    theirs, their_time = finetune(Trainer.get_optimizer_cls_and_kwargs, dataset, steps)
+    ours, our_time = finetune(adamw_for, dataset, steps)
 
     print("step     torch fastoptim")
     for step, (a, b) in enumerate(zip(theirs, ours, strict=True), 1):

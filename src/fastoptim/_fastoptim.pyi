@@ -112,11 +112,29 @@ class TreeEngine(Engine):
     ) -> AbstractContextManager[None]: ...
 
 @final
+class ListGroup:
+    def __init__(
+        self,
+        params: Iterable[Any],
+        settings: Settings,
+        state_dtype: str | None,
+        general_job: Callable[[int, Any, Any], tuple[Any, ...]],
+    ) -> None: ...
+
 class ListEngine(Engine):
+    skipped_steps: int
+    def __init__(
+        self,
+        count: str,
+        gradients: tuple[str, ...],
+        plain_types: tuple[type, type],
+        mark_written: Callable[[list[Any]], object],
+    ) -> None: ...
     def step(
         self,
-        jobs: Iterable[tuple[Any, ...]],
+        groups: Iterable[ListGroup],
+        states: Mapping[Any, Mapping[str, Any]],
         name_of: Callable[[int], str],
         options: StepOptions,
-        grad_scale: float = 1.0,
-    ) -> bool: ...
+        commits: list[Callable[[], object]],
+    ) -> None: ...

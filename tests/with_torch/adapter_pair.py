@@ -88,6 +88,10 @@ def snapshot(optimizer):
     return [p.detach().clone() for p in params_of(optimizer)], state
 
 
+def versions(optimizer):
+    return [p._version for p in params_of(optimizer)]
+
+
 def assert_same_bits(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
 

@@ -17,10 +17,6 @@ from adapter_pair import (
     snapshot,
     through_a_file,
 )
-from torch.distributed.checkpoint.state_dict import (
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
 from torch.nn import Parameter
 
 import fastoptim.torch as ft
@@ -153,10 +149,59 @@ def test_copies_work_and_are_independent(name, clone):
     assert_same_bits(snapshot(twin), snapshot(run(original, 2)))
 
 
-def test_distributed_checkpoint_state_dicts():
-    models = [torch.nn.ParameterList(parameters()) for _ in range(2)]
-    source, target = (ft.AdamW(model.parameters()) for model in models)
-    saved = get_optimizer_state_dict(models[0], run(source, 2))
-    set_optimizer_state_dict(models[1], target, saved)
-    models[1].load_state_dict(models[0].state_dict())
-    assert_same_bits(snapshot(run(target, 2)), snapshot(run(source, 2)))
+def test_loading_does_not_turn_an_option_off():
+    extras = {"clip_norm": 0.5, "nonfinite": "skip", "state_dtype": "bfloat16", "seed": 3}
+    loaded = resumed(ft.Adam, ft.Adam(parameters(), clip_norm=None), **extras)
+    assert_same_bits(snapshot(run(loaded, 2)), snapshot(run(ft.Adam(parameters(), **extras), 2)))
+    assert loaded.param_groups[0].items() >= extras.items()
+
+
+@pytest.mark.parametrize("count", [-1, "three", torch.nan, torch.ones(2)])
+def test_a_count_that_is_not_one_changes_nothing(count):
+    pair = Pair("Adam").run(2)
+    saved = run(ft.Adam(parameters(), lr=0.5), 1).state_dict()
+    saved["state"][3]["step"] = count
+    with pytest.raises(ValueError, match=r"'step' that is not one number.*nothing was loaded"):
+        pair.ours.load_state_dict(saved)
+    pair.run(2).check()
+
+
+def named(*groups, cls=ft.Adam):
+    """Each group is a string of names. All parameters have one shape, and each group its rate."""
+    tensors = iter(parameters([(3,)] * 4))
+    groups = [names.split() for names in groups]
+    return cls([{"params": [(n, next(tensors)) for n in g], "lr": len(g)} for g in groups])
+
+
+def states_in_order(optimizer):
+    return [optimizer.state[p] for p in params_of(optimizer)]
+
+
+@pytest.mark.parametrize("saver", [ft.Adam, torch.optim.Adam])
+@pytest.mark.parametrize(
+    ("saved", "ours", "order"),
+    [
+        (["a b c"], ["c a b"], [2, 0, 1]),
+        (["module.a module.b"], ["_orig_mod.b _orig_mod.a"], [1, 0]),
+        (["a b", "c"], ["c", "b a"], [2, 1, 0]),
+        (["a b", "c"], ["a c", "b"], [0, 2, 1]),
+        (["a b c"], ["a y z"], [0, 1, 2]),
+        (["a b", "a b"], ["a b", "a b"], [0, 1, 2, 3]),
+    ],
+)
+def test_state_goes_to_the_parameter_of_its_name(saver, saved, ours, order):
+    source, target = run(named(*saved, cls=saver), 2), named(*ours)
+    for group in target.param_groups:
+        group["lr"] = 0.0
+    target.load_state_dict(through_a_file(source.state_dict()))
+    assert_same_bits(states_in_order(target), [states_in_order(source)[i] for i in order])
+    assert [" ".join(group["param_names"]) for group in target.param_groups] == ours
+    assert [group["lr"] for group in target.param_groups] == [len(g.split()) for g in ours]
+
+
+@pytest.mark.parametrize(("saved", "ours"), [("a b c", "b a z"), ("a a b", "a b a")])
+def test_names_that_do_not_tell_where_state_goes_are_refused(saved, ours):
+    target = named(ours)
+    with pytest.raises(ValueError, match=r"'b' at another position.*nothing was loaded"):
+        target.load_state_dict(run(named(saved), 1).state_dict())
+    assert not target.state

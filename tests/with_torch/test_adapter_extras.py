@@ -8,11 +8,13 @@ from adapter_pair import (
     DENSE,
     Pair,
     assert_same_bits,
+    every_case,
     give_gradients,
     parameters,
     params_of,
     run,
     snapshot,
+    versions,
 )
 from torch.nn import Parameter
 
@@ -21,11 +23,8 @@ import fastoptim.torch as ft
 
 def poison(optimizer, value=torch.nan):
     give_gradients(optimizer, 99)
-    params_of(optimizer)[1].grad[-1] = value
-
-
-def versions(optimizer):
-    return [p._version for p in params_of(optimizer)]
+    grad = params_of(optimizer)[1].grad
+    (grad.values() if grad.is_sparse else grad)[-1] = value
 
 
 @pytest.mark.parametrize("limit", [0.5, 1e3])
@@ -70,24 +69,53 @@ def test_a_skipped_step_leaves_no_trace(earlier_steps):
     assert pair.ours.skipped_steps == copy.deepcopy(pair.ours).skipped_steps == 1
 
 
-def test_raise_spares_the_element_and_records_the_rest():
-    optimizer = ft.Adam(zip("abcd", parameters(), strict=True), nonfinite="raise")
-    (_, before, *_), _ = snapshot(optimizer)
+@every_case
+@pytest.mark.parametrize("clip_norm", [None, 1.0])
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+def test_raise_names_the_gradient_and_writes_nothing(name, options, clip_norm, earlier_steps):
+    named = zip("abcd", parameters(), strict=True)
+    optimizer = getattr(ft, name)(named, **options, nonfinite="raise", clip_norm=clip_norm)
+    before = snapshot(run(optimizer, earlier_steps)), versions(optimizer)
     poison(optimizer)
-    with pytest.raises(FloatingPointError, match="gradient 'b'"):
-        optimizer.step()
-    assert (params_of(optimizer)[1] != before).tolist() == [True] * 32 + [False]
-    assert [state["step"] for state in optimizer.state.values()] == [1] * 4
-    assert versions(optimizer) == [1] * 4
-
-
-def test_raise_with_clipping_writes_nothing():
-    optimizer = ft.Adam(parameters(), nonfinite="raise", clip_norm=1.0)
-    before = snapshot(optimizer), versions(optimizer)
-    poison(optimizer)
-    with pytest.raises(FloatingPointError, match="nothing was updated"):
+    with pytest.raises(FloatingPointError, match=r"gradient 'b'.*nothing was updated"):
         optimizer.step()
     assert_same_bits((snapshot(optimizer), versions(optimizer)), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "values"),
+    [("Adam", {}, [1e21]), ("RMSprop", {}, [1e21]), ("SGD", {"momentum": 0.9}, [3e38, 3e38])],
+)
+def test_finite_gradients_that_would_overflow_the_state_are_skipped(name, options, values):
+    p = Parameter(torch.ones(3))
+    optimizer = getattr(ft, name)([p], **options, nonfinite="skip")
+    for value in (*values, 1.0):
+        p.grad = torch.full_like(p, value)
+        optimizer.step()
+    assert optimizer.skipped_steps >= 1
+    assert all(t.isfinite().all() for t in (p, *optimizer.state[p].values()))
+    assert (p < 1).all()
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lion", "NAdam"])
+def test_small_decay_is_not_rounded_away(name):
+    options = {"decoupled_weight_decay": True} if name == "NAdam" else {}
+    generator = torch.Generator().manual_seed(0)
+    start = 1 + torch.rand(20_000, generator=generator)
+    narrow, wide = (
+        getattr(ft, name)(
+            [Parameter(start.to(dtype, copy=True))], 1e-5, **options, weight_decay=decay
+        )
+        for dtype, decay in ((torch.float32, 1e-3), (torch.float64, 0.0))
+    )
+    for _ in range(200):
+        noise = torch.randn(start.shape, generator=generator)
+        for optimizer in (narrow, wide):
+            (p,) = params_of(optimizer)
+            p.grad = noise.to(p.dtype)
+            optimizer.step()
+    shrinkage = 1 - params_of(narrow)[0].double().sum() / params_of(wide)[0].sum()
+    assert shrinkage.item() == pytest.approx(200 * 1e-5 * 1e-3, rel=0.1)
 
 
 def descend(cls, dtype, steps=200, **options):
@@ -121,7 +149,7 @@ def test_a_bfloat16_second_moment_decays():
     assert mean == pytest.approx(1e-3 * 0.999**300, rel=0.01)
 
 
-def test_rounding_depends_on_the_seed_and_the_position_only():
+def test_rounding_depends_on_the_seed_and_the_position_but_not_on_other_gradients():
     def rounded(seed, idle_first=False):
         twins = [Parameter(torch.ones(512, dtype=torch.bfloat16)) for _ in range(2)]
         for p in twins[idle_first:]:
@@ -135,12 +163,27 @@ def test_rounding_depends_on_the_seed_and_the_position_only():
     assert torch.equal(second, rounded(0, idle_first=True)[1])
 
 
-def test_the_count_behind_rounding_passes_float32s_limit():
-    optimizer = run(ft.SGD(parameters([(3,)], torch.bfloat16)), 1)
-    (state,) = optimizer.state.values()
-    state["step"].fill_(2**24)
-    run(optimizer, 3)
-    assert state["step"].item() == 2**24 + 3
+def test_rounding_is_independent_under_one_optimizer_a_tensor():
+    """As with torchao's offloading, or a step inside a gradient hook."""
+    moved = []
+    for start in (1.25, 1.5):
+        p = Parameter(torch.full((20_000,), start, dtype=torch.bfloat16))
+        p.grad = torch.ones_like(p)
+        ft.SGD([p], lr=2**-8).step()  # half of the spacing
+        moved.append((p != start).float())
+    assert moved[0].mean().item() == pytest.approx(0.5, abs=0.02)
+    assert abs(torch.corrcoef(torch.stack(moved))[0, 1]) < 0.03
+
+
+def test_rounding_does_not_repeat_under_new_optimizers():
+    p = Parameter(torch.ones(20_000, dtype=torch.bfloat16))
+    p.grad = torch.ones_like(p)
+    for _ in range(100):
+        optimizer = ft.SGD([p], lr=1e-4)
+        for _ in range(5):
+            optimizer.step()
+    assert p.float().mean().item() == pytest.approx(0.95, abs=1e-3)
+    assert p.float().std().item() == pytest.approx(0.014, abs=2e-3)
 
 
 def test_state_dtype_by_group_and_changed_during_a_run():

@@ -1,20 +1,13 @@
 """Threads, fork and imports."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from adapter_pair import assert_same_bits, give_gradients, parameters, params_of, run, snapshot
+from adapter_pair import assert_same_bits, give_gradients, parameters, run, snapshot
+from observing import run_python
 
 import fastoptim.torch as ft
-
-
-def python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_any_number_of_threads_gives_the_same_bits():
@@ -40,30 +33,8 @@ def test_python_threads_take_turns():
     assert_same_bits(snapshot(shared), snapshot(alone))
 
 
-def test_ctrl_c_during_the_native_call_keeps_the_new_state():
-    optimizer, unbroken = (ft.Adam(parameters()) for _ in range(2))
-
-    watched, start = params_of(optimizer)[0], parameters()[0]
-
-    def interrupt(frame, event, _):
-        """Stands in for a signal, which Python handles once the native call has returned."""
-        if event == "line" and not torch.equal(watched, start):
-            raise KeyboardInterrupt
-        return interrupt
-
-    give_gradients(optimizer, 0)
-    tracer = sys.gettrace()
-    sys.settrace(interrupt)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            optimizer.step()
-    finally:
-        sys.settrace(tracer)
-    assert_same_bits(snapshot(optimizer), snapshot(run(unbroken, 1)))
-
-
 TEAM = """
-import os, signal
+import os
 import sklearn.utils  # loads another OpenMP runtime first
 import torch
 import fastoptim.torch as ft
@@ -77,24 +48,80 @@ def threads_after_a_step(count):
 torch.set_num_threads(1)
 p = torch.nn.Parameter(torch.zeros(1 << 20))
 optimizer, p.grad = ft.SGD([p], lr=1.0), torch.ones_like(p)
+subnormal = torch.full_like(p, 1e-40)
 assert threads_after_a_step(1) == 0
 
 # The step starts the workers that torch's next operation would have, so that starts none.
 assert threads_after_a_step(3) == 2
 before = set(os.listdir("/proc/self/task"))
-assert p.sin().numel() and set(os.listdir("/proc/self/task")) == before
+product = subnormal * 1.0
+assert set(os.listdir("/proc/self/task")) == before
+print(int((product.view(torch.int32) == 0).sum()))
+"""
 
-if not (child := os.fork()):
-    signal.alarm(60)
+
+def test_runs_on_torchs_threads_and_leaves_them_their_subnormals():
+    assert run_python(TEAM) == "0"
+
+
+FORK = """
+import os, signal, threading
+import torch
+
+torch.set_num_threads(2)
+p = torch.nn.Parameter(torch.zeros(1 << 10, 1 << 8))
+dense = torch.ones_like(p)  # starts torch's threads
+sparse = dense.to_sparse()
+torch.optim.SGD([p])  # imports the rest of torch once, and not in each child
+
+def in_a_child(work):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        work()
+        assert torch.get_num_threads() == 2
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+def first_steps():
+    import fastoptim.torch as ft
+
+    for name in ft.__all__:
+        p.grad = sparse if name in ("SparseAdam", "Adagrad") else dense
+        optimizer, before = getattr(ft, name)([p]), p[-1, -1].item()
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step()
+        assert p[-1, -1].item() < before
+
+in_a_child(first_steps)
+import fastoptim.torch as ft
+in_a_child(first_steps)
+
+# Another thread is inside a step at the fork.
+inside, done = threading.Event(), threading.Event()
+
+class SlowRate:
+    def __float__(self):
+        inside.set()
+        done.wait()
+        return 1.0
+
+def step_at_a_plain_rate():
+    optimizer.param_groups[0]["lr"] = 1.0
     optimizer.step()
-    os._exit(0 if (p.detach().numpy() == -3).all() else 1)
-assert os.waitpid(child, 0)[1] == 0
+
+optimizer, p.grad = ft.Adam([p]), dense
+optimizer.step()
+optimizer.param_groups[0]["lr"] = SlowRate()
+threading.Thread(target=optimizer.step, daemon=True).start()
+inside.wait()
+in_a_child(step_at_a_plain_rate)
 print("done")
 """
 
 
-def test_runs_on_torchs_team_but_not_in_a_forked_child():
-    assert python(TEAM) == "done\n"
+def test_a_forked_child_finishes_whenever_it_imports_and_first_steps():
+    assert run_python(FORK) == "done"
 
 
 @pytest.mark.parametrize(
@@ -105,7 +132,7 @@ def test_runs_on_torchs_team_but_not_in_a_forked_child():
     ],
 )
 def test_a_missing_or_old_torch_is_named(torch_module, message):
-    said = python(
+    said = run_python(
         f"import sys, types; sys.modules['torch'] = {torch_module}\n"
         "import fastoptim\n"
         "try: import fastoptim.torch\n"

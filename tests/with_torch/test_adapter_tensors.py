@@ -164,7 +164,7 @@ def test_refused_parameters_are_named_and_nothing_changes(problem, name, earlier
         (lambda p: setattr(p, "data", p.data.half()), "float16"),
         (lambda p: setattr(p, "grad", p.data), "overlap|share"),
         (lambda p: setattr(p, "grad", p.grad.to_sparse()), "is sparse"),
-        (lambda p: p.data.untyped_storage().resize_(0), "no memory"),
+        (lambda p: p.data.untyped_storage().resize_(0), "storage is missing"),
     ],
 )
 def test_a_parameter_spoiled_during_a_run(spoil, message):
@@ -224,17 +224,54 @@ def test_refused_options_are_named_wherever_they_come_from(name, option):
     assert_same_bits(snapshot(optimizer), before)
 
 
-@pytest.mark.parametrize(
-    ("victim", "size"), [("weight", 0), ("weight", 16), ("state", 0), ("state", 16), ("grad", 0)]
-)
-def test_a_view_whose_storage_has_shrunk_is_refused(victim, size):
-    p = Parameter(torch.ones(2000)[1000:])
-    p.grad = torch.ones(2000)[1000:]
-    optimizer = ft.Adam([p])
+@pytest.mark.parametrize("victim", ["weight", "state", "grad"])
+@pytest.mark.parametrize("size", [0, 16])
+@pytest.mark.parametrize("offset", [0, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_tensor_whose_storage_has_shrunk_is_refused(victim, size, offset, dtype):
+    def ones():
+        return torch.ones(offset + 1000, dtype=dtype)[offset:]
+
+    p = Parameter(ones())
+    optimizer, p.grad = ft.Adam([p]), ones()
     optimizer.step()
-    state = optimizer.state[p]["exp_avg"] = torch.ones(2000)[1000:]
+    state = optimizer.state[p]["exp_avg"] = ones()
     {"weight": p, "state": state, "grad": p.grad}[victim].untyped_storage().resize_(size)
     for _ in range(2):
-        with pytest.raises(TypeError, match="storage is missing, or shorter"):
+        with pytest.raises((TypeError, ValueError), match="storage is missing, or shorter"):
             optimizer.step()
     assert optimizer.state[p]["step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "part"),
+    [
+        (torch.Tensor._neg_view, lambda g: g),
+        (torch.Tensor.to_sparse, torch.Tensor._indices),
+        (torch.Tensor.to_sparse, torch.Tensor._values),
+    ],
+)
+@pytest.mark.parametrize("shape", [(1000,), (100, 10)])
+def test_a_shrunk_gradient_is_refused_before_it_is_converted(make, part, shape):
+    optimizer = run(ft.Adagrad(parameters([shape])), 1)
+    before, (p,) = snapshot(optimizer), params_of(optimizer)
+    p.grad = make(p.grad)
+    part(p.grad).untyped_storage().resize_(16)
+    with pytest.raises(TypeError, match="storage is missing, or shorter"):
+        optimizer.step()
+    assert_same_bits(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_zero_gradients_without_storage(name):
+    pair = Pair(name, {"weight_decay": 0.1}, lambda: parameters([(3,), (4,)]))
+    for _ in range(2):
+        pair.ours.zero_grad()
+        first, second = params_of(pair.ours)
+        torch.cat([first, second]).sgn().sum().backward()
+        second.grad = torch._efficientzerotensor(9, dtype=second.dtype)[5:]
+        for p in params_of(pair.theirs):
+            p.grad = torch.zeros_like(p)
+        for optimizer in pair:
+            optimizer.step()
+        pair.run(1).check()

@@ -42,7 +42,7 @@ def test_signature_and_defaults_are_torchs(name):
     assert declared[:-4] == list(inspect.signature(theirs).parameters.values())
     assert {p.name: p.default for p in declared[-4:]} == EXTRAS
     assert isinstance(ours(parameters()), theirs)
-    assert ours(parameters(), 0.5).defaults == theirs(parameters(), 0.5).defaults | EXTRAS
+    assert ours(parameters(), 0.5).defaults == theirs(parameters(), 0.5).defaults
 
 
 @every_case

@@ -1,27 +1,60 @@
-# The engine of the torch adapter: tensors and their state are handed over, and checked, each step.
-# Needs settings.pxi, table.pxi and engine.pxi.
+# The engine of the torch adapter: it reads the optimizer's tensors afresh at every step.
+# Needs settings.pxi, tensors.pxi, table.pxi and engine.pxi.
 cimport core
 cimport cython
+cimport dlpack
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
 cdef enum:  # the fields of a job
-    SETTINGS, KEY, WEIGHT, GRADIENT, UPDATES, FIRST_SLOT
+    SETTINGS, WEIGHT, GRADIENT, UPDATES, FIRST_SLOT
+
+cdef dict NO_STATE = {}
+
+
+@cython.final
+cdef class ListGroup:
+    """A parameter group, for one step.
+
+    `general_job(position, p, grad)` deals with a parameter whose tensors are not all plain. It
+    returns (settings, weight, gradient, updates, *slots), where `updates` is the number so far:
+    an int, None if it is not kept, or a 0-d float tensor that the step advances.
+    """
+
+    cdef object params, general_job
+    cdef Settings settings
+    cdef list keys  # of the slots, in a parameter's state
+    cdef bint narrow
+
+    def __cinit__(self, params, Settings settings not None, state_dtype, general_job):
+        self.params, self.settings, self.general_job = params, settings, general_job
+        self.keys = [slot and slot.name for slot in settings.slots]
+        self.narrow = state_dtype is not None
 
 
 @cython.final
 cdef class ListEngine(Engine):
-    """Steps jobs of the form (settings, key, weight, gradient, updates, *slots).
+    """`count` and `gradients` are those of the adapter's `TorchSpec`.
 
-    `updates` is the number so far: an int, or a 0-d float tensor that the step advances. `key`
-    tells the weight's random bits from those of others.
+    `plain_types` are Tensor and Parameter. `mark_written(params)` tells autograd of a step.
     """
 
-    cdef tuple jobs
-    cdef object name_of
+    cdef public Py_ssize_t skipped_steps
+    cdef object tensor_class, parameter_class, mark_written
+    cdef const dlpack.DLExchange *plain_exchange
+    cdef bint always_counts, takes_dense, takes_sparse
     cdef core.fo_reduced_slot *counters  # by tensor: where the caller keeps `updates`, if it does
+    # For the length of a step:
+    cdef list members  # by tensor: (group, position, parameter, gradient)
+    cdef list held  # keeps alive whatever else is bound
+    cdef object name_of
 
-    def __cinit__(self):
+    def __cinit__(self, count, gradients, plain_types, mark_written):
+        self.always_counts = count != "none"
+        self.takes_dense, self.takes_sparse = "dense" in gradients, "sparse" in gradients
+        self.tensor_class, self.parameter_class = plain_types
+        self.plain_exchange = exchange_of(self.tensor_class)
+        self.mark_written = mark_written
         self.last_shared_operand = core.FO_AVERAGE - 1
         self.make_table(0)
 
@@ -29,60 +62,183 @@ cdef class ListEngine(Engine):
         free(self.counters)
 
     cdef str name(self, Py_ssize_t i):
-        return self.name_of(self.jobs[i][KEY])
+        return self.name_of(self.members[i][1])
 
     cdef str slot_name(self, Py_ssize_t i, int slot):
-        return self.jobs[i][SETTINGS].slots[slot].name
+        return (<ListGroup>self.members[i][0]).keys[slot]
 
-    def step(self, jobs, name_of, StepOptions options not None, grad_scale=1.0):
-        """Returns False if the step was skipped. `name_of(key)` names a weight in messages."""
-        cdef double scale = checked_scale(grad_scale)
+    def step(self, groups, states, name_of, StepOptions options not None, list commits not None):
+        """Steps the parameters that have a gradient. `name_of(position)` names one in messages.
+
+        `commits`, which `general_job` may add to, are called if the step has written. They must be
+        built-in functions: in Python code a signal's handler could run, and leave half a step.
+        """
+        cdef Py_ssize_t i
+        cdef ListGroup group
         self.lock()
         try:
-            self.jobs, self.name_of = tuple(jobs), name_of
-            return self.update(scale, options)
+            self.name_of, self.held = name_of, []
+            params = self.list_members(groups)
+            for i in range(self.tensor_count):
+                group, position, p, grad = <tuple>self.members[i]
+                self.tensors[i].key = position
+                if not self.bind_plain(i, group, p, grad, states):
+                    self.bind_job(i, group.general_job(position, p, grad))
+            if not self.run(options, 1.0):
+                self.skipped_steps += 1
+                return
+            for i in range(self.tensor_count):
+                store_count(self.counters[i], self.tensors[i].updates)
+            for commit in commits:
+                commit()
+            self.mark_written(params)
         finally:
-            self.jobs = self.name_of = None
+            self.members = self.held = self.name_of = None
             self.unlock()
 
-    cdef bint update(self, double scale, StepOptions options) except -1:
-        cdef Py_ssize_t i
-        if len(self.jobs) != self.tensor_count or self.counters == NULL:
+    cdef list list_members(self, groups):
+        """Gives each parameter with a gradient a place in the table, and returns them."""
+        cdef list params = []
+        cdef Py_ssize_t position = 0
+        cdef ListGroup group
+        self.members = []
+        for group in groups:
+            for p in group.params:
+                grad = p.grad
+                if grad is not None:
+                    self.members.append((group, position, p, grad))
+                    params.append(p)
+                position += 1
+        if len(params) != self.tensor_count or self.counters == NULL:
             free(self.counters)
-            self.counters = <core.fo_reduced_slot *>calloc(len(self.jobs) + 1,
+            self.counters = NULL
+            self.make_table(len(params))
+            self.counters = <core.fo_reduced_slot *>calloc(len(params) + 1,
                                                            sizeof(core.fo_reduced_slot))
-            self.make_table(len(self.jobs))
             if self.counters == NULL:
                 raise MemoryError()
-        cdef list gradients = [self.convert_gradient(i, self.jobs[i][GRADIENT])
-                               for i in range(self.tensor_count)]
-        for i in range(self.tensor_count):
-            self.bind_job(i, self.jobs[i], gradients[i])
-        if not self.run(options, scale):
-            return False
-        for i in range(self.tensor_count):
-            store_count(self.counters[i], self.tensors[i].updates)
-        return True
+        return params
 
-    cdef int bind_job(self, Py_ssize_t i, tuple job, gradient) except -1:
-        cdef core.fo_tensor *tensor = &self.tensors[i]
-        cdef Settings settings = <Settings?>job[SETTINGS]
-        cdef double updates
+    # The general path
+
+    cdef int bind_job(self, Py_ssize_t i, tuple job) except -1:
+        gradient = self.convert_gradient(i, job[GRADIENT])
+        self.held.append((job, gradient))
         self.bind_weight(i, job[WEIGHT])
-        self.bind_slots(i, settings, job, FIRST_SLOT, core.FO_BFLOAT16)
+        self.bind_slots(i, <Settings?>job[SETTINGS], job, FIRST_SLOT, core.FO_BFLOAT16)
         self.bind_gradient(i, gradient)
-        if isinstance(job[UPDATES], (int, float)):
-            self.counters[i].data = NULL
-            updates = job[UPDATES]
-        else:
-            self.bind_scalar(i, core.FO_WEIGHT, job[UPDATES], &self.counters[i])
-            updates = load_count(self.counters[i])
+        self.tensors[i].settings = &(<Settings>job[SETTINGS]).c
+        updates = job[UPDATES]
+        if updates is None or isinstance(updates, int):
+            return self.set_uncounted(i, updates)
+        self.bind_scalar(i, core.FO_WEIGHT, updates, &self.counters[i])
+        return self.set_updates(i, load_count(self.counters[i]))
+
+    cdef int set_uncounted(self, Py_ssize_t i, updates) except -1:
+        """A rule that keeps no count asks only whether an update is the first. The adapter deals
+        with that one."""
+        self.counters[i].data = NULL
+        return self.set_updates(i, 1 if updates is None else updates)
+
+    cdef inline int set_updates(self, Py_ssize_t i, double updates) except -1:
         if not 0 <= updates <= 2.0 ** 53:
             raise self.refusal(ValueError, i, core.FO_WEIGHT, f"has a step count of {updates}")
-        tensor.updates = <int64_t>updates
-        tensor.key = job[KEY]
-        tensor.settings = &settings.c
+        self.tensors[i].updates = <int64_t>updates
         return 0
+
+    # The fast path. Each method returns False if its tensors need the general one.
+
+    cdef bint bind_plain(self, Py_ssize_t i, ListGroup group, p, grad, states) except -1:
+        """For dense, real tensors of torch's own classes, with all their state in its dtype."""
+        cdef ArrayInfo info
+        if not (self.takes_dense and self.is_plain(p) and self.is_plain(grad)):
+            return False
+        if p.is_neg() or grad.is_neg() or (self.takes_sparse and grad.is_sparse):
+            return False
+        cdef int weight_format = self.read_plain(p, &info)
+        if weight_format == NO_FORMAT or not core.fo_formats[weight_format].storable:
+            return False
+        if self.entries[i].dims == NULL or not self.has_shape(i, &info):
+            self.set_shape(i, &info)
+        self.bind_written(i, core.FO_WEIGHT, p, &info)
+        self.tensors[i].settings = &group.settings.c
+
+        state = states.get(p, NO_STATE)
+        cdef bint rounds = group.narrow or weight_format == core.FO_BFLOAT16
+        return (self.bind_plain_count(i, state.get("step"), self.always_counts or rounds)
+                and self.bind_plain_slots(i, group, state, weight_format)
+                and self.bind_plain_gradient(i, grad))
+
+    cdef inline bint is_plain(self, tensor) noexcept:
+        return type(tensor) is self.tensor_class or type(tensor) is self.parameter_class
+
+    cdef inline int read_plain(self, tensor, ArrayInfo *info) except -1:
+        """Returns the format: NO_FORMAT for another class, and where DLPack has no description."""
+        if not self.is_plain(tensor):
+            return NO_FORMAT
+        try:
+            read_tensor(self.plain_exchange, tensor, info)
+        except (BufferError, RuntimeError):
+            return NO_FORMAT
+        return info.format
+
+    cdef inline bint bind_plain_scalar(self, Py_ssize_t i, int place, scalar,
+                                       core.fo_reduced_slot *bound) except -1:
+        cdef ArrayInfo info
+        if self.read_plain(scalar, &info) not in (core.FO_FLOAT32, core.FO_FLOAT64):
+            return False
+        if info.ndim or info.data != bound.data or info.format != bound.format:
+            self.bind_scalar(i, place, scalar, bound)
+        self.held.append(scalar)
+        return True
+
+    cdef inline bint bind_plain_count(self, Py_ssize_t i, count, bint needed) except -1:
+        if count is None:
+            self.set_uncounted(i, None)
+            return not needed
+        if not self.bind_plain_scalar(i, core.FO_WEIGHT, count, &self.counters[i]):
+            return False
+        cdef double updates = load_count(self.counters[i])
+        self.set_updates(i, updates)
+        # From 2^24 on, adding 1 does not change a float32.
+        return updates < 2.0 ** 24 or self.counters[i].format == core.FO_FLOAT64
+
+    cdef inline bint bind_plain_slots(self, Py_ssize_t i, ListGroup group, state,
+                                      int weight_format) except -1:
+        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef ArrayInfo info
+        cdef int slot, extent, operand
+        cdef int wanted = (core.FO_BFLOAT16 if group.narrow
+                           else core.fo_arithmetic_format(weight_format))
+        for slot in range(core.FO_MAX_SLOTS):
+            extent, operand = group.settings.extents[slot], core.FO_STATE + slot
+            array = None if extent == UNUSED else state.get(group.keys[slot])
+            if extent == core.FO_PER_ELEMENT:
+                if self.read_plain(array, &info) != wanted:
+                    return False
+                self.bind_written(i, operand, array, &info)
+                self.held.append(array)
+            elif extent == core.FO_PER_TENSOR:
+                if not self.bind_plain_scalar(i, operand, array, &tensor.reduced[slot]):
+                    return False
+            elif extent != UNUSED or tensor.reduced[slot].data or (
+                    slot < core.FO_MAX_ELEMENT_SLOTS and tensor.view.arrays[operand].data):
+                return False  # The general path also unbinds a slot that has been switched off.
+        return True
+
+    cdef inline bint bind_plain_gradient(self, Py_ssize_t i, grad) except -1:
+        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef Entry *entry = &self.entries[i]
+        cdef ArrayInfo info
+        if self.read_plain(grad, &info) == NO_FORMAT or not self.has_shape(i, &info):
+            return False
+        tensor.gradient.kind = core.FO_DENSE
+        if self.bind(i, core.FO_GRADIENT, &info) or entry.gradient_size != tensor.view.size:
+            entry.gradient_moved = True
+            entry.gradient_size = tensor.view.size
+        # A new gradient often has the last one's address, so each is checked.
+        return not tensor.view.size or fits_storage(
+            grad, span_of(&tensor.view, core.FO_GRADIENT, tensor.view.size), info.itemsize)
 
 
 cdef inline double load_count(core.fo_reduced_slot counter) noexcept:

@@ -72,12 +72,17 @@ cdef contiguous_float_tensor(tensor):
     return (tensor if tensor.is_floating_point() else tensor.double()).contiguous()
 
 
+cdef inline bint fits_storage(tensor, Span span, int itemsize) except -1:
+    """torch lets a storage shrink or vanish under its tensors. Its strides are never negative."""
+    cdef uintptr_t offset = tensor.storage_offset()
+    cdef uintptr_t start = span.low - offset * itemsize
+    return start and span.high - start <= <uintptr_t>tensor.untyped_storage().nbytes()
+
+
 cdef int check_storage(tensor, Span span, bint written) except -1:
-    """Checks what DLPack does not show. torch lets a storage shrink or vanish under its tensors."""
+    """Checks what DLPack does not show."""
     if written and tensor.is_neg():
         raise BufferError("it is a lazily negated view")
-    storage = tensor.untyped_storage()
-    cdef uintptr_t start = storage.data_ptr(), size = storage.nbytes()
-    if not start or span.low < start or span.high > start + size:
+    if not fits_storage(tensor, span, tensor.itemsize):
         raise BufferError("its storage is missing, or shorter than its shape")
     return 0

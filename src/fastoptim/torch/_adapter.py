@@ -2,47 +2,40 @@
 
 import functools
 import inspect
-import threading
-from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
-from fastoptim import _checks
-from fastoptim._fastoptim import ListEngine, subject
-from fastoptim.torch import _state
-from fastoptim.torch._batch import Batch, name_of
-from fastoptim.torch._rule import STEP_KEYWORDS, Group, Rule, policy_of, refuse_unsupported_modes
+from fastoptim._fastoptim import ListEngine, ListGroup, subject, uninterrupted
+from fastoptim.torch import _groups, _loading, _private, _state, _threads
+from fastoptim.torch._groups import Group, TorchSpec
+from fastoptim.torch._state import State
+from fastoptim.torch._update import Commit, Update
 
 Arguments = ParamSpec("Arguments")
 Loss = TypeVar("Loss")
-
-_EXTRA_KEYWORDS = (*STEP_KEYWORDS, "state_dtype")
 
 
 class Adapter(torch.optim.Optimizer):
     """Goes before one of torch's optimizers among a class's bases.
 
-    The extra keywords live in the parameter groups, like torch's own, so they are saved with them.
+    The extra keywords that are given live in the parameter groups, and are saved with them.
 
     Args:
         clip_norm: Scales all gradients by `min(1, clip_norm/norm)` within the step. The `.grad`
             tensors are not changed.
-        nonfinite: What a NaN or infinite gradient does. `"propagate"` is torch's behaviour,
-            `"skip"` drops the whole step, and `"raise"` spares the elements concerned and then
-            raises `FloatingPointError`.
+        nonfinite: What a gradient does that is NaN or infinite, or would overflow the state.
+            `"propagate"` is torch's behaviour. `"skip"` drops the whole step, and `"raise"` then
+            also raises `FloatingPointError`.
         state_dtype: `torch.bfloat16` or `"bfloat16"` halves the state. It may differ by group.
-        seed: Fixes the stochastic rounding of bfloat16 weights and state.
-
-    Attributes:
-        skipped_steps: The number of steps that `nonfinite="skip"` has dropped.
+        seed: Varies the stochastic rounding of bfloat16 weights and state.
     """
 
-    _rule: ClassVar[Rule]
-    skipped_steps: int = 0
+    _spec: ClassVar[TorchSpec]
 
     def __init__(
         self,
@@ -54,21 +47,27 @@ class Adapter(torch.optim.Optimizer):
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(params, *args, **kwargs)
-        self.defaults.update(
-            clip_norm=clip_norm, nonfinite=nonfinite, state_dtype=state_dtype, seed=seed
+        extras = _groups.given_extras(
+            {
+                "clip_norm": clip_norm,
+                "nonfinite": nonfinite,
+                "state_dtype": state_dtype,
+                "seed": seed,
+            }
         )
-        _make_extras_plain(self.defaults)
-        for group in self.param_groups:
-            self._admit(group, self.defaults)
-        policy_of(self.param_groups)
-        # With fused=True, torch's class tells GradScaler that it unscales and skips by itself.
-        self._step_supports_amp_scaling = False
+        with _threads.fork_safe():
+            super().__init__(params, *args, **kwargs)
+            self.defaults.update(extras)
+            for group in self.param_groups:
+                group.update(extras | _groups.plain_extras(group))
+            self._check_groups(self.param_groups)
+            self._remake_initial_state()
+        _private.leave_unscaling_to_grad_scaler(self)
         self._start_engine()
 
     def __init_subclass__(cls) -> None:
         """Gives each replacement the signature of torch's class, with the extra keywords."""
-        if "_rule" not in vars(cls) or "__init__" in vars(cls):
+        if "_spec" not in vars(cls) or "__init__" in vars(cls):
             return
 
         def __init__(self: Adapter, *args: Any, **kwargs: Any) -> None:
@@ -86,13 +85,27 @@ class Adapter(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_engine" not in vars(self):
+        if not hasattr(self, "_engine"):
             self._start_engine()
+            self.skipped_steps = vars(self).pop("skipped_steps", 0)
 
     def _start_engine(self) -> None:
-        self._engine = ListEngine(tensors=True)
-        self._turn = threading.RLock()
-        self._state_dtypes: list[Any] = []  # of the groups, when the state was last looked over
+        spec, plain_types = self._spec, (Tensor, torch.nn.Parameter)
+        self._engine = ListEngine(
+            spec.count, spec.gradients, plain_types, _private.increment_versions
+        )
+        self._lock = _threads.new_lock()
+
+    # Lightning's wrappers inherit from our class, and forward only the attributes that it lacks.
+    # So whatever changes lives in the engine, or is changed in place.
+    @property
+    def skipped_steps(self) -> int:
+        """The number of steps that `nonfinite="skip"` has dropped."""
+        return self._engine.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self._engine.skipped_steps = count
 
     @property
     def grad_norm(self) -> float | None:
@@ -101,25 +114,30 @@ class Adapter(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, as in torch. A group that is refused is not added."""
-        if "clip_norm" not in self.defaults:  # torch's constructor is still running
-            return super().add_param_group(param_group)
-        if isinstance(param_group, dict) and self.param_groups:
-            for keyword in STEP_KEYWORDS:
-                param_group.setdefault(keyword, self.param_groups[0][keyword])
+        if hasattr(self, "_engine") and isinstance(param_group, dict):  # not in torch's constructor
+            first = self.param_groups[0] if self.param_groups else {}
+            inherited = {name: first[name] for name in _groups.STEP_EXTRAS if name in first}
+            extras = inherited | _groups.plain_extras(param_group)
+            self._check_groups([*self.param_groups[:1], param_group | extras])
+            param_group.update(extras)
         super().add_param_group(param_group)
-        try:
-            self._admit(param_group, self.defaults)
-            policy_of(self.param_groups)
-        except Exception:
-            self.param_groups.pop()
-            raise
 
-    def _admit(self, group: Group, extras: Group) -> None:
-        for keyword in _EXTRA_KEYWORDS:
-            group.setdefault(keyword, extras[keyword])
-        _make_extras_plain(group)
-        refuse_unsupported_modes(group)
-        self._rule.plan(group).settings(group)
+    def _hyperparameters(self, group: Group) -> Group:
+        return _groups.completed(group, self.defaults)
+
+    def _check_groups(self, groups: list[Group]) -> None:
+        groups = [self._hyperparameters(group) for group in groups]
+        for group in groups:
+            self._spec.configure(group).settings(_groups.rate_of(group))
+        _groups.options_of(groups)
+
+    def _remake_initial_state(self) -> None:
+        """State that torch's constructor makes has the parameter's dtype, which may not be ours."""
+        for group in self.param_groups if self.state else ():
+            config = self._spec.configure(self._hyperparameters(group))
+            for p in group["params"]:
+                if p in self.state and _state.slot_dtype(config, p) is not p.dtype:
+                    self.state[p] = _state.completed(self._spec, config, p, {})
 
     @staticmethod
     def profile_hook_step(func: Callable[Arguments, Loss]) -> Callable[Arguments, Loss]:
@@ -129,14 +147,7 @@ class Adapter(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: Adapter, *args: Any, **kwargs: Any) -> Any:
-            is_observed = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
-                or torch.autograd.profiler._is_profiler_enabled
-            )
-            run: Callable[..., Any] = observed if is_observed else func
+            run: Callable[..., Any] = observed if _private.is_step_observed(self) else func
             return run(self, *args, **kwargs)
 
         return cast("Callable[Arguments, Loss]", step)
@@ -153,96 +164,96 @@ class Adapter(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        self._step()
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _update(self) -> None:
-        with self._turn:
-            state_dtypes = []
-            for group in self.param_groups:
-                refuse_unsupported_modes(group)
-                state_dtypes.append(group["state_dtype"])
-            if state_dtypes == self._state_dtypes:
-                try:
-                    return self._run(hasty=True)
-                except TypeError:
-                    pass  # Nothing was written. A closer look mends or explains it.
-            self._run(hasty=False)
-            self._state_dtypes = state_dtypes
+    def _step(self) -> None:
+        """One native call reads every tensor, and then writes all of the step or none."""
+        with self._lock:
+            groups = [self._hyperparameters(g) for g in self.param_groups or [{"params": []}]]
+            name_of = partial(_groups.name_of, groups)
+            commits: list[Commit] = []
+            listed = []
+            for group in groups:
+                config = self._spec.configure(group)
+                settings = config.settings(_groups.rate_of(group))
+                general_job = partial(self._general_job, group, name_of, commits)
+                listed.append(ListGroup(group["params"], settings, config.state_dtype, general_job))
+            options = _groups.options_of(groups)
+            with _threads.fork_safe():
+                self._engine.step(listed, self.state, name_of, options, commits)
 
-    def _run(self, hasty: bool) -> None:
-        groups = self.param_groups
-        policy = policy_of(groups or [self.defaults])
-        initial = self.defaults.get("initial_accumulator_value", 0.0)
-        batch = Batch(self._rule, groups, self.state, initial, hasty)
-        try:
-            self._engine.step(batch.jobs, batch.name_of, policy)
-            self.skipped_steps += not self._engine.wrote
-        finally:
-            if self._engine.wrote:
-                batch.commit()
+    def _general_job(
+        self,
+        group: Group,
+        name_of: Callable[[int], str],
+        commits: list[Commit],
+        position: int,
+        p: Tensor,
+        grad: Tensor,
+    ) -> tuple[Any, ...]:
+        state = self.state.get(p, {})
+        name = partial(name_of, position)
+        update = Update(self._spec, dict(group), p, grad, dict(state), name, commits)
+        # State made in inference mode could not be used by torch outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            update.check()
+            self._prepare(update)
+            job = update.job()
+        if update.state:
+            commits += partial(state.update, update.state), partial(self.state.update, {p: state})
+        return job
 
+    def _prepare(self, update: Update) -> None:
+        """Lets a class change an update on the general path, such as a parameter's first."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state dict of this class or torch's, as a copy and without loss of precision.
 
-        Extra keywords that the dict lacks keep their values. A dict that does not fit changes
-        nothing.
+        Parameters match by name if both sides have names. Extra keywords that the dict was saved
+        without keep their values. A dict that does not fit changes nothing.
         """
-        old_state, old_groups = self.state, self.param_groups
-        saved: dict[str, Any] = {}
+        state_dict = state_dict.copy()
+        for pre_hook in _private.load_pre_hooks(self):
+            state_dict = pre_hook(self, state_dict) or state_dict
 
-        # torch's own method runs between these two, and the user's hooks run outside them.
-        def withhold_state(_: torch.optim.Optimizer, final: dict[str, Any]) -> dict[str, Any]:
-            saved.update(final)
-            return {**final, "state": {}}
+        def install() -> None:
+            self.param_groups[:] = groups
+            self.state.clear()
+            self.state.update(states)
+            self.__setstate__({"state": self.state, "param_groups": self.param_groups})
 
-        def install_state(_: torch.optim.Optimizer) -> None:
-            try:
-                with torch.inference_mode(False), torch.no_grad():
-                    self.state = self._loaded_state(saved, old_groups)
-            except BaseException:
-                self.state, self.param_groups = old_state, old_groups
-                raise
+        with self._lock:
+            groups, ids = _loading.matched(state_dict["param_groups"], self.param_groups)
+            self._check_saved_by_this_class(groups)
+            self._check_groups(groups)
+            with _threads.fork_safe(), torch.inference_mode(False), torch.no_grad():
+                states = self._loaded_states(groups, ids, dict(state_dict["state"]))
+            uninterrupted(install)
+        for post_hook in _private.load_post_hooks(self):
+            post_hook(self)
 
-        with (
-            self._turn,
-            self.register_load_state_dict_pre_hook(withhold_state),
-            self.register_load_state_dict_post_hook(install_state, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+    def _check_saved_by_this_class(self, groups: list[Group]) -> None:
+        # Dicts of older releases of torch lack some of the flags.
+        needed = ["lr", *(k for k in self._spec.options if not isinstance(self.defaults[k], bool))]
+        if missing := [key for group in groups for key in needed if key not in group]:
+            raise ValueError(
+                f"the state dict's groups have no {missing[0]!r}, so it is not that of "
+                f"{type(self).__name__}; nothing was loaded"
+            )
 
-    def _loaded_state(
-        self, saved: dict[str, Any], old_groups: list[Group]
-    ) -> defaultdict[Tensor, Any]:
-        states: defaultdict[Tensor, Any] = defaultdict(dict)
-        unclaimed = dict(saved["state"])
-        position = 0
-        for group, old, ids in zip(
-            self.param_groups, old_groups, saved["param_groups"], strict=True
-        ):
-            for keyword in _EXTRA_KEYWORDS:
-                group.setdefault(keyword, old[keyword])
-            if missing := [k for k in ("lr", *self._rule.keywords) if k not in group]:
-                raise ValueError(
-                    f"the state dict's groups have no {missing[0]!r}, so it is not that of "
-                    f"{type(self).__name__}; nothing was loaded"
-                )
-            plan = self._rule.plan(group)
-            for p, saved_id in zip(group["params"], ids["params"], strict=True):
-                if state := unclaimed.pop(saved_id, None):
-                    if problem := _state.why_unfit(self._rule, plan, p, state):
-                        name = subject("parameter", name_of(self.param_groups, position))
-                        raise ValueError(f"{name} {problem}; nothing was loaded")
-                    states[p] = _state.loaded(self._rule, plan, p, state)
-                position += 1
-        policy_of(self.param_groups)
-        states.update(unclaimed)  # torch keeps entries that belong to no parameter
-        return states
-
-
-def _make_extras_plain(group: Group) -> None:
-    """Python's own types are the ones that `torch.load(weights_only=True)` and JSON take."""
-    group["clip_norm"] = _checks.bound("clip_norm", group["clip_norm"])
-    group["seed"] = _checks.integer("seed", group["seed"], 0)
-    group["state_dtype"] = _checks.state_dtype(group["state_dtype"])
+    def _loaded_states(
+        self, groups: list[Group], ids: list[Any], saved: dict[Any, State]
+    ) -> dict[Any, State]:
+        configs = [self._spec.configure(self._hyperparameters(group)) for group in groups]
+        params = [(p, c) for group, c in zip(groups, configs, strict=True) for p in group["params"]]
+        states = {}
+        for position, (p, config) in enumerate(params):
+            if state := saved.pop(ids[position], None):
+                if problem := _state.why_unfit(self._spec, p, state):
+                    name = subject("parameter", _groups.name_of(groups, position))
+                    raise ValueError(f"{name} {problem}; nothing was loaded")
+                states[p] = _state.loaded(self._spec, config, p, state)
+        return states | saved  # torch keeps entries that belong to no parameter

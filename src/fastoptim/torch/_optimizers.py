@@ -3,94 +3,98 @@
 from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
-from fastoptim import optimizers
-from fastoptim.torch import _state
+from fastoptim import _checks, optimizers
+from fastoptim.torch import _momentum
 from fastoptim.torch._adapter import Adapter
-from fastoptim.torch._rule import Group, Rule
-
-_ADAM_FIXED = {"bias_correction": True, "eps_mode": "outside"}
+from fastoptim.torch._groups import Group, TorchSpec
+from fastoptim.torch._update import Update
 
 
 class SGD(Adapter, optim.SGD):
     """`torch.optim.SGD` as one compiled pass."""
 
-    _rule = Rule(
-        optimizers.SGD._spec,
-        {"lr_in_velocity": False},
+    _spec = TorchSpec(
+        optimizers.SGD._spec._replace(variant=_momentum.variant),
         count="none",
         gradients=("dense", "sparse"),
+        lr_in_velocity=False,
     )
+
+    def _prepare(self, update: Update) -> None:
+        if update.group["momentum"]:
+            _momentum.prepare(update)
 
 
 class Adagrad(Adapter, optim.Adagrad):
     """`torch.optim.Adagrad` as one compiled pass."""
 
-    _rule = Rule(optimizers.Adagrad._spec, {"eps_mode": "outside"}, gradients=("dense", "sparse"))
+    _spec = TorchSpec(optimizers.Adagrad._spec, gradients=("dense", "sparse"), eps_mode="outside")
 
-    def _admit(self, group: Group, extras: Group) -> None:
-        """torch's constructor has made the state already, in the parameters' own dtypes."""
-        super()._admit(group, extras)
-        plan, initial = self._rule.plan(group), self.defaults["initial_accumulator_value"]
-        for p in group["params"]:
-            if p in self.state and _state.slot_dtype(plan, p) is not p.dtype:
-                state = {"sum": _state.new_slot(plan, p, "sum", initial)}
-                self.state[p] = _state.with_scalars(self._rule, plan, p, state)
+    def _hyperparameters(self, group: Group) -> Group:
+        key = "initial_accumulator_value"  # torch reads it from the defaults only
+        return super()._hyperparameters(group) | {key: self.defaults[key]}
 
 
 class RMSprop(Adapter, optim.RMSprop):
     """`torch.optim.RMSprop` as one compiled pass."""
 
-    _rule = Rule(
-        optimizers.RMSprop._spec,
-        {"eps_mode": "outside"},
-    )
+    _spec = TorchSpec(optimizers.RMSprop._spec, eps_mode="outside")
 
 
 class Adam(Adapter, optim.Adam):
     """`torch.optim.Adam` as one compiled pass."""
 
-    _rule = Rule(optimizers.Adam._spec, _ADAM_FIXED)
+    _spec = TorchSpec(
+        optimizers.Adam._spec._replace(
+            options={**optimizers.Adam._spec.options, "decoupled_weight_decay": _checks.flag},
+            decoupled="decoupled_weight_decay",
+        ),
+        bias_correction=True,
+        eps_mode="outside",
+    )
 
 
 class AdamW(Adam, optim.AdamW):
     """`torch.optim.AdamW` as one compiled pass."""
 
-    _rule = Adam._rule
+    _spec = Adam._spec
 
 
 class SparseAdam(Adapter, optim.SparseAdam):
     """`torch.optim.SparseAdam` as one compiled pass over the rows that have a gradient."""
 
-    _rule = Rule(
+    _spec = TorchSpec(
         optimizers.Adam._spec,
-        {"amsgrad": False, "bias_correction": True, "eps_mode": "uncorrected"},
         count="int",
         gradients=("sparse",),
+        amsgrad=False,
+        bias_correction=True,
+        eps_mode="uncorrected",
     )
 
 
 class Adamax(Adapter, optim.Adamax):
     """`torch.optim.Adamax` as one compiled pass."""
 
-    _rule = Rule(optimizers.Adamax._spec)
+    _spec = TorchSpec(optimizers.Adamax._spec)
 
 
 class NAdam(Adapter, optim.NAdam):
     """`torch.optim.NAdam` as one compiled pass."""
 
-    _rule = Rule(optimizers.NAdam._spec)
+    _spec = TorchSpec(optimizers.NAdam._spec)
 
 
 class RAdam(Adapter, optim.RAdam):
     """`torch.optim.RAdam` as one compiled pass."""
 
-    _rule = Rule(optimizers.RAdam._spec)
+    _spec = TorchSpec(optimizers.RAdam._spec)
 
 
 class Adadelta(Adapter, optim.Adadelta):
     """`torch.optim.Adadelta` as one compiled pass."""
 
-    _rule = Rule(optimizers.Adadelta._spec)
+    _spec = TorchSpec(optimizers.Adadelta._spec)
 
 
 class _LionArguments(optim.Optimizer):
@@ -115,4 +119,4 @@ class Lion(Adapter, _LionArguments):
     """`fastoptim.Lion` for tensors: the sign of a blend of momentum and gradient, with decoupled
     weight decay."""
 
-    _rule = Rule(optimizers.Lion._spec)
+    _spec = TorchSpec(optimizers.Lion._spec)

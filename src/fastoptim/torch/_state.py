@@ -1,96 +1,128 @@
 """The state of one parameter, under torch's keys."""
 
+import math
 from copy import deepcopy
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastoptim.optimizers.buffers import _PAGE, _STAGGER
-from fastoptim.torch._rule import Plan, Rule
-from fastoptim.torch._tensors import FULL_PRECISION, why_unreadable
+from fastoptim.optimizers.spec import Slot
+from fastoptim.torch._groups import GroupConfig, TorchSpec
+from fastoptim.torch._tensors import FULL_PRECISION, is_aliased, why_unreadable
 
 State = dict[str, Any]
 
 _LARGE = 1 << 22  # elements; below this, staggering showed no gain
-
-# These belong to options that can be switched on during a run, and then start at zero.
-_OPTIONAL_SLOTS = ("momentum_buffer", "grad_avg", "max_exp_avg_sq")
+_LAST_FLOAT32_COUNT = 1 << 24
 
 
-def slot_dtype(plan: Plan, p: Tensor) -> torch.dtype:
-    return torch.bfloat16 if plan.narrow else FULL_PRECISION.get(p.dtype, p.dtype)
+def slot_dtype(config: GroupConfig, p: Tensor) -> torch.dtype:
+    return torch.bfloat16 if config.state_dtype else FULL_PRECISION.get(p.dtype, p.dtype)
 
 
-def new_slot(plan: Plan, p: Tensor, key: str, initial: float) -> Tensor:
-    """Laid out like `p`. Large tensors all start at one offset within a page, where their streams
-    evict each other from the cache, so large slots are staggered."""
-    dtype = slot_dtype(plan, p)
-    value = complex(initial, initial) if p.is_complex() and not plan.narrow else initial
-    if p.numel() < _LARGE or key not in plan.slots or why_unreadable(p):
-        return torch.full_like(p, value, dtype=dtype)
-    padded = torch.full((p.numel() + _PAGE // dtype.itemsize,), value, dtype=dtype, device="cpu")
-    start = ((plan.slots.index(key) + 1) * _STAGGER - padded.data_ptr()) % _PAGE // dtype.itemsize
-    return padded.as_strided(p.shape, torch.empty_like(p, device="meta").stride(), start).detach()
-
-
-def complete_slots(plan: Plan, p: Tensor, state: State, initial: float) -> None:
-    """Adds the slots that are missing. The others follow a change of the parameter's dtype."""
-    dtype = slot_dtype(plan, p)
-    for key in plan.slots:
-        slot = state.get(key)
-        state[key] = new_slot(plan, p, key, initial) if slot is None else slot.to(p.device, dtype)
-
-
-def with_scalars(rule: Rule, plan: Plan, p: Tensor, state: State) -> State:
-    """A copy of `state` whose count and running scalar have the form that a step needs."""
+def completed(spec: TorchSpec, config: GroupConfig, p: Tensor, state: State) -> State:
+    """A copy of `state` with all that a step needs, in the dtypes that it needs."""
     state = dict(state)
-    rounds = plan.narrow or p.dtype is torch.bfloat16
-    if rule.count == "int":
-        state["step"] = int(state.get("step", 0))
-    elif rule.count == "tensor" or rounds or "step" in state:
-        # Stochastic rounding draws on the count, which in float32 would stop at 2**24.
-        state["step"] = _scalar(state.get("step", 0), wide=rounds)
-    if rule.running:
-        state[rule.running] = _scalar(state.get(rule.running, 1), wide=False)
+    # Stochastic rounding draws on the count, even where torch keeps none.
+    if spec.count != "none" or config.state_dtype or p.dtype is torch.bfloat16 or "step" in state:
+        count = state.get("step", 0)
+        as_int = spec.count == "int" and not isinstance(count, Tensor)
+        state["step"] = int(count) if as_int else _scalar(count)
+    for slot in filter(None, config.slots):
+        value = state.get(slot.name)
+        if slot.extent == "tensor":
+            state[slot.name] = _scalar(slot.initial if value is None else value)
+        elif value is None:
+            state[slot.name] = _empty(config, p, slot).fill_(_initial(slot, p))
+        else:
+            state[slot.name] = value.to(p.device, slot_dtype(config, p))
     return state
 
 
-def _scalar(value: Any, wide: bool) -> Tensor:
+def loaded(spec: TorchSpec, config: GroupConfig, p: Tensor, saved: State) -> State:
+    """An independent copy. torch's own load shares memory, and casts to the parameter's dtype."""
+    state = {}
+    for key, value in saved.items():
+        slot = spec.slots.get(key)
+        if not isinstance(value, Tensor):
+            state[key] = deepcopy(value)
+        elif key == "step" or (slot and slot.extent == "tensor"):
+            state[key] = _scalar(value.detach().to("cpu", copy=True))
+        elif slot and not value.is_sparse:
+            state[key] = _empty(config, p, slot).copy_(value.detach())
+        else:
+            dtype = slot_dtype(config, p) if slot else None
+            state[key] = value.detach().to(p.device, dtype, copy=True)
+    return state
+
+
+def why_unfit(spec: TorchSpec, p: Tensor, state: State) -> str | None:
+    """What is wrong with a state that is not empty, as the end of a sentence about `p`."""
+    # A slot that an option switches on may be absent: the option can change during a run.
+    needed = [key for key, slot in spec.slots.items() if not slot.when]
+    for key in needed + ["step"] * (spec.count != "none"):
+        if state.get(key) is None:
+            return f"has state without {key!r} (it has {', '.join(map(repr, state))})"
+    for key, value in state.items():
+        slot = spec.slots.get(key)
+        if key == "step" or (slot and slot.extent == "tensor"):
+            if not _is_one_number(value):
+                return f"has state {key!r} that is not one number of at least 0"
+        elif not slot or value is None:
+            continue
+        elif not isinstance(value, Tensor):
+            return f"has state {key!r} that is a {type(value).__name__} and not a tensor"
+        elif value.shape != p.shape:
+            return f"has shape {tuple(p.shape)} but its state {key!r} has {tuple(value.shape)}"
+        elif value.is_cpu and (problem := why_unreadable(value)):
+            return f"has state {key!r} that {problem}"
+    return None
+
+
+def why_irreplaceable(old: State, new: State) -> str | None:
+    """Whoever else sees a tensor's memory would not see the converted copy that replaces it."""
+    for key, value in old.items():
+        if isinstance(value, Tensor) and new[key] is not value and is_aliased(value):
+            remedy = ", or pass state_dtype" if value.ndim and value.dtype is torch.bfloat16 else ""
+            return (
+                f"has state {key!r} in shared memory, whose dtype {value.dtype} cannot be updated "
+                f"in place (make it {new[key].dtype}{remedy})"
+            )
+    return None
+
+
+def _is_one_number(value: Any) -> bool:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    return isinstance(value, Real) and 0 <= float(value) < math.inf
+
+
+def _initial(slot: Slot, p: Tensor) -> Any:
+    initial = float(slot.initial)
+    return complex(initial, initial) if p.is_complex() and initial else initial
+
+
+def _empty(config: GroupConfig, p: Tensor, slot: Slot) -> Tensor:
+    """Laid out like `p`. Large tensors all start at one offset within a page, where their streams
+    evict each other from the cache, so large slots are staggered."""
+    dtype = slot_dtype(config, p)
+    if p.numel() < _LARGE or why_unreadable(p):
+        return torch.empty_like(p, dtype=dtype)
+    padded = torch.empty(p.numel() + _PAGE // dtype.itemsize, dtype=dtype, device="cpu")
+    stream = 1 + sum(s is not None and s.name < slot.name for s in config.slots)
+    start = (stream * _STAGGER - padded.data_ptr()) % _PAGE // dtype.itemsize
+    padded[:start] = padded[start + p.numel() :] = 0  # torch.save writes the whole storage
+    return padded.as_strided(p.shape, torch.empty_like(p, device="meta").stride(), start).detach()
+
+
+def _scalar(value: Any) -> Tensor:
+    """In torch's dtype, until a count reaches the value at which float32 would stop."""
+    wide = float(value) >= _LAST_FLOAT32_COUNT
     usable = (torch.float64,) if wide else (torch.float32, torch.float64)
     if isinstance(value, Tensor) and value.is_cpu and value.dtype in usable:
         return value
     wide = wide or torch.get_default_dtype() is torch.float64
     return torch.tensor(float(value), dtype=torch.float64 if wide else torch.float32, device="cpu")
-
-
-def why_unfit(rule: Rule, plan: Plan, p: Tensor, state: State) -> str | None:
-    """What is wrong with a state that is not empty, as the end of a sentence about `p`."""
-    needed = [key for key in plan.slots if key not in _OPTIONAL_SLOTS]
-    if needed and rule.count != "none":
-        needed += filter(None, ("step", rule.running))
-    for key in needed:
-        if state.get(key) is None:
-            return f"has state without {key!r} (it has {', '.join(map(repr, state))})"
-    for key in rule.slots:
-        slot = state.get(key)
-        if slot is not None and not isinstance(slot, Tensor):
-            return f"has state {key!r} that is a {type(slot).__name__} and not a tensor"
-        if slot is not None and slot.shape != p.shape:
-            return f"has shape {tuple(p.shape)} but its state {key!r} has {tuple(slot.shape)}"
-    return None
-
-
-def loaded(rule: Rule, plan: Plan, p: Tensor, saved: State) -> State:
-    """An independent copy. torch's own load shares memory, and casts to the parameter's dtype."""
-    state = {}
-    for key, value in saved.items():
-        if not isinstance(value, Tensor):
-            state[key] = deepcopy(value)
-        elif key not in rule.slots:
-            state[key] = value.detach().to("cpu", copy=True)
-        elif value.is_sparse:
-            state[key] = value.detach().to(p.device, slot_dtype(plan, p), copy=True)
-        else:
-            state[key] = new_slot(plan, p, key, 0).copy_(value.detach())
-    return with_scalars(rule, plan, p, state) if state else state

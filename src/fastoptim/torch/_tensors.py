@@ -1,7 +1,11 @@
 """The kinds of tensor that the engine does not take as they are."""
 
+from operator import mul
+
 import torch
 from torch import Tensor
+
+from fastoptim.torch._private import is_view, sparse_indices, sparse_values
 
 # The dtypes that a parameter may have, and that of its state.
 FULL_PRECISION = {
@@ -23,7 +27,17 @@ def why_unreadable(tensor: Tensor) -> str | None:
         return "is a nested tensor (use torch.optim)"
     if tensor.layout not in (torch.strided, torch.sparse_coo):
         return f"has layout {tensor.layout} (use a dense tensor)"
+    parts = (sparse_indices(tensor), sparse_values(tensor)) if tensor.is_sparse else (tensor,)
+    if any(map(_is_truncated, parts)):
+        return "cannot be used in place (its storage is missing, or shorter than its shape)"
     return None
+
+
+def _is_truncated(tensor: Tensor) -> bool:
+    """torch lets a storage shrink under its tensors, and its own operations then read past it."""
+    strides = tensor.stride()
+    last = tensor.storage_offset() + sum(map(mul, tensor.shape, strides)) - sum(strides)
+    return tensor.numel() > 0 and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes()
 
 
 def why_unwritable(p: Tensor) -> str | None:
@@ -43,21 +57,14 @@ def why_unwritable(p: Tensor) -> str | None:
     return None
 
 
-def as_real(tensor: Tensor) -> Tensor:
-    """Complex numbers are stepped as pairs of real ones, as in torch."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+def as_plain(tensor: Tensor) -> Tensor:
+    """The real tensor that the engine reads. Complex numbers are pairs of reals, as in torch."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def on_shared_indices(gradient: Tensor, buffer: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Two sparse tensors, coalesced, each with explicit zeros where only the other has entries."""
-    parts = [gradient] if buffer is None else [gradient, buffer]
-    indices = torch.cat([part._indices() for part in parts], dim=1)
-    values = [part._values().to(gradient.dtype) for part in parts]
-
-    def padded(kept: int) -> Tensor:
-        chosen = torch.cat([v if i == kept else torch.zeros_like(v) for i, v in enumerate(values)])
-        return torch.sparse_coo_tensor(
-            indices, chosen, gradient.shape, check_invariants=True
-        ).coalesce()
-
-    return padded(0), padded(1)
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another process, tensor or library may be looking at its memory."""
+    if tensor.is_sparse or why_unreadable(tensor):
+        return False
+    # torch marks a storage that it shares with NumPy, a buffer or a file as not resizable.
+    return tensor.is_shared() or is_view(tensor) or not tensor.untyped_storage().resizable()

@@ -1,0 +1,174 @@
+"""From a parameter group, as torch keeps it, to the binding's settings."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from fastoptim import _checks
+from fastoptim._fastoptim import Settings, StepOptions
+from fastoptim.optimizers.spec import Slot, Spec, step_options
+from fastoptim.torch import _threads
+
+Group = dict[str, Any]
+
+# Our keywords. A group holds only those that were given, so that it otherwise has torch's keys.
+STEP_EXTRAS: Group = {"clip_norm": None, "nonfinite": "propagate", "seed": 0}
+EXTRAS: Group = STEP_EXTRAS | {"state_dtype": None}
+
+# What some of torch's classes have, and the value for those that do not.
+_COMMON: Group = {
+    "weight_decay": 0.0,
+    "maximize": False,
+    "differentiable": False,
+    "capturable": False,
+}
+
+_CONFIGS_KEPT = 256
+_step_extras_of = itemgetter(*STEP_EXTRAS)
+
+
+class GroupConfig(NamedTuple):
+    """What follows from a group's hyperparameters, other than its rate.
+
+    Attributes:
+        settings: Makes the binding's settings, given a rate.
+        slots: In the rule's order, named by torch's keys, with None for those not in use.
+    """
+
+    settings: Callable[[float], Settings]
+    slots: tuple[Slot | None, ...]
+    state_dtype: str | None
+
+
+class TorchSpec:
+    """An optimizer's spec, and what is particular to torch's class.
+
+    Args:
+        spec: Its options are read from the group.
+        count: How torch keeps `state["step"]`.
+        gradients: The kinds that torch takes.
+        fixed: Values for the spec's options that torch does not have.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        count: Literal["tensor", "int", "none"] = "tensor",
+        gradients: tuple[Literal["dense", "sparse"], ...] = ("dense",),
+        **fixed: Any,
+    ) -> None:
+        self.slots = {slot.torch_key: slot._replace(name=slot.torch_key) for slot in spec.slots}
+        self.count = count
+        self.gradients = gradients
+        self.options = [name for name in spec.options if name not in fixed]
+        self._spec = spec._replace(slots=tuple(self.slots.values()))
+        self._fixed = fixed
+        self._keys = (*self.options, *_COMMON, "state_dtype")
+        self._values_of = itemgetter(*self._keys)
+        self._configs: dict[tuple[Any, ...], GroupConfig] = {}
+
+    def configure(self, hyperparameters: Group) -> GroupConfig:
+        """Cached, because right after a backward pass, with cold caches, checking a group takes as
+        long as updating a layer. Only plain values are keys, so tensors are read at every step."""
+        values = self._values_of(hyperparameters)
+        try:
+            return self._configs[values]
+        except (KeyError, TypeError):
+            values = _plain(values)
+        if len(self._configs) >= _CONFIGS_KEPT:
+            self._configs.clear()
+        config = self._configs[values] = self._check(dict(zip(self._keys, values, strict=True)))
+        return config
+
+    def _check(self, given: Group) -> GroupConfig:
+        if given["differentiable"]:
+            raise ValueError(
+                "differentiable=True is not supported, because autograd cannot follow a compiled "
+                "step (use torch.optim)"
+            )
+        if given["capturable"]:
+            raise ValueError("capturable=True is for GPU graphs, and fastoptim runs on the CPU")
+        if given.get("eps") == 0:
+            given["eps"] = math.ulp(0.0)
+        given.update(weight_decay=given["weight_decay"] or 0.0, maximize=bool(given["maximize"]))
+        config = self._spec.configure(given | self._fixed)
+        return GroupConfig(config.settings, config.slots, config.state_dtype)
+
+
+def completed(group: Group, defaults: Group) -> Group:
+    """A copy with every hyperparameter. Wrappers assign groups that other optimizers made."""
+    return {**_COMMON, **EXTRAS, **defaults, **group}
+
+
+def plain_extras(group: Group) -> Group:
+    """The group's extra keywords in Python's own types, which `weights_only` and JSON take."""
+    given = EXTRAS | group
+    checked = {
+        "clip_norm": _checks.bound("clip_norm", given["clip_norm"]),
+        "nonfinite": _plain(given["nonfinite"]),
+        "seed": _checks.integer("seed", given["seed"], 0),
+        "state_dtype": _checks.state_dtype(given["state_dtype"]),
+    }
+    return {name: value for name, value in checked.items() if name in group}
+
+
+def given_extras(group: Group) -> Group:
+    """The extra keywords that differ from their defaults."""
+    return {name: value for name, value in plain_extras(group).items() if value != EXTRAS[name]}
+
+
+def options_of(groups: list[Group]) -> StepOptions:
+    """What applies to the whole step, from completed groups."""
+    values = _step_extras_of(groups[0])
+    for group in groups[1:]:
+        for name, first in zip(STEP_EXTRAS, values, strict=True):
+            if group[name] != first:
+                raise ValueError(
+                    f"{name} applies to the whole step, so every group must have the same, "
+                    f"but they have {first!r} and {group[name]!r}"
+                )
+    return _options(tuple(map(_plain, values)), torch.get_num_threads(), _threads.openmp)
+
+
+@lru_cache
+def _options(values: tuple[Any, ...], threads: int, openmp: tuple[int, int] | None) -> StepOptions:
+    return step_options(dict(zip(STEP_EXTRAS, values, strict=True)), threads, openmp)
+
+
+def rate_of(group: Mapping[str, Any]) -> float:
+    lr = group["lr"]
+    if type(lr) is float and 0 <= lr < math.inf:
+        return lr
+    lr = _checks.number("lr", _plain(lr))
+    # Schedulers that work by recurrence, such as LinearLR, can end a rounding error below zero.
+    if lr < 0 and -lr <= 1e-7 * _plain(group.get("initial_lr", 0.0)):
+        return 0.0
+    return _checks.non_negative("lr", lr)
+
+
+def name_of(groups: list[Group], position: int) -> str:
+    """`position` counts parameters through all groups, as `state_dict` does."""
+    for g, group in enumerate(groups):
+        if position < len(group["params"]):
+            names = group.get("param_names", ())
+            return (
+                str(names[position]) if position < len(names) else f"param_groups[{g}][{position}]"
+            )
+        position -= len(group["params"])
+    raise IndexError(position)
+
+
+def _plain(value: Any) -> Any:
+    """Python's own numbers in place of those of torch and NumPy, and tuples in place of lists."""
+    if value is None or type(value) in (float, int, bool, str):
+        return value
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return tuple(map(_plain, value))
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.item() if math.prod(value.shape) == 1 else _plain(value.tolist())
+    return value

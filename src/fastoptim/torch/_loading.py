@@ -1,0 +1,64 @@
+"""Matching a state dict's groups and parameters with an optimizer's."""
+
+from copy import deepcopy
+from typing import Any
+
+from fastoptim.torch._groups import EXTRAS, Group, given_extras
+
+# DistributedDataParallel and torch.compile put these in the names of the model that they wrap.
+_WRAPPERS = ("module", "_orig_mod")
+
+
+def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[Any]]:
+    """The groups to load, and the saved id of each of their parameters."""
+    if len(saved) != len(groups):
+        raise ValueError(
+            "the state dict has a different number of parameter groups; nothing was loaded"
+        )
+    saved = _in_order_of(groups, saved)
+    if [len(group["params"]) for group in saved] != [len(group["params"]) for group in groups]:
+        raise ValueError(
+            "the state dict has a parameter group that doesn't match the size of the optimizer's "
+            "group; nothing was loaded"
+        )
+    loaded = []
+    for theirs, ours in zip(saved, groups, strict=True):
+        # An extra keyword at its default was not given, and 0.1.0 saved those too.
+        group = {key: value for key, value in theirs.items() if key not in EXTRAS}
+        kept = {key: ours[key] for key in ("params", "param_names", *EXTRAS) if key in ours}
+        loaded.append(deepcopy(group) | kept | given_extras(theirs))
+    return loaded, [i for group in saved for i in group["params"]]
+
+
+def _in_order_of(groups: list[Group], saved: list[Group]) -> list[Group]:
+    """The saved groups, with their ids in the order of the optimizer's names."""
+    ours, theirs = _names(groups), _names(saved)
+    places = [(g, i) for g, group in enumerate(saved) for i in group["params"]]
+    # torch.distributed.checkpoint has matched by name already if the ids are names. It leaves
+    # `param_names` in the saved order.
+    if not ours or not theirs or any(isinstance(i, str) for _, i in places):
+        return saved
+    place_of = dict(zip(theirs, places, strict=True))
+    moved = [a for a, b in zip(ours, theirs, strict=False) if a != b and a in place_of]
+    if not moved:  # Renamed parameters match by position, as in torch.
+        return saved
+    if len(place_of) != len(theirs) or sorted(ours) != sorted(theirs):
+        raise ValueError(
+            f"the state dict has {moved[0]!r} at another position, and its names do not match the "
+            "optimizer's one to one; nothing was loaded"
+        )
+    found = [[place_of[name] for name in _names([group])] for group in groups]
+    # Hyperparameters follow groups that have moved whole, and otherwise stay by position.
+    sources = [{source for source, _ in members} or {g} for g, members in enumerate(found)]
+    order = [g for each in sources for g in each]
+    if sorted(order) == list(range(len(saved))):
+        saved = [saved[g] for g in order]
+    return [saved[g] | {"params": [i for _, i in members]} for g, members in enumerate(found)]
+
+
+def _names(groups: list[Group]) -> list[str]:
+    """None at all, unless every parameter has one."""
+    if any(len(group.get("param_names", ())) != len(group["params"]) for group in groups):
+        return []
+    names = [str(name).split(".") for group in groups for name in group.get("param_names", ())]
+    return [".".join(part for part in name if part not in _WRAPPERS) for name in names]

@@ -1,0 +1,48 @@
+"""Every private name of torch that the adapter uses. Look here first when torch changes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+LIBRARY = torch._C.__file__
+
+# torch.autograd.graph.increment_version without its Python frame, where a signal could land.
+increment_versions = torch._C._increment_version
+
+# Autograd's stand-in for zeros, which has no storage.
+is_zero_tensor = Tensor._is_zerotensor
+
+# The public accessors refuse a sparse tensor that is not coalesced.
+sparse_indices = Tensor._indices
+sparse_values = Tensor._values
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def is_step_observed(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def load_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., dict[str, Any] | None]]:
+    return optimizer._optimizer_load_state_dict_pre_hooks.values()
+
+
+def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., None]]:
+    return optimizer._optimizer_load_state_dict_post_hooks.values()
+
+
+def leave_unscaling_to_grad_scaler(optimizer: Optimizer) -> None:
+    """With fused=True, torch's class tells GradScaler that it unscales and skips by itself."""
+    vars(optimizer).pop("_step_supports_amp_scaling", None)

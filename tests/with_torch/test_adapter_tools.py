@@ -1,0 +1,158 @@
+"""The replacements inside torch.distributed.checkpoint, Lightning and the Hugging Face Trainer."""
+
+import runpy
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from adapter_pair import (
+    DENSE,
+    Pair,
+    assert_same_bits,
+    every_case,
+    give_gradients,
+    parameters,
+    params_of,
+    run,
+    snapshot,
+    torch_class,
+)
+from lightning.fabric import Fabric
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from observing import ROOT
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+
+import fastoptim.torch as ft
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def build(cls, order="ab", **options):
+    model = torch.nn.ParameterDict(zip("ab", parameters([(4, 3)] * 2), strict=True))
+    return model, cls([(name, model[name]) for name in order], **options)
+
+
+def through_a_checkpoint(source, target, folder, planner=None, **options):
+    options = StateDictOptions(**options)
+    dcp.save(get_optimizer_state_dict(*source, options=options), checkpoint_id=folder)
+    template = get_optimizer_state_dict(*target, options=options)
+    dcp.load(template, checkpoint_id=folder, planner=planner)
+    set_optimizer_state_dict(*target, template, options=options)
+    target[0].load_state_dict(source[0].state_dict())
+
+
+@every_case
+def test_without_extra_keywords_the_keys_are_torchs(name, options):
+    ours, theirs = (optimizer.state_dict() for optimizer in Pair(name, options).run(1))
+    for_lion = {"foreach": None, "fused": None} if name == "Lion" else {}
+    assert ours["param_groups"] == [theirs["param_groups"][0] | for_lion]
+    assert {i: set(s) for i, s in ours["state"].items()} == {
+        i: set(s) for i, s in theirs["state"].items()
+    }
+
+
+@pytest.mark.parametrize("name", sorted(set(DENSE) - {"Lion"}))
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_distributed_checkpoint_goes_from_torch_and_back(name, flatten, tmp_path):
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    source = build(torch_class(name), lr=0.1, **options)
+    for i, cls in enumerate((getattr(ft, name), torch_class(name))):
+        target = build(cls, **options)
+        run(source[1], 2)
+        through_a_checkpoint(
+            source, target, tmp_path / str(i), flatten_optimizer_state_dict=flatten
+        )
+        ends = (snapshot(run(optimizer, 2)) for _, optimizer in (source, target))
+        torch.testing.assert_close(*ends, rtol=1e-6, atol=1e-8, check_dtype=False)
+        source = target
+
+
+def test_extra_keywords_in_a_distributed_checkpoint(tmp_path):
+    source, target = build(torch.optim.AdamW), build(ft.AdamW, clip_norm=0.5)
+    run(source[1], 2)
+    partial = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    through_a_checkpoint(source, target, tmp_path / "torch", partial)
+    assert_same_bits(snapshot(target[1]), snapshot(source[1]))
+
+    again = build(ft.AdamW, clip_norm=9.0)
+    through_a_checkpoint(target, again, tmp_path / "ours")
+    assert again[1].param_groups[0]["clip_norm"] == 0.5
+
+
+def test_a_distributed_checkpoint_of_another_order(tmp_path):
+    source, target = build(ft.AdamW), build(ft.AdamW, order="ba")
+    run(source[1], 2)
+    through_a_checkpoint(source, target, tmp_path)
+    assert_same_bits(*({n: o.state[model[n]] for n in "ab"} for model, o in (source, target)))
+    assert target[1].param_groups[0]["param_names"] == ["b", "a"]
+
+
+@every_case
+@pytest.mark.parametrize("extras", [{}, {"clip_norm": 0.1, "state_dtype": "bfloat16"}])
+def test_groups_that_torch_made_can_be_assigned(name, options, extras):
+    ours, theirs = Pair(name, options, **extras)
+    expected = snapshot(run(Pair(name, options, **extras).ours, 2))
+    ours.state.clear()
+    ours.param_groups = theirs.param_groups
+    assert_same_bits(snapshot(run(ours, 2)), expected)
+    ours.add_param_group({"params": parameters()})
+    ours.load_state_dict(run(ours, 1).state_dict())
+
+
+@pytest.mark.parametrize(
+    "wrap", [LightningOptimizer, lambda o: Fabric(accelerator="cpu").setup_optimizers(o)]
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of an idle GPU
+def test_lightnings_wrappers_see_the_optimizer_as_it_is(wrap):
+    optimizer = ft.AdamW(parameters(), nonfinite="skip")
+    wrapper, saved = wrap(optimizer), run(ft.AdamW(parameters(), lr=0.5), 2).state_dict()
+    for skipped in (1, 2):
+        give_gradients(optimizer, 0)
+        params_of(optimizer)[0].grad[0] = torch.inf
+        optimizer.step()
+        assert wrapper.skipped_steps == skipped
+        assert wrapper.grad_norm == optimizer.grad_norm
+        wrapper.load_state_dict(saved)
+        assert_same_bits(snapshot(optimizer)[1], saved["state"])
+    run(optimizer, 1)
+    assert wrapper.param_groups[0]["lr"] == 0.5
+    assert wrapper.state_dict()["state"][0]["step"] == 3
+
+
+def test_the_trainer_recipe_passes_the_trainers_arguments_on(tmp_path):
+    recipe = runpy.run_path(str(ROOT / "examples" / "finetune_gpt2.py"))["adamw_for"]
+    config = transformers.GPT2Config(
+        vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    ids = torch.randint(16, (8, 8), generator=torch.Generator().manual_seed(0))
+    args = transformers.TrainingArguments(
+        str(tmp_path),
+        max_steps=4,
+        learning_rate=0.02,
+        adam_beta1=0.7,
+        adam_beta2=0.8,
+        adam_epsilon=1e-3,
+        weight_decay=0.3,
+        save_strategy="no",
+        report_to="none",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    weights = []
+    for choice in (None, recipe(args)):
+        torch.manual_seed(0)
+        trainer = transformers.Trainer(
+            transformers.GPT2LMHeadModel(config),
+            args,
+            train_dataset=[{"input_ids": row, "labels": row} for row in ids],
+            optimizer_cls_and_kwargs=choice,
+        )
+        trainer.train()
+        weights.append(trainer.model.state_dict())
+    assert type(trainer.optimizer.optimizer) is ft.AdamW
+    torch.testing.assert_close(*weights)
