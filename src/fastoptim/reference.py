@@ -31,6 +31,8 @@ __all__ = [
 Array = NDArray[Any]
 Update = Callable[..., None]
 
+_HARMLESS = 1e15  # No state overflows from a smaller gradient.
+
 
 def _with_shared_options(rule: Update) -> Update:
     """Adds the keywords that every rule takes, and applies them to the gradient first."""
@@ -49,35 +51,27 @@ def _with_shared_options(rule: Update) -> Update:
     ) -> None:
         if g is None:
             return
-        g = np.asarray(g, p.dtype)
-        if grad_scale != 1:
-            g = g * float(grad_scale)
+        with np.errstate(over="ignore", invalid="ignore"):
+            g = np.asarray(g, p.dtype)
+            if grad_scale != 1:
+                g = g * float(grad_scale)
+        checked = nonfinite != "propagate"
+        largest = _largest(g) if checked else 0.0
+        finite = math.isfinite(largest)
 
-        bad = None
-        if nonfinite != "propagate" and not np.isfinite(g).all():
-            if nonfinite == "skip":
-                return
-            if clip_norm is not None:
-                raise FloatingPointError("gradient 'p' is not finite; nothing was updated")
-            bad = ~np.isfinite(g)
-            g = np.where(bad, 0, g)
-            arguments = own.bind(p, g, *state, **options)
-            arguments.apply_defaults()
-            _, _, *slots = arguments.args
-            kept = [(array, array[bad]) for array in (p, *slots) if array is not None]
-
-        if clip_norm is not None and not (norm := _norm(g)) <= clip_norm:
-            g = np.asarray(g.astype(np.float64) * (clip_norm / norm), p.dtype)
-        if clip_value is not None:
-            g = np.clip(g, -float(clip_value), float(clip_value))
-        if maximize:
-            g = np.negative(g)
-        rule(p, g, *state, **options)
-
-        if bad is not None:
-            for array, values in kept:
-                array[bad] = values
-            raise FloatingPointError("gradient 'p' is not finite; the other elements were updated")
+        if finite:
+            if clip_norm is not None and not (norm := _norm(g)) <= clip_norm:
+                g = np.asarray(g.astype(np.float64) * (clip_norm / norm), p.dtype)
+            if clip_value is not None:
+                g = np.clip(g, -float(clip_value), float(clip_value))
+            if maximize:
+                g = np.negative(g)
+            if largest < _HARMLESS or _stays_finite(rule, own.bind(p, g, *state, **options)):
+                return rule(p, g, *state, **options)
+        if nonfinite == "raise":
+            raise FloatingPointError(
+                "gradient 'p' is not finite, or too large; nothing was updated"
+            )
 
     shared = [p for p in inspect.signature(update).parameters.values() if p.kind is p.KEYWORD_ONLY]
     functools.update_wrapper(update, rule)
@@ -85,9 +79,22 @@ def _with_shared_options(rule: Update) -> Update:
     return update
 
 
+def _stays_finite(rule: Update, call: inspect.BoundArguments) -> bool:
+    """Tries the update on copies."""
+    before = {k: a for k, a in call.arguments.items() if isinstance(a, np.ndarray)}
+    after = {k: a.copy() for k, a in before.items()}
+    with np.errstate(over="ignore", invalid="ignore"):
+        rule(**call.arguments | after)
+    return all((np.isfinite(after[k]) >= np.isfinite(a)).all() for k, a in before.items())
+
+
+def _largest(g: Array) -> float:
+    return float(np.maximum(np.max(g, initial=0), -np.min(g, initial=0)))
+
+
 def _norm(g: Array) -> float:
     """Divides by the largest element first, so that the squares cannot overflow."""
-    largest = float(np.max(np.abs(g), initial=0))
+    largest = _largest(g)
     if not 0 < largest < math.inf:
         return largest
     return largest * math.sqrt(np.sum(np.square(g.astype(np.float64) / largest)))
@@ -104,13 +111,13 @@ def _correction(beta: float, step: int | None) -> float:
     return -math.expm1(_count(step) * math.log(beta)) if beta else 1.0
 
 
-def _decay(p: Array, g: Array, lr: float, weight_decay: float, decoupled: bool = False) -> Array:
-    """Applies weight decay, and returns the gradient to go on with."""
-    if weight_decay and decoupled:
-        p *= 1 - lr * weight_decay
-    elif weight_decay:
-        g = g + weight_decay * p
-    return g
+def _coupled(p: Array, g: Array, weight_decay: float) -> Array:
+    return g + weight_decay * p if weight_decay else g
+
+
+def _move(p: Array, move: Array, decoupled_decay: float) -> None:
+    """One subtraction, since a small decay alone would be rounded away."""
+    p -= move + decoupled_decay * p if decoupled_decay else move
 
 
 def _root(x: Array, eps: float, eps_mode: str) -> Array:
@@ -126,7 +133,7 @@ def sgd(
     lr_in_velocity: bool = False, weight_decay: float = 0.0,
 ) -> None:
     """One update of `fastoptim.SGD`. The velocity `b` is needed with momentum."""
-    g = _decay(p, g, lr, weight_decay)
+    g = _coupled(p, g, weight_decay)
     if not momentum:
         p -= lr * g
         return
@@ -145,7 +152,7 @@ def momentum(
     beta: float = 0.9, nesterov: bool = False, weight_decay: float = 0.0,
 ) -> None:
     """One update of `fastoptim.Momentum`."""
-    g = _decay(p, g, lr, weight_decay)
+    g = _coupled(p, g, weight_decay)
     v[...] = beta * v + (1 - beta) * g
     p -= lr * (beta * v + (1 - beta) * g if nesterov else v)
 
@@ -156,7 +163,7 @@ def adagrad(
     eps: float = 1e-10, lr_decay: float = 0.0, eps_mode: str = "outside", weight_decay: float = 0.0,
 ) -> None:
     """One update of `fastoptim.Adagrad`."""
-    g = _decay(p, g, lr, weight_decay)
+    g = _coupled(p, g, weight_decay)
     if lr_decay:
         lr = lr / (1 + (_count(step) - 1) * lr_decay)
     s += g * g
@@ -171,7 +178,7 @@ def rmsprop(
     weight_decay: float = 0.0,
 ) -> None:
     """One update of `fastoptim.RMSprop`. `b` is needed with momentum, and `mean` when centered."""
-    g = _decay(p, g, lr, weight_decay)
+    g = _coupled(p, g, weight_decay)
     s[...] = alpha * s + (1 - alpha) * g * g
     variance = s
     if centered:
@@ -187,9 +194,9 @@ def rmsprop(
 
 
 def _adam(
-    p: Array, g: Array, m: Array, v: Array, v_max: Array | None, step: int | None, lr: float,
+    g: Array, m: Array, v: Array, v_max: Array | None, step: int | None, lr: float,
     betas: tuple[float, float], eps: float, amsgrad: bool, bias_correction: bool, eps_mode: str,
-) -> None:
+) -> Array:
     b1, b2 = betas
     c1, c2 = (_correction(b1, step), _correction(b2, step)) if bias_correction else (1.0, 1.0)
     m[...] = b1 * m + (1 - b1) * g
@@ -198,9 +205,8 @@ def _adam(
         assert v_max is not None, "amsgrad needs v_max"
         v = np.maximum(v_max, v, out=v_max)
     if eps_mode == "uncorrected" or not bias_correction:
-        p -= lr * math.sqrt(c2) / c1 * m / _root(v, eps, eps_mode)
-    else:
-        p -= lr * (m / c1) / _root(v / c2, eps, eps_mode)
+        return lr * math.sqrt(c2) / c1 * m / _root(v, eps, eps_mode)
+    return lr * (m / c1) / _root(v / c2, eps, eps_mode)
 
 
 @_with_shared_options
@@ -211,8 +217,8 @@ def adam(
     eps_mode: str = "outside", weight_decay: float = 0.0,
 ) -> None:
     """One update of `fastoptim.Adam`. `v_max` is needed with `amsgrad`."""
-    g = _decay(p, g, lr, weight_decay)
-    _adam(p, g, m, v, v_max, step, lr, betas, eps, amsgrad, bias_correction, eps_mode)
+    g = _coupled(p, g, weight_decay)
+    p -= _adam(g, m, v, v_max, step, lr, betas, eps, amsgrad, bias_correction, eps_mode)
 
 
 @_with_shared_options
@@ -223,8 +229,8 @@ def adamw(
     eps_mode: str = "outside", weight_decay: float = 1e-2,
 ) -> None:
     """One update of `fastoptim.AdamW`. `v_max` is needed with `amsgrad`."""
-    g = _decay(p, g, lr, weight_decay, decoupled=True)
-    _adam(p, g, m, v, v_max, step, lr, betas, eps, amsgrad, bias_correction, eps_mode)
+    move = _adam(g, m, v, v_max, step, lr, betas, eps, amsgrad, bias_correction, eps_mode)
+    _move(p, move, lr * weight_decay)
 
 
 @_with_shared_options
@@ -235,7 +241,7 @@ def adamax(
     """One update of `fastoptim.Adamax`."""
     b1, b2 = betas
     rate = lr / _correction(b1, step)
-    g = _decay(p, g, lr, weight_decay)
+    g = _coupled(p, g, weight_decay)
     m[...] = b1 * m + (1 - b1) * g
     u[...] = np.maximum(b2 * u, np.abs(g) + eps)
     p -= rate * m / u
@@ -260,11 +266,12 @@ def nadam(
         if 1 - product == 1:  # and so it stays, however large t is
             break
 
-    g = _decay(p, g, lr, weight_decay, decoupled_weight_decay)
+    decay = lr * weight_decay if decoupled_weight_decay else 0
+    g = _coupled(p, g, 0 if decoupled_weight_decay else weight_decay)
     m[...] = b1 * m + (1 - b1) * g
     v[...] = b2 * v + (1 - b2) * g * g
     m_hat = mu(t + 1) / (1 - product * mu(t + 1)) * m + (1 - mu(t)) / (1 - product) * g
-    p -= lr * m_hat / (np.sqrt(v / _correction(b2, t)) + eps)
+    _move(p, lr * m_hat / (np.sqrt(v / _correction(b2, t)) + eps), decay)
 
 
 @_with_shared_options
@@ -280,14 +287,15 @@ def radam(
     limit = 2 / (1 - b2) - 1
     rho = limit - 2 * t * b2**t / c2
 
-    g = _decay(p, g, lr, weight_decay, decoupled_weight_decay)
+    decay = lr * weight_decay if decoupled_weight_decay else 0
+    g = _coupled(p, g, 0 if decoupled_weight_decay else weight_decay)
     m[...] = b1 * m + (1 - b1) * g
     v[...] = b2 * v + (1 - b2) * g * g
     if rho > 5:
         r = math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
-        p -= lr * r * math.sqrt(c2) / c1 * m / (np.sqrt(v) + eps)
+        _move(p, lr * r * math.sqrt(c2) / c1 * m / (np.sqrt(v) + eps), decay)
     else:
-        p -= lr / c1 * m
+        _move(p, lr / c1 * m, decay)
 
 
 @_with_shared_options
@@ -296,7 +304,7 @@ def adadelta(
     rho: float = 0.9, eps: float = 1e-6, weight_decay: float = 0.0,
 ) -> None:
     """One update of `fastoptim.Adadelta`."""
-    g = _decay(p, g, lr, weight_decay)
+    g = _coupled(p, g, weight_decay)
     s[...] = rho * s + (1 - rho) * g * g
     delta = np.sqrt(d + eps) / np.sqrt(s + eps) * g
     d[...] = rho * d + (1 - rho) * delta * delta
@@ -310,7 +318,6 @@ def lion(
 ) -> None:
     """One update of `fastoptim.Lion`."""
     b1, b2 = betas
-    g = _decay(p, g, lr, weight_decay, decoupled=True)
-    p -= lr * np.sign(b1 * m + (1 - b1) * g)
+    _move(p, lr * np.sign(b1 * m + (1 - b1) * g), lr * weight_decay)
     m[...] = b2 * m + (1 - b2) * g
 # fmt: on

@@ -5,8 +5,9 @@ import copy
 
 import numpy as np
 import pytest
-from array_cases import MATRIX_LAYOUTS, assert_same_bits, bfloat16
+from array_cases import MATRIX_LAYOUTS, assert_same_bits, bfloat16, widened
 from optimizer_table import each_class, each_precision, each_variant, slots_of
+from observing import refused
 from reference_optimizer import assert_close
 
 import fastoptim as fo
@@ -24,45 +25,18 @@ def warmed_up(variant, dtype, size=41, **options):
     return opt, params, grads
 
 
-def written(opt, params, name):
-    return [params[name].copy(), *slots_of(opt.state_dict()["state"][name]).values()]
-
-
-@each_class
-@pytest.mark.parametrize(
-    ("dtype", "state_dtype"), [(np.float32, None), (np.float64, None), (bfloat16, "bfloat16")]
-)
-def test_raise_holds_back_the_bad_elements_alone(variant, isa, dtype, state_dtype):
-    opt, params, grads = warmed_up(variant, dtype, state_dtype=state_dtype, clip_value=1.0)
-    clean_opt, clean_params = copy.deepcopy((opt, params))
-    before = written(opt, params, "last")
-    clean_opt.step(grads)
-
-    bad = [0, 17, 40]
-    grads["last"][bad] = NONFINITE
-    with pytest.raises(FloatingPointError, match="'last'"):
-        opt.step(grads)
-
-    expected = written(clean_opt, clean_params, "last")
-    for array, old in zip(expected, before, strict=True):
-        array[bad] = old[bad]
-    assert_same_bits(written(opt, params, "last"), expected)
-    assert_same_bits(written(opt, params, "first"), written(clean_opt, clean_params, "first"))
-    assert np.isfinite(opt.state_dict()["state"]["last"]["average"]).all()
-
-
 @each_class
 @pytest.mark.parametrize("value", NONFINITE)
-@pytest.mark.parametrize(
-    "options", [{"nonfinite": "skip"}, {"nonfinite": "skip", "clip_norm": 1.0}, {"clip_norm": 1.0}]
-)
-def test_dropped_step_leaves_no_trace(variant, value, options):
-    opt, params, grads = warmed_up(variant, np.float32, state_dtype="bfloat16", **options)
+@pytest.mark.parametrize("nonfinite", ["raise", "skip"])
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1.0}, {"clip_value": 1.0}], ids=str)
+def test_dropped_step_leaves_no_trace(variant, value, nonfinite, options):
+    options = options | {"nonfinite": nonfinite, "state_dtype": "bfloat16"}
+    opt, params, grads = warmed_up(variant, np.float32, **options)
     twin, twin_params = copy.deepcopy((opt, params))
     spoiled = copy.deepcopy(grads)
     spoiled["last"][-1] = value
 
-    skips = "nonfinite" in options
+    skips = nonfinite == "skip"
     with contextlib.nullcontext() if skips else pytest.raises(FloatingPointError, match="'last'"):
         opt.step(spoiled)
     for _ in range(2):  # now, and after one more step
@@ -94,16 +68,16 @@ def test_kernel_and_reference_treat_them_alike(variant, nonfinite):
 @each_precision
 @pytest.mark.parametrize("gradient_dtype", [np.float16, bfloat16, np.float32, np.float64])
 def test_one_bad_element_is_found_in_any_lane(isa, dtype, gradient_dtype):
-    p = np.zeros(35, dtype)
+    p = np.zeros(301, dtype)
     raising, skipping = fo.SGD(p, lr=1), fo.SGD(p, lr=1, nonfinite="skip")
-    for i in range(35):
-        g = np.ones(35, gradient_dtype)
+    for i in range(301):
+        g = np.ones(301, gradient_dtype)
         g[i] = NONFINITE[i % 3]
         skipping.step(g)
         with pytest.raises(FloatingPointError):
             raising.step(g)
-    assert skipping.skipped_steps == 35
-    assert (p == -34).all()
+    assert skipping.skipped_steps == 301
+    assert not p.any()
 
 
 @pytest.mark.parametrize("layout", MATRIX_LAYOUTS)
@@ -126,7 +100,7 @@ def test_gradient_too_large_for_the_weights_counts_as_infinite(isa, g, grad_scal
     assert skipping.skipped_steps == 1
     with pytest.raises(FloatingPointError, match="too large"):
         fo.SGD(p, lr=1).step(g, grad_scale)
-    np.testing.assert_array_equal(p, [-grad_scale, 0])
+    np.testing.assert_array_equal(p, 0)
 
 
 @each_precision
@@ -154,5 +128,72 @@ def test_an_infinite_weight_is_its_own_average():
 
 def test_centered_rmsprop_keeps_a_weight_finite_when_a_square_overflows():
     p = np.ones(1, np.float32)
-    fo.RMSprop(p, centered=True).step(np.float32([1e22]))
+    fo.RMSprop(p, centered=True, nonfinite="propagate").step(np.float32([1e22]))
     assert np.isfinite(p).all()
+
+
+def test_halving_a_loss_scale_until_the_step_passes_takes_one_step():
+    p, scale = np.zeros(4, np.float32), 2.0**16
+    opt = fo.Adam(p, lr=0.1)
+    while not opt.step_count:
+        with np.errstate(over="ignore"), contextlib.suppress(FloatingPointError):
+            opt.step((np.array([1, 1, 1, 100]) * scale).astype(np.float16), grad_scale=1 / scale)
+        scale /= 2
+    np.testing.assert_allclose(p, -0.1, rtol=1e-6)
+
+
+@each_variant
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"), [(np.float32, None), (np.float64, None), (np.float64, "bfloat16")]
+)
+def test_no_finite_gradient_makes_anything_infinite(variant, dtype, state_dtype):
+    """Each size is tried three times, and the momentum that it leaves then runs out."""
+    refusals = 0
+    for size in np.finfo(dtype).max ** np.array([0.3, 0.45, 0.5, 0.52, 0.55, 0.9, 0.99, 0.9999]):
+        p = np.ones(3, dtype)
+        opt = variant.build({"p": p}, lr=1, state_dtype=state_dtype, nonfinite="skip")
+        for g in [size] * 3 + [0] * 20:
+            opt.step({"p": np.array([1, g, 1], dtype)})
+        refusals += opt.skipped_steps
+        assert opt.skipped_steps <= 3
+        state = slots_of(opt.state_dict()["state"]["p"])
+        assert all(np.isfinite(widened(array)).all() for array in [p, *state.values()])
+    assert refusals or variant.cls in (fo.Adamax, fo.Lion)  # These keep no squares.
+
+
+@pytest.mark.parametrize("layout", MATRIX_LAYOUTS)
+@pytest.mark.parametrize("options", [{}, {"clip_norm": np.inf}, {"state_dtype": "bfloat16"}])
+def test_a_gradient_that_would_overflow_the_state_is_refused(threads, layout, options):
+    params = {name: MATRIX_LAYOUTS[layout].place(np.ones((300, 400), np.float32)) for name in "ab"}
+    grads = {name: np.ones((300, 400), np.float32) for name in "ab"}
+    grads["a"][0, 0], grads["b"][-1, -1] = 1e18, 1e21
+    opt = fo.Adam(params, **options)
+    with refused(FloatingPointError, "gradient 'b'", params, opt):
+        opt.step(grads)
+    with refused(FloatingPointError, "gradient 'b'", params, opt):
+        opt.step(grads | {"b": fo.Rows([5, 5], np.full((2, 400), 5e20))})
+    opt.step(grads, grad_scale=1e-3)
+    np.testing.assert_allclose(params["b"], 0.999, rtol=1e-6)
+
+
+@pytest.mark.parametrize("function", [fo.kernels.sgd, fo.reference.sgd])
+def test_momentum_takes_a_huge_gradient_until_it_would_overflow(function):
+    p, b, g = np.zeros(1, np.float32), np.zeros(1, np.float32), np.float32([3e38])
+    function(p, g, b, momentum=0.9)
+    with refused(FloatingPointError, "too large", p, b):
+        function(p, g, b, momentum=0.9)
+    np.testing.assert_allclose(p, -3e35, rtol=1e-6)
+
+
+@pytest.mark.parametrize("clip", [{"clip_norm": 1.0}, {"clip_value": 1.0}])
+def test_clipping_makes_a_huge_gradient_harmless(clip):
+    p = np.zeros(1, np.float32)
+    fo.Adam(p, lr=1, **clip).step(np.float32([1e30]))
+    np.testing.assert_allclose(p, -1, rtol=1e-6)
+
+
+def test_a_rate_that_would_overflow_the_weights_is_refused():
+    p = np.zeros(2, np.float32)
+    for lr, g in [(1e30, 1e10), (1e39, 0)]:
+        with refused(FloatingPointError, "too large", p):
+            fo.SGD(p, lr=lr).step(np.float32([g, g]))

@@ -42,21 +42,24 @@ def trained(variant, params, grads, scales, **options):
     for scale in scales:
         opt.step(grads, grad_scale=scale)
         norms.append(opt.grad_norm)
-    return params, opt.state_dict(), norms
+    return params, opt.state_dict()["state"], norms
 
 
+ISAS = fo.info()["available_isas"]
 SMALL, LARGE = problem((7, 11)), problem((131, 127))
 EVERY_STAGE = {"clip_norm": 50.0, "clip_value": 1.0, "ema": 0.9}
 
 
-@each_variant
-def test_instruction_sets_agree(variant):
-    for options in ({}, EVERY_STAGE):
-        results = []
-        for isa in fo.info()["available_isas"]:
-            _fastoptim.set_isa(isa)
-            results.append(trained(variant, *SMALL, [1, -0.3, 1, 2, -1, 1, 0.1], **options))
-        assert_same_bits(results[1:], results[:-1])
+if len(ISAS) > 1:  # With one there is nothing to compare. .ci/native compares x86-64 with Arm.
+
+    @each_variant
+    def test_instruction_sets_agree(variant):
+        for options in ({}, EVERY_STAGE):
+            results = []
+            for isa in ISAS:
+                _fastoptim.set_isa(isa)
+                results.append(trained(variant, *SMALL, [1, -0.3, 1, 2, -1, 1, 0.1], **options))
+            assert_same_bits(results[1:], results[:-1])
 
 
 @each_class

@@ -106,11 +106,11 @@ def test_rows_that_straddle_tasks_and_threads(restore_runtime, shape):
     follow_the_reference(p, [rows, rng.normal(size=shape)], ema=0.9)
 
 
-def test_nonfinite_sum_of_repeats_is_held_back():
+def test_nonfinite_sum_of_repeats_is_refused():
     p = np.zeros((2, 2), np.float32)
     with pytest.raises(FloatingPointError):
         fo.SGD(p, lr=1).step(fo.Rows([1, 1], np.array([[3e38, 1], [3e38, 1]], np.float32)))
-    np.testing.assert_array_equal(p, [[0, 0], [0, -2]])
+    assert not p.any()
 
 
 @pytest.mark.parametrize("width", [1, 48, 300])

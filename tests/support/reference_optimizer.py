@@ -16,7 +16,7 @@ class ReferenceParameter:
         self.p = np.array(p, np.float64)
         self.state = variant.initial_state(self.p)
         self.uncorrected_average = np.zeros_like(self.p)
-        self.count = 0
+        self.count = self.average_steps = 0
 
     def densified(self, gradient):
         """The whole gradient, and which of its elements are present."""
@@ -39,14 +39,17 @@ class ReferenceParameter:
         self.variant.apply(self.variant.reference, p, g[where], state, **options)
         for array, part in zip(arrays, parts, strict=True):
             array[where] = part
+
+    def advance_average(self):
+        self.average_steps += 1
         if self.ema is not None:
             self.uncorrected_average = self.ema * self.uncorrected_average + (1 - self.ema) * self.p
 
     @property
     def average(self):
-        if self.ema is None or not self.count:
+        if self.ema is None or not self.average_steps:
             return self.p
-        return self.uncorrected_average / (1 - self.ema**self.count)
+        return self.uncorrected_average / (1 - self.ema**self.average_steps)
 
 
 class ReferenceOptimizer:
@@ -69,16 +72,18 @@ class ReferenceOptimizer:
         if guarded and self.nonfinite == "skip":
             self.skipped_steps += 1
             return False
-        if guarded and self.clip_norm is not None:
+        if guarded:
             return True
 
         factor = 1.0
         if self.clip_norm is not None and not self.grad_norm <= self.clip_norm:
             factor = self.clip_norm / self.grad_norm
         for parameter, g, present in jobs:
-            parameter.update(g * factor, present & np.isfinite(g) if guarded else present)
+            parameter.update(g * factor, present)
+        for parameter in self.parameters.values():
+            parameter.advance_average()
         self.step_count += 1
-        return guarded
+        return False
 
     def assert_matches(self, opt, params):
         assert (opt.step_count, opt.skipped_steps) == (self.step_count, self.skipped_steps)
