@@ -35,7 +35,7 @@ static void walk_each(fo_walker walker, const fo_view *view, const fo_rows *merg
         if (enter_row)
             enter_row(&walker, &row, id);
         row.arrays[FO_GRADIENT] = gradient_of(&merged->rows[k], view);
-        walker.position = (uint32_t)(id * width);
+        walker.position = id * width;
         fo_walk(&walker, &row, 0, width);
     }
 }
@@ -96,7 +96,8 @@ static void walk_rows(const fo_source *source, const fo_view *view, const fo_wal
     const fo_rows *merged = source->data;
     const ptrdiff_t width = merged->width;
     const ptrdiff_t first = (begin + width - 1) / width, last = (end + width - 1) / width;
-    if (width <= PACKED_WIDTH && !enter_row && fo_is_flat(view) && !fo_rounds_stochastically(view))
+    if (width <= PACKED_WIDTH && !enter_row && !walker->in_c_order && fo_is_flat(view) &&
+        !fo_rounds_stochastically(view))
         walk_packed(walker, view, merged, first, last);
     else
         walk_each(*walker, view, merged, enter_row, first, last);

@@ -29,7 +29,7 @@ enum {
     FO_OPERANDS
 };
 
-/* Operands of one shape. The average has the arithmetic's format, and all state has one format. */
+/* Operands of one shape. The average has the arithmetic's format. */
 typedef struct {
     const ptrdiff_t *shape;
     ptrdiff_t size;
@@ -47,6 +47,7 @@ typedef struct {
     int rule;
     double options[FO_MAX_OPTIONS];
     double lr, weight_decay, clip_value, ema;
+    double low, high; /* the weights' bounds; infinite where there is none */
     bool decoupled, maximize;
 } fo_settings;
 

@@ -16,7 +16,7 @@ typedef struct {
     int64_t t, average_t;         /* the number of this update, and of this step of the average */
     double scalars[FO_MAX_SLOTS]; /* the per-tensor slots; NaN where one is absent */
     fo_scale scale;
-    int32_t arithmetic, state_format;
+    int32_t weight_format, state_format; /* the second is that of slot 0 */
 } fo_plan_request;
 
 /* The coefficients of one step, and the loop that applies them. */
@@ -24,7 +24,7 @@ typedef struct fo_plan {
     void (*update)(const struct fo_plan *plan, const fo_run *run);
     double scalars[FO_MAX_SLOTS]; /* the per-tensor slots after this step */
     double inertia;               /* see step_info */
-    double coefficients[32];      /* storage, laid out by loop.c */
+    double coefficients[36];      /* storage, laid out by plan.h */
 } fo_plan;
 
 typedef void fo_plan_kernel(fo_plan *plan, const fo_plan_request *request);
@@ -32,6 +32,10 @@ typedef void fo_plan_kernel(fo_plan *plan, const fo_plan_request *request);
 /* Moves the average by `share` of its distance to the weights, and stores the result in the
  * operand `target`: FO_AVERAGE or FO_WEIGHT. `t` chooses the dither. */
 typedef void fo_catch_up_kernel(const fo_run *run, double share, int64_t t, int target);
+
+/* An operand in the arithmetic's format, padded with zeros to a multiple of FO_PARTIALS. Returns
+ * the operand itself if it is so already, and else `buffer`. */
+typedef const void *fo_load_real_kernel(const fo_run *run, int operand, void *buffer);
 
 /* The sum of (factor * x)^2. */
 typedef double fo_sum_squares_kernel(const char *x, fo_format format, ptrdiff_t length,
@@ -56,6 +60,7 @@ typedef void fo_transpose_kernel(char *to, ptrdiff_t row_step, const char *from,
 typedef struct {
     fo_plan_kernel *plan;
     fo_catch_up_kernel *catch_up;
+    fo_load_real_kernel *load_real;
 } fo_precision_kernels;
 
 typedef struct {

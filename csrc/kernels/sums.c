@@ -2,8 +2,7 @@
 #include "kernels/kernels.h"
 #include "kernels/storage.h"
 
-/* Every instruction set keeps the same number of partial sums, so all round alike. */
-enum { PARTIALS = 16, VECTORS = PARTIALS / LANES };
+enum { VECTORS = FO_PARTIALS / LANES };
 
 FO_INLINE void add_squares(vec sums[VECTORS], const char *x, ptrdiff_t at, fo_format format,
                            double factor)
@@ -20,10 +19,10 @@ FO_INLINE double sum_squares(const char *x, fo_format format, ptrdiff_t length, 
     const int size = fo_format_size(format);
     vec sums[VECTORS] = {0};
     ptrdiff_t at = 0;
-    for (; at + PARTIALS <= length; at += PARTIALS)
+    for (; at + FO_PARTIALS <= length; at += FO_PARTIALS)
         add_squares(sums, x, at, format, factor);
     if (at < length) {
-        char padded[PARTIALS * sizeof(double)] = {0};
+        char padded[FO_PARTIALS * sizeof(double)] = {0};
         memcpy(padded, x + at * size, (length - at) * size);
         add_squares(sums, padded, 0, format, factor);
     }

@@ -9,7 +9,7 @@ static ptrdiff_t magnitude(ptrdiff_t x) { return x < 0 ? -x : x; }
 /* Keeps the axes longer than 1, pointing forwards in the leading array and sorted by its steps. */
 static void collect_axes(fo_layout *layout, const fo_view *view, int lead)
 {
-    const bool needs_position = fo_rounds_stochastically(view);
+    const bool needs_position = lead == FO_POSITION || fo_rounds_stochastically(view);
     ptrdiff_t inner_size = 1;
     for (int d = view->ndim - 1; d >= 0; inner_size *= view->shape[d--]) {
         if (view->shape[d] == 1)
@@ -86,13 +86,16 @@ static int count_short_axes(const fo_layout *layout)
     return count;
 }
 
-void fo_lay_out(fo_layout *layout, const fo_view *view)
+void fo_lay_out(fo_layout *layout, const fo_view *view, bool in_c_order)
 {
     layout->ndim = 0;
     layout->transposed = false;
     for (int operand = 0; operand <= FO_POSITION; operand++)
         layout->origin[operand] = 0;
-    collect_axes(layout, view, view->arrays[FO_WEIGHT].data ? FO_WEIGHT : FO_GRADIENT);
+    collect_axes(layout, view,
+                 in_c_order                     ? FO_POSITION
+                 : view->arrays[FO_WEIGHT].data ? FO_WEIGHT
+                                                : FO_GRADIENT);
     merge_axes(layout);
     if ((layout->short_axes = count_short_axes(layout)))
         return;
@@ -106,6 +109,7 @@ void fo_lay_out(fo_layout *layout, const fo_view *view)
             layout->transposed = true;
         }
     }
-    if (layout->axes[0].length < SHORTEST_RUN && layout->axes[1].length > layout->axes[0].length)
+    if (!in_c_order && layout->axes[0].length < SHORTEST_RUN &&
+        layout->axes[1].length > layout->axes[0].length)
         swap_axes(layout, 0, 1);
 }

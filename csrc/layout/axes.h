@@ -20,7 +20,7 @@ typedef struct {
     bool transposed; /* some array runs along axis 1 */
 } fo_layout;
 
-/* The view must not be empty. */
-void fo_lay_out(fo_layout *layout, const fo_view *view);
+/* The view must not be empty. The axes follow the weight's memory, or C order if asked. */
+void fo_lay_out(fo_layout *layout, const fo_view *view, bool in_c_order);
 
 #endif

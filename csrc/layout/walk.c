@@ -118,8 +118,8 @@ static void locate_tile(tile *at, const fo_walker *walker, const fo_view *view, 
     }
 
     at->run.key = walker->key;
-    at->run.position = walker->position + (uint32_t)offsets[FO_POSITION];
-    at->run.position_step = (uint32_t)axes[0].steps[FO_POSITION];
+    at->run.position = walker->position + offsets[FO_POSITION];
+    at->run.position_step = axes[0].steps[FO_POSITION];
     for (int operand = 0; operand < FO_OPERANDS; operand++) {
         const fo_array *a = &view->arrays[operand];
         at->run.formats[operand] = fo_block_format(a);
@@ -173,7 +173,7 @@ static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling
             at.run.data[operand] = grid->data ? grid->data + row * grid->row_step : NULL;
         }
         walker->visit(walker->context, &at.run);
-        at.run.position += (uint32_t)t->layout.axes[1].steps[FO_POSITION];
+        at.run.position += t->layout.axes[1].steps[FO_POSITION];
     }
 
     for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
@@ -184,7 +184,7 @@ static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling
 static void walk_tiles(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end)
 {
     tiling t;
-    fo_lay_out(&t.layout, view);
+    fo_lay_out(&t.layout, view, walker->in_c_order);
     if (t.layout.short_axes)
         choose_folded_tiles(&t, view, walker->scratch);
     else
@@ -198,14 +198,33 @@ static void walk_tiles(const fo_walker *walker, const fo_view *view, ptrdiff_t b
         walk_tile(walker, view, &t, number);
 }
 
+static void walk_rows(fo_walker walker, const fo_view *view, ptrdiff_t first, ptrdiff_t count)
+{
+    ptrdiff_t shape[FO_MAX_DIMS];
+    const fo_view rows = fo_slice_view(view, first, count, shape);
+    walker.position += first * (view->size / view->shape[0]);
+    walk_tiles(&walker, &rows, 0, rows.size);
+}
+
 void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end)
 {
+    if (walker->in_c_order && view->ndim > 1) {
+        const ptrdiff_t width = view->size / view->shape[0];
+        begin = divide_up(begin, width) * width;
+        end = divide_up(end, width) * width;
+        if (begin == end)
+            return;
+        if (!fo_is_flat(view)) {
+            walk_rows(*walker, view, begin / width, (end - begin) / width);
+            return;
+        }
+    }
     if (!fo_is_flat(view)) {
         walk_tiles(walker, view, begin, end);
         return;
     }
     fo_run run = {.length = end - begin,
-                  .position = walker->position + (uint32_t)begin,
+                  .position = walker->position + begin,
                   .position_step = 1,
                   .key = walker->key};
     for (int operand = 0; operand < FO_OPERANDS; operand++) {

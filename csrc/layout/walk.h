@@ -9,10 +9,13 @@ enum { FO_SCRATCH_BYTES = 320 * 1024 };
 typedef struct {
     void (*visit)(void *context, const fo_run *run);
     void *context;
-    unsigned written;  /* a bit for each operand that `visit` changes */
-    char *scratch;     /* FO_SCRATCH_BYTES, aligned to 64; only a view that is not flat needs it */
-    uint64_t key;      /* passed on to the runs */
-    uint32_t position; /* of the view's first element in its tensor */
+    unsigned written; /* a bit for each operand that `visit` changes */
+    char *scratch;    /* FO_SCRATCH_BYTES, aligned to 64; only a view that is not flat needs it */
+    uint64_t key;     /* passed on to the runs */
+    /* Runs follow C order. With two axes or more, a range takes the whole rows of axis 0 that start
+     * in it. */
+    bool in_c_order;
+    ptrdiff_t position; /* of the view's first element in its tensor */
 } fo_walker;
 
 /* Whether every operand is C-contiguous and can be loaded as it is. */
@@ -20,6 +23,24 @@ bool fo_is_flat(const fo_view *view);
 
 /* Ranges that partition 0 to view->size visit each element once, though not in C order. */
 void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end);
+
+/* `count` indices along axis 0, from `first`. The result's shape is kept in `shape`. */
+static inline fo_view fo_slice_view(const fo_view *view, ptrdiff_t first, ptrdiff_t count,
+                                    ptrdiff_t *shape)
+{
+    const ptrdiff_t width = view->size / view->shape[0];
+    fo_view result = *view;
+    for (int d = 0; d < view->ndim; d++)
+        shape[d] = d ? view->shape[d] : count;
+    result.shape = shape;
+    result.size = count * width;
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        fo_array *a = &result.arrays[operand];
+        if (a->data)
+            a->data += first * (a->strides ? a->strides[0] : width * fo_format_size(a->format));
+    }
+    return result;
+}
 
 /* The view of one index along axis 0. */
 static inline fo_view fo_row_view(const fo_view *view, ptrdiff_t row, ptrdiff_t width)

@@ -28,6 +28,8 @@
 
 typedef struct {
     double lr;
+    double weight_decay;  /* A rule that decays the weights itself sets this to 0. */
+    double low, high;     /* the bounds, which the loop applies to the weights */
     int64_t t;            /* the number of this update, from 1 */
     double state_spacing; /* the relative spacing of narrow state; 0 at full precision */
     /* The per-tensor slots, by slot number, for the rule to advance. An absent one is NaN. */

@@ -89,20 +89,18 @@ static void try_run(void *context, const fo_run *run)
         d->failed = true;
     for (ptrdiff_t at = 0; at < run->length && !d->failed; at += DRY_RUN_LENGTH) {
         double copies[FO_OPERANDS][DRY_RUN_LENGTH];
-        const char *originals[FO_OPERANDS] = {0};
-        fo_run copy = *run;
-        copy.length = run->length - at < DRY_RUN_LENGTH ? run->length - at : DRY_RUN_LENGTH;
+        const fo_run original = fo_slice_run(run, at, DRY_RUN_LENGTH);
+        fo_run copy = original;
         for (int operand = 0; operand < FO_OPERANDS; operand++)
             if (run->data[operand]) {
                 const int size = fo_format_size(run->formats[operand]);
-                originals[operand] = run->data[operand] + at * size;
                 copy.data[operand] =
-                    memcpy(copies[operand], originals[operand], copy.length * size);
+                    memcpy(copies[operand], original.data[operand], copy.length * size);
             }
         d->plan.update(&d->plan, &copy);
         for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
-            if (originals[operand] &&
-                overflowed(d->all_below, originals[operand], copy.data[operand],
+            if (original.data[operand] &&
+                overflowed(d->all_below, original.data[operand], copy.data[operand],
                            run->formats[operand], copy.length))
                 d->failed = true;
     }

@@ -33,7 +33,7 @@ fo_plan_request fo_request_plan(const fo_tensor *tensor, fo_scale scale)
                                .t = tensor->updates + 1,
                                .average_t = tensor->average.steps + 1,
                                .scale = scale,
-                               .arithmetic = arithmetic,
+                               .weight_format = arrays[FO_WEIGHT].format,
                                .state_format =
                                    arrays[FO_STATE].data ? arrays[FO_STATE].format : arithmetic};
     for (int k = 0; k < FO_MAX_SLOTS; k++)
@@ -43,7 +43,8 @@ fo_plan_request fo_request_plan(const fo_tensor *tensor, fo_scale scale)
 
 void fo_make_plan(const fo_step *step, fo_plan *plan, const fo_plan_request *request)
 {
-    fo_in_precision(step->kernels, request->arithmetic)->plan(plan, request);
+    fo_in_precision(step->kernels, fo_arithmetic_format(request->weight_format))
+        ->plan(plan, request);
 }
 
 void fo_plan_items(fo_step *step, fo_scale scale)

@@ -47,6 +47,7 @@ class Settings:
         maximize: bool = False,
         clip_value: float | None = None,
         ema: float | None = None,
+        bounds: tuple[float | None, float | None] = ...,
     ) -> None: ...
 
 @final

@@ -108,7 +108,8 @@ static double any_option(const char *name, uint64_t *rng)
 
 static fo_settings any_settings(int rule, uint64_t *rng)
 {
-    fo_settings s = {.rule = rule, .lr = between(rng, 0.001, 0.1)};
+    fo_settings s = {
+        .rule = rule, .low = -INFINITY, .high = INFINITY, .lr = between(rng, 0.001, 0.1)};
     double *option = s.options;
     for (const char *names = fo_rule_options(rule); *names; names += strcspn(names, ",")) {
         names += strspn(names, ", ");

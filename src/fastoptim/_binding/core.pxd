@@ -40,7 +40,7 @@ cdef extern from "fastoptim.h" nogil:
     ctypedef struct fo_settings:
         int rule
         double options[FO_MAX_OPTIONS]
-        double lr, weight_decay, clip_value, ema
+        double lr, weight_decay, clip_value, ema, low, high
         bint decoupled, maximize
 
     ctypedef struct fo_executor:

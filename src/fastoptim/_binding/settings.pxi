@@ -29,7 +29,8 @@ cdef class Settings:
     cdef readonly tuple slots
 
     def __cinit__(self, rule, options, slots, double lr=0, double weight_decay=0,
-                  bint decoupled=False, bint maximize=False, clip_value=None, ema=None):
+                  bint decoupled=False, bint maximize=False, clip_value=None, ema=None,
+                  bounds=(None, None)):
         cdef int k
         self.c.rule, names = RULES_BY_NAME[rule]
         self.slots = tuple(slots)
@@ -48,6 +49,8 @@ cdef class Settings:
         self.c.maximize = maximize
         self.c.clip_value = INFINITY if clip_value is None else clip_value
         self.c.ema = ema or 0
+        self.c.low = -INFINITY if bounds[0] is None else bounds[0]
+        self.c.high = INFINITY if bounds[1] is None else bounds[1]
 
 
 @cython.final
