@@ -14,9 +14,9 @@ from importlib import metadata
 from pathlib import Path
 
 import fastoptim as fo
-from benchmarks import chart, tables
+from benchmarks import avx2, chart, tables
 from benchmarks.race import Result, run_row
-from benchmarks.rows import ROWS, Row
+from benchmarks.rows import ROWS, Row, with_baseline
 from benchmarks.worker import Workers
 
 ROOT = Path(__file__).parent.parent
@@ -31,6 +31,8 @@ def _parser() -> argparse.ArgumentParser:
     add("-q", "--quick", action="store_true", help="three rounds of shorter turns")
     add("--rounds", type=int, help="turns for each contender (default: 9)")
     add("--threads", type=int, default=fo.get_num_threads(), help="for every contender")
+    add("--isa", choices=["avx2"], help="hold every contender to this instruction set")
+    add("--baseline", type=Path, metavar="PATH", help="also run the fastoptim installed in PATH")
     add("--out", type=Path, default=ROOT / "build" / "bench", help="folder for the results")
     add("--list", action="store_true", help="list the rows and their contenders")
     add("--docs", type=Path, metavar="JSON", help="run nothing; put this run's figures in the docs")
@@ -53,7 +55,7 @@ def _machine(threads: int) -> Result:
         "cpu": cpu,
         "cores": os.cpu_count(),
         "threads": threads,
-        "isa": fo.info()["isa"],
+        "isa": "avx2" if avx2.is_held() else fo.info()["isa"],
         "system": f"{platform.system()} {platform.machine()}",
         "versions": versions,
     }
@@ -62,15 +64,18 @@ def _machine(threads: int) -> Result:
 def _run(rows: list[Row], wanted: list[str], threads: int, rounds: int, out: Path) -> Result:
     run: Result = {"machine": _machine(threads), "rounds": rounds, "rows": []}
     out.mkdir(parents=True, exist_ok=True)
-    start = time.monotonic()
+    names, start = [row.name for row in rows], time.monotonic()
     with Workers(threads) as workers:
-        for number, row in enumerate(rows, 1):
+        # Memory comes first: arrays that reuse a heap of freed small ones seem to cost nothing.
+        for number, row in enumerate(sorted(rows, key=lambda row: not row.memory), 1):
             elapsed = time.monotonic() - start
             print(f"\n[{number}/{len(rows)}, {elapsed:.0f} s] {row.name}: {row.title}", flush=True)
-            ours, *others = row.contenders
-            entrants = [ours, *(c for c in others if _matches(c.name, wanted))]
-            run["rows"].append(run_row(row, entrants, workers, rounds))
-            print(tables.row_text(run["rows"][-1]), flush=True)
+            entrants = [
+                c for c in row.contenders if c in row.ours or c.install or _matches(c.name, wanted)
+            ]
+            result = run_row(row, entrants, workers, rounds)
+            print(tables.row_text(result), flush=True)
+            run["rows"] = sorted([*run["rows"], result], key=lambda row: names.index(row["name"]))
             # After every row, so that an interrupted run keeps what it has measured.
             (out / "results.json").write_text(json.dumps(run, indent=1))
     return run
@@ -102,6 +107,14 @@ def main() -> None:
     rounds = options.rounds if options.rounds is not None else 3 if options.quick else 9
     if min(rounds, options.threads) < 1:
         parser.error("--rounds and --threads must be positive")
+    if options.isa:
+        if options.isa not in fo.info()["available_isas"]:
+            parser.error(f"this CPU cannot run {options.isa}")
+        avx2.hold()
+    if options.baseline:
+        if not (options.baseline / "fastoptim").is_dir():
+            parser.error(f"{options.baseline} holds no fastoptim; use pip install --target")
+        rows = [with_baseline(row, str(options.baseline.resolve())) for row in rows]
     if options.list:
         for row in rows:
             print(f"{row.name:18} {row.title}: {'; '.join(c.name for c in row.contenders)}")
@@ -113,7 +126,7 @@ def main() -> None:
     (options.out / "results.md").write_text("\n\n".join(tables.figures(run).values()), "utf-8")
     chart.draw(run, options.out / "performance.png")
     print(f"\n{tables.targets(run)}\nThe tables, JSON and chart are in {options.out}")
-    if any(next(iter(row["contenders"].values()))["status"] != "ok" for row in run["rows"]):
+    if any(row["contenders"][n]["status"] != "ok" for row in run["rows"] for n in row["ours"]):
         sys.exit("fastoptim itself was not timed on every row")
 
 

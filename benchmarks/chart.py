@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-from benchmarks.race import Result
+from benchmarks.race import Result, ratio_of
 from benchmarks.tables import number
 
 _BLUE = "#1f63b5"
@@ -16,7 +16,8 @@ _CURVES = {
     "optax": {"color": "#9467bd"},
     "DeepSpeed": {"color": "#2a9d62"},
     "numba": {"color": "#e0a800"},
-    "fastoptim, 1 thread": {"color": _BLUE, "linestyle": ":"},
+    "fastoptim, propagate, 1 thread": {"color": _BLUE, "linestyle": ":"},
+    "fastoptim, propagate": {"color": _BLUE},
     "fastoptim": {"color": _BLUE, "linewidth": 3},
     "limit": {"color": "black", "linestyle": "--", "marker": ""},
 }
@@ -37,7 +38,9 @@ def draw(run: Result, path: Path) -> None:
 
 
 def _speedups(axes: Axes, rows: list[Result]) -> None:
-    ratios = [row["contenders"][row["peer"]][row["measure"]]["ratio"] for row in rows]
+    ratios = [
+        ratio_of(row["contenders"][row["peer"]], row["measure"], row["ours"][0]) for row in rows
+    ]
     colors = [_BLUE if ratio >= 1 else "#c0392b" for ratio in ratios]
     axes.barh([row["title"] for row in rows], [r - 1 for r in ratios], left=1, color=colors)
     for y, (row, ratio) in enumerate(zip(rows, ratios, strict=True)):
@@ -50,7 +53,7 @@ def _speedups(axes: Axes, rows: list[Result]) -> None:
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_ylim(len(rows), -1)
-    axes.set_title("Speed-up over the fastest of NumPy, torch, optax and DeepSpeed")
+    axes.set_title("Speed-up by default over the fastest of NumPy, torch, optax, DeepSpeed")
 
 
 def _time_per_weight(axes: Axes, rows: list[Result]) -> None:

@@ -10,32 +10,32 @@ import numpy as np
 
 from benchmarks.contenders import Contender
 from benchmarks.rows import Row, Target
-from benchmarks.trials import SLOW
+from benchmarks.timing import SLOW
 from benchmarks.worker import ContenderError, Workers
 
 Result = dict[str, Any]
 
-_ROUNDS_IF_SLOW = 3
+_FIRST_ROUNDS = 3  # All that a contender gets if it is slow, or far behind another rival.
+_FAR_BEHIND = 1.5
 
 
 def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: int) -> Result:
-    """`entrants` are some of the row's contenders, with ours first."""
-    if row.memory:  # Arrays that reuse an earlier row's freed heap would seem to cost nothing.
-        workers.close_all()
+    """`entrants` are some of the row's contenders, and include `row.ours`."""
     race = _Race(row, workers)
     race.load(entrants)
-    ours, *others = entrants
-    race.build(ours)
-    for heat in _heats(row, race.standing(others)):
+    for contender in row.ours:
+        race.build(contender)
+    for heat in _heats(row, [c for c in entrants if c not in row.ours]):
         for contender in heat:
             race.build(contender)
-        race.run(ours, heat, rounds * row.repeats)
+        race.run(heat, rounds * row.repeats)
         for contender in heat:
             workers.drop(contender)
-    workers.drop(ours)
+    for contender in row.ours:
+        workers.drop(contender)
 
     results = {c.name: race.results[c.name] for c in entrants}
-    peer = _fastest(results, row.peers, row.measure)
+    peer = _fastest(results, row.peers, row.measure, row.ours[0])
     return {
         "name": row.name,
         "title": row.title,
@@ -43,6 +43,7 @@ def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: i
         "weights": row.workload.size,
         "measure": row.measure,
         "statistic": row.statistic,
+        "ours": [contender.name for contender in row.ours],
         "peer": peer,
         "contenders": results,
         "targets": [judge(target, results) for target in row.targets],
@@ -50,11 +51,11 @@ def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: i
 
 
 def _heats(row: Row, others: list[Contender]) -> list[list[Contender]]:
-    """Splits a row that would not fit in memory. Ours runs in every heat."""
+    """Splits a row that would not fit in memory. Ours run in every heat."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     arrays = 2.5 + row.workload.moments + row.workload.clip_and_average
     each = arrays * row.workload.size * max(4, np.dtype(row.workload.dtype).itemsize)
-    room = max(1, int(0.6 * memory / max(each, 1)) - 1)
+    room = max(1, int(0.6 * memory / max(each, 1)) - len(row.ours))
     return [others[start : start + room] for start in range(0, len(others), room)] or [[]]
 
 
@@ -87,57 +88,85 @@ class _Race:
             request = "build", contender, self.row.workload, self.row.memory
             self.results[contender.name] |= self.workers.of(contender).ask(*request)
 
-    def run(self, ours: Contender, others: list[Contender], rounds: int) -> None:
-        turns: dict[str, list[Result]] = {c.name: [] for c in (ours, *others)}
+    def run(self, others: list[Contender], rounds: int) -> None:
+        everyone = [*self.row.ours, *others]
+        turns: dict[str, list[Result]] = {c.name: [] for c in everyone}
         rng = np.random.default_rng(0)
+        running = everyone
         for number in range(rounds):
+            if number == _FIRST_ROUNDS:
+                running = [c for c in self.standing(everyone) if needs_more(self.row, c, turns)]
             # Shuffled, since in a mere rotation each would always follow the same contender.
-            for contender in rng.permutation(self.standing([ours, *others])):
-                taken = turns[contender.name]
-                if number >= _ROUNDS_IF_SLOW and taken[0]["step"] > SLOW:
-                    continue
+            for contender in rng.permutation(self.standing(running)):
                 with self._recording_failure(contender):
                     request = "turn", contender.name, self.row.seconds, self.row.statistic
-                    taken.append(self.workers.of(contender).ask(*request))
-        baseline = turns[ours.name] if self.standing([ours]) else []
-        for contender in self.standing([ours, *others]):
-            summary = self._summary(turns[contender.name], baseline)
+                    turns[contender.name].append(self.workers.of(contender).ask(*request))
+        ours = {c.name: turns[c.name] for c in self.standing(self.row.ours)}
+        for contender in self.standing(everyone):
+            summary = self._summary(turns[contender.name], ours)
             self.results[contender.name] = summary | self.results[contender.name]
 
-    def _summary(self, turns: list[Result], ours: list[Result]) -> Result:
-        """A ratio is this contender's time over ours, in the rounds that both took part in."""
+    def _summary(self, turns: list[Result], ours: dict[str, list[Result]]) -> Result:
+        """A ratio is this contender's time over one of ours, in the rounds that both ran."""
         typical = {"median": statistics.median, "mean": statistics.fmean}[self.row.statistic]
         summary: Result = {"cores": statistics.median(turn["cores"] for turn in turns)}
         for measure in ("step", "iteration") if "loop" in self.row.workload.kind else ("step",):
             times = [turn[measure] for turn in turns]
-            summary[measure] = {"seconds": typical(times), "rounds": times}
-            if pairs := [(time, turn[measure]) for time, turn in zip(times, ours, strict=False)]:
+            summary[measure] = {"seconds": typical(times), "rounds": times, "over": {}}
+            for name, our_turns in ours.items():
+                pairs = [(t, turn[measure]) for t, turn in zip(times, our_turns, strict=False)]
                 theirs, own = zip(*pairs, strict=True)
                 ratios = [a / b for a, b in pairs]
-                summary[measure]["ratio"] = typical(theirs) / typical(own)
-                summary[measure]["range"] = [min(ratios), max(ratios)]
+                summary[measure]["over"][name] = {
+                    "ratio": typical(theirs) / typical(own),
+                    "range": [min(ratios), max(ratios)],
+                }
         return summary
 
 
-def _fastest(results: dict[str, Result], rivals: Sequence[Contender], measure: str) -> str | None:
-    timed = [c.name for c in rivals if "ratio" in results.get(c.name, {}).get(measure, {})]
-    return min(timed, key=lambda name: results[name][measure]["ratio"], default=None)
+def needs_more(row: Row, contender: Contender, turns: dict[str, list[Result]]) -> bool:
+    """Whether further rounds could make a contender the fastest of the peers or of some rivals."""
+    own = turns[contender.name]
+    if own[0]["step"] > SLOW:
+        return False
+
+    def is_far_ahead(rival: Contender) -> bool:
+        theirs = turns.get(rival.name, [])
+        return len(theirs) == len(own) and all(
+            a[row.measure] > _FAR_BEHIND * b[row.measure] for a, b in zip(own, theirs, strict=True)
+        )
+
+    groups = [g for g in (row.peers, *(t.rivals for t in row.targets)) if contender in g]
+    return not groups or not all(any(map(is_far_ahead, group)) for group in groups)
+
+
+def ratio_of(result: Result, measure: str, ours: str) -> float | None:
+    """A contender's time over that of one of ours, if both were timed."""
+    return result.get(measure, {}).get("over", {}).get(ours, {}).get("ratio")
+
+
+def _fastest(
+    results: dict[str, Result], rivals: Sequence[Contender], measure: str, ours: Contender
+) -> str | None:
+    ratios = {c.name: ratio_of(results.get(c.name, {}), measure, ours.name) for c in rivals}
+    return min(filter(ratios.get, ratios), key=ratios.get, default=None)
 
 
 def judge(target: Target, results: dict[str, Result]) -> Result:
     """A target is met only against all of its rivals. Without some, it is at best "open"."""
     absent = [c.name for c in target.rivals if results.get(c.name, {}).get("status") != "ok"]
     judged = {
+        "subject": target.subject.name,
         "label": target.label,
         "factor": target.factor,
         "at_most": target.at_most,
         "measure": target.measure,
         "absent": absent,
-        "rival": (rival := _fastest(results, target.rivals, target.measure)),
+        "rival": (rival := _fastest(results, target.rivals, target.measure, target.subject)),
     }
     if rival is None:
         return judged | {"verdict": "open"}
-    timing = results[rival][target.measure]
+    timing = results[rival][target.measure]["over"][target.subject.name]
     ratio, *spread = (1 / x if target.at_most else x for x in (timing["ratio"], *timing["range"]))
     reached = ratio <= target.factor if target.at_most else ratio >= target.factor
     verdict = "missed" if not reached else "open" if absent else "met"

@@ -12,18 +12,22 @@ LARGE = 33 * MILLION
 
 @dataclass(frozen=True)
 class Target:
-    """Ours is `factor` times as fast as the fastest rival, or takes at most that times as long."""
+    """`subject` is `factor` times as fast as the fastest rival, or at most that times as slow.
+
+    Peers do not check their gradients, so the usual subject is fastoptim without its check.
+    """
 
     label: str
     rivals: tuple[Contender, ...]
     factor: float
     at_most: bool = False
     measure: str = "step"
+    subject: Contender = c.PROPAGATE
 
 
 @dataclass(frozen=True)
 class Row:
-    """The first contender is ours. Those that may come close to it are listed next."""
+    """The first contender is ours, with its defaults. Those that may come close are listed next."""
 
     name: str
     title: str
@@ -35,7 +39,26 @@ class Row:
     statistic: str = "median"
     seconds: float = 0.04  # The timed part of a turn.
     repeats: int = 1  # Multiplies the rounds, where a target is a matter of a few percent.
-    memory: bool = False
+    memory: bool = False  # Needs tensors of over 32 MiB, which malloc maps and unmaps whole.
+
+    @property
+    def ours(self) -> tuple[Contender, ...]:
+        """The contenders that ratios are taken over."""
+        subjects = [self.contenders[0], c.PROPAGATE, *(target.subject for target in self.targets)]
+        return tuple(x for x in self.contenders if x in subjects)
+
+
+def with_baseline(row: Row, install: str) -> Row:
+    """Adds a twin of each of ours from another install. The last of ours must be no slower."""
+    twins = tuple(
+        replace(x, name=x.name.replace("fastoptim", "baseline"), install=install) for x in row.ours
+    )
+    target = Target("baseline", twins[-1:], 1.05, True, row.measure, row.ours[-1])
+    return replace(row, contenders=(*row.contenders, *twins), targets=(*row.targets, target))
+
+
+_BOTH = (c.OURS, c.PROPAGATE)
+_COST_OF_CHECKING = Target('"propagate"', (c.PROPAGATE,), 1.25, at_most=True, subject=c.OURS)
 
 
 def _torch(rule: str) -> tuple[Contender, ...]:
@@ -60,26 +83,43 @@ def _flat(size: int, **options: object) -> Workload:
 def _dense(name: str, title: str, workload: Workload, factor: float | None = None) -> Row:
     peers = _peers(workload)
     python = (c.PYTHON,) * (workload.size <= 10_000)
-    contenders = (c.OURS, c.LIMIT, *peers, c.NUMBA, c.OURS_ONE_THREAD, *python)
-    targets = (Target("peer", peers, factor),) if factor else ()
+    contenders = (*_BOTH, c.LIMIT, *peers, c.NUMBA, c.ONE_THREAD, *python)
+    targets = (Target("peer", peers, factor), _COST_OF_CHECKING) if factor else ()
     return Row(name, title, workload, contenders, targets, peers)
 
 
+def _million(name: str, title: str, factor: float, **options: object) -> Row:
+    row = _dense(f"1m-{name}", title, _flat(MILLION, **options), factor)
+    return replace(row, targets=(*row.targets, Target("peer", row.peers, 1.1, subject=c.OURS)))
+
+
+def _without(row: Row, *dropped: Contender) -> Row:
+    def kept(contenders: tuple[Contender, ...]) -> tuple[Contender, ...]:
+        return tuple(x for x in contenders if x not in dropped)
+
+    targets = tuple(replace(target, rivals=kept(target.rivals)) for target in row.targets)
+    return replace(row, contenders=kept(row.contenders), peers=kept(row.peers), targets=targets)
+
+
+# The slower forms of torch and NumPy. On a large row they would take most of the time.
+_MANY_PASSES = (c.TORCH_FOREACH, c.TORCH, c.NUMPY)
+
+
 def _size(exponent: int) -> Row:
-    """The slower forms of torch and NumPy are left to the other rows."""
     row = _dense(f"size-1e{exponent}", f"10^{exponent} weights", _flat(10**exponent))
-    slower = (c.TORCH_FOREACH, c.TORCH, c.NUMPY, c.OPTAX_SYNC)
-    return replace(row, contenders=tuple(x for x in row.contenders if x not in slower))
+    return _without(row, *_MANY_PASSES, c.OPTAX_SYNC)
 
 
 def _past_cache(name: str, title: str, workload: Workload, memory: bool = False) -> Row:
+    """Only the row that measures memory keeps the peers that make many passes."""
     row = _dense(name, title, workload, 1)
     near_limit = Target("limit", (c.LIMIT,), 1.1, at_most=True)
-    return replace(row, targets=(*row.targets, near_limit), memory=memory)
+    row = replace(row, targets=(*row.targets, near_limit), memory=memory)
+    return row if memory else _without(row, *_MANY_PASSES, c.NUMPY_OUT, c.ONE_THREAD)
 
 
 def _against_python(rule: str, title: str) -> Row:
-    contenders = (c.OURS, c.REFERENCE, c.NUMPY, c.PYTHON)
+    contenders = (*_BOTH, c.REFERENCE, c.NUMPY, c.PYTHON)
     targets = (
         Target("pure Python", (c.PYTHON,), 300),
         Target("textbook NumPy", (c.REFERENCE, c.NUMPY), 15),
@@ -90,19 +130,19 @@ def _against_python(rule: str, title: str) -> Row:
 
 
 def _clip_and_average() -> Row:
-    workload = _flat(LARGE, rule="adamw", clip_and_average=True)
+    workload = _flat(LARGE, rule="adamw", options={"weight_decay": 0.1}, clip_and_average=True)
     peers = (c.DEEPSPEED, c.OPTAX, *_torch("adamw"))
     target = Target("torch", _torch("adamw"), 1.7)
     title = "clip_norm + AdamW + ema on 33M"
-    return Row("clip-adamw-ema", title, workload, (c.OURS, *peers), (target,), peers)
+    return Row("clip-adamw-ema", title, workload, (*_BOTH, *peers), (target,), peers)
 
 
 def _numpy_loop(width: int, factor: float | None = None) -> Row:
     workload = Workload(((width, width),), kind="numpy loop")
     peers = _peers(workload)
     targets = (Target("peer", peers, factor, measure="iteration"),) if factor else ()
-    targets += (Target("1 thread", (c.OURS_ONE_THREAD,), 1.05, at_most=True, measure="iteration"),)
-    contenders = (c.OURS, c.OURS_ONE_THREAD, *(*peers, c.NUMBA) * bool(factor))
+    targets += (Target("1 thread", (c.ONE_THREAD,), 1.05, at_most=True, measure="iteration"),)
+    contenders = (*_BOTH, c.ONE_THREAD, *(*peers, c.NUMBA) * bool(factor))
     name, title = f"iteration-{width}", f"NumPy iteration, {width}²"
     row = Row(name, title, workload, contenders, targets, peers, "iteration", "mean")
     return replace(row, seconds=0.06, repeats=2 if factor else 3)
@@ -111,8 +151,10 @@ def _numpy_loop(width: int, factor: float | None = None) -> Row:
 def _against_itself(
     name: str, title: str, workload: Workload, usual: Contender, factor: float, *others: Contender
 ) -> Row:
-    target = Target(usual.name.removeprefix("fastoptim, "), (usual,), factor, at_most=True)
-    return Row(name, title, workload, (c.OURS, usual, *others), (target,), others, repeats=2)
+    target = Target(
+        usual.name.removeprefix(f"{c.PROPAGATE.name}, "), (usual,), factor, at_most=True
+    )
+    return Row(name, title, workload, (*_BOTH, usual, *others), (target,), others, repeats=2)
 
 
 def _sparse(rule: str) -> tuple[Row, Row]:
@@ -121,18 +163,19 @@ def _sparse(rule: str) -> tuple[Row, Row]:
     workload = Workload(((60_000, 32),), rule, "sparse")
     name, title = f"sparse-{rule}", f"sparse {rule.title()}, 256 ids in"
     tall = replace(workload, shapes=((600_000, 32),))
-    short = c.OURS.on("60,000 rows", shapes=workload.shapes)
+    short = c.PROPAGATE.on("60,000 rows", shapes=workload.shapes)
     return (
-        Row(name, f"{title} 60,000 x 32", workload, (c.OURS, *peers), targets, peers),
+        Row(name, f"{title} 60,000 x 32", workload, (*_BOTH, *peers), targets, peers),
         _against_itself(f"{name}-tall", f"{title} 600,000 x 32", tall, short, 1.5, *peers),
     )
 
 
-def _torch_loop(name: str, title: str, model: str, factor: float, rule: str = "adam") -> Row:
-    workload = Workload(rule=rule, kind="torch loop", model=model)
-    torch = _torch(rule)
-    peers = (*torch, c.DEEPSPEED) if rule == "adam" else torch
-    targets = (Target("torch", torch, factor), Target("torch", torch, 1, measure="iteration"))
+def _torch_loop(name: str, title: str, model: str, factor: float, **options: object) -> Row:
+    workload = Workload(kind="torch loop", model=model, **options)
+    torch = _torch(workload.rule)
+    peers = (*torch, c.DEEPSPEED) if workload.rule == "adam" else torch
+    step = Target("torch", torch, factor, subject=c.ADAPTER)
+    targets = (step, replace(step, factor=1, measure="iteration"))
     title = f"step in torch, {title}"
     return Row(f"torch-{name}", title, workload, (c.ADAPTER, *peers), targets, peers, seconds=0.1)
 
@@ -145,29 +188,25 @@ def _narrow(
     peers = tuple(p.on("float32", **full) for p in (c.DEEPSPEED, c.TORCH_FUSED, c.OPTAX))
     targets = (Target("float32 peer", peers, factor),) if factor else ()
     targets += (Target("equal storage", equal, 1),) * bool(equal)
-    contenders = (c.OURS, c.LIMIT, *equal, *peers, c.OURS.on("float32", **full))
+    contenders = (*_BOTH, c.LIMIT, *equal, *peers, c.PROPAGATE.on("float32", **full))
     return Row(name, title, workload, contenders, targets, (*equal, *peers), memory=True)
 
 
-_NEW_RULES = ("RMSprop", "Adamax", "NAdam", "RAdam", "Adadelta", "Lion")
 _IMPORTS = (
     (c.OURS, "fastoptim"),
     (c.NUMPY, "numpy"),
-    (c.NUMBA, "numba"),
-    (c.OPTAX, "optax"),
     (replace(c.TORCH, name="torch"), "torch"),
-    (c.DEEPSPEED, "deepspeed"),
 )
 
 ROWS = (
     _dense("tiny", "4 tensors, 2,400 weights", Workload(mlp(64, 28, 20)), 10),
     _dense("many", "200 tensors of 1,000", Workload(((1000,),) * 200), 12),
     _dense("mlp", "MLP 784-256-128-10", Workload(mlp(784, 256, 128, 10)), 2),
-    _dense("1m-adam", "1M", _flat(MILLION), 1.3),
-    _dense("1m-float64", "1M, float64", _flat(MILLION, dtype="float64"), 1.3),
-    _dense("1m-momentum", "Momentum on 1M", _flat(MILLION, rule="momentum"), 1.3),
-    _dense("1m-adagrad", "Adagrad on 1M", _flat(MILLION, rule="adagrad"), 1.3),
-    _dense("1m-rmsprop", "RMSprop on 1M", _flat(MILLION, rule="rmsprop"), 3),
+    _million("adam", "1M", 1.3),
+    _million("float64", "1M, float64", 1.3, dtype="float64"),
+    _million("momentum", "Momentum on 1M", 1.3, rule="momentum"),
+    _million("adagrad", "Adagrad on 1M", 1.3, rule="adagrad"),
+    _million("rmsprop", "RMSprop on 1M", 3, rule="rmsprop"),
     _past_cache("large-2p25", "2^25 weights", _flat(2**25)),
     _past_cache("large-33m", "33M", _flat(LARGE), memory=True),
     _past_cache("large-gpt2", "GPT-2 small, 124M in 148 tensors", Workload(gpt2_small())),
@@ -190,19 +229,19 @@ ROWS = (
     ),
     *_sparse("adagrad"),
     *_sparse("adam"),
-    *(
-        _numpy_loop(n, 2 if n in (512, 1024) else None)
-        for n in (128, 256, 384, 512, 768, 1024, 2048)
-    ),
+    *(_numpy_loop(n, 2 if n in (512, 1024) else None) for n in (256, 384, 512, 1024, 2048)),
     _torch_loop("layer", "1024² layer", "layer", 1.5),
-    _torch_loop("transformer", "small transformer", "transformer", 1.5),
+    _torch_loop("transformer", "small transformer", "transformer", 1.5, batch=4),
     _torch_loop("many", "200 tensors of 32²", "deep", 3),
-    *(_torch_loop(r.lower(), f"{r} on 1024²", "layer", 3, r.lower()) for r in _NEW_RULES),
+    *(
+        _torch_loop(rule.lower(), f"{rule} on 1024²", "layer", 3, rule=rule.lower())
+        for rule in ("RMSprop", "Adamax", "NAdam", "RAdam", "Adadelta", "Lion")
+    ),
     _against_itself(
         "aged",
         "1M, after 2,000 zero gradients",
         _flat(MILLION, zero_gradients=2000),
-        c.OURS.on("fresh state", zero_gradients=0),
+        c.PROPAGATE.on("fresh state", zero_gradients=0),
         1.1,
         c.DEEPSPEED,
         c.TORCH_FUSED,
@@ -212,18 +251,18 @@ ROWS = (
         "gradient-fortran",
         "1024², Fortran-order gradient",
         Workload(((1024, 1024),), gradient_order="F"),
-        c.OURS.on("matching gradient", gradient_order="C"),
+        c.PROPAGATE.on("matching gradient", gradient_order="C"),
         2,
     ),
     _against_itself(
         "gradient-float64",
         "1M, float64 gradient",
         _flat(MILLION, gradient_dtype="float64"),
-        c.OURS.on("matching gradient", gradient_dtype=None),
+        c.PROPAGATE.on("matching gradient", gradient_dtype=None),
         1.5,
     ),
     *(_against_python(title.lower(), title) for title in ("Momentum", "RMSprop", "Adam")),
-    *(_size(exponent) for exponent in range(2, 9)),
+    *(_size(exponent) for exponent in range(2, 8)),
     Row(
         "import",
         "start Python and import",

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.race import Result
+from benchmarks.contenders import PROPAGATE
+from benchmarks.race import Result, ratio_of
 
 HEADLINES = ("tiny", "many", "mlp", "1m-adam", "large-gpt2", "clip-adamw-ema", "bf16-all")
 HEADLINES += ("sparse-adam", "iteration-1024", "torch-transformer")
@@ -30,7 +31,7 @@ def _time(result: Result | None, measure: str) -> str:
 def _goal(target: Result) -> str:
     goal = "at most {:.3g}x the time of {}" if target["at_most"] else "{:.3g}x the speed of {}"
     whole = ", whole iteration" if target["measure"] == "iteration" else ""
-    return goal.format(target["factor"], target["label"]) + whole
+    return f"{target['subject']}: {goal.format(target['factor'], target['label'])}{whole}"
 
 
 def _reached(target: Result) -> str:
@@ -55,11 +56,11 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 def row_text(row: Result) -> str:
     lines = []
     for name, result in row["contenders"].items():
-        line = f"  {name:30}"
+        line = f"  {name:42}"
         if result["status"] != "ok":
             line += f"{result['status']:>10}"
         for measure in (m for m in ("step", "iteration") if m in result):
-            ratio = result[measure].get("ratio")
+            ratio = ratio_of(result, measure, row["ours"][0])
             line += f"{_time(result, measure):>10} {number(ratio) + 'x' if ratio else '':>7}"
         if "cores" in result and row["kind"] != "import":
             line += f"  {result['cores']:.1f} cores"
@@ -73,7 +74,7 @@ def row_text(row: Result) -> str:
 
 
 def _beat_the_limit(row: Result) -> list[str]:
-    ratios = {k: r["step"].get("ratio") for k, r in row["contenders"].items() if "step" in r}
+    ratios = {k: ratio_of(r, "step", row["ours"][0]) for k, r in row["contenders"].items()}
     return [k for k, ratio in ratios.items() if ratio and ratio < (ratios.get("limit") or 0)]
 
 
@@ -93,12 +94,18 @@ def targets(run: Result) -> str:
 def _speedups(rows: Iterable[Result]) -> str:
     lines = []
     for row in (row for row in rows if row["peer"]):
-        ours, measure = next(iter(row["contenders"].values())), row["measure"]
+        default, measure = row["ours"][0], row["measure"]
         peer = row["contenders"][row["peer"]]
-        ratio = f"{number(peer[measure]['ratio'])}x"
-        fastest = f"{_time(peer, measure)} ({row['peer']})"
-        lines.append((row["title"], _time(ours, measure), fastest, ratio))
-    return _table(("workload", "fastoptim", "fastest peer", "speed-up"), lines)
+        ratios = (ratio_of(peer, measure, name) for name in (default, PROPAGATE.name))
+        lines.append(
+            (
+                row["title"],
+                _time(row["contenders"][default], measure),
+                f"{_time(peer, measure)} ({row['peer']})",
+                *(f"{number(ratio)}x" if ratio else "" for ratio in ratios),
+            )
+        )
+    return _table(("workload", "fastoptim", "fastest peer", "speed-up", 'with "propagate"'), lines)
 
 
 def _grid(rows: Sequence[Result], cell: Callable[[Result, Result | None], str]) -> str:

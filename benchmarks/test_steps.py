@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from benchmarks import trials
+from benchmarks.builder import build
 from benchmarks.contenders import OURS, PYTHON, REFERENCE, Contender
 from benchmarks.rows import ROWS
 
@@ -17,4 +17,4 @@ _WORKLOADS = {row.name: row.workload for row in ROWS}
 def test_step(benchmark: Any, row: str, contender: Contender) -> None:
     workload = _WORKLOADS[row]
     benchmark.group = f"{workload.rule}, {workload.size:,} weights"
-    benchmark(trials.build(contender, workload).step)
+    benchmark(build(contender, workload).step)

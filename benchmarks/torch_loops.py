@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks.contenders.with_torch import as_array
 from benchmarks.trials import BATCHES, Factory, Stepping
-from benchmarks.workloads import BATCH, Array, Workload
+from benchmarks.workloads import Array, Workload
 
 
 class Residual(nn.Linear):
@@ -23,11 +23,11 @@ def _transformer() -> nn.Module:
     return nn.Sequential(*blocks, nn.Linear(128, 128))
 
 
-# Each model, and the shape of a batch of its inputs and of its targets.
+# Each model, and the shape of one of its inputs and of one of its targets.
 MODELS = {
-    "layer": (lambda: nn.Linear(1024, 1024), (BATCH, 1024)),
-    "transformer": (_transformer, (4, 32, 128)),
-    "deep": (lambda: nn.Sequential(*(Residual(32, 32, False) for _ in range(200))), (BATCH, 32)),
+    "layer": (lambda: nn.Linear(1024, 1024), (1024,)),
+    "transformer": (_transformer, (32, 128)),
+    "deep": (lambda: nn.Sequential(*(Residual(32, 32, False) for _ in range(200))), (32,)),
 }
 
 
@@ -36,7 +36,8 @@ class TorchLoop(Stepping):
         torch.manual_seed(0)
         make, shape = MODELS[workload.model]
         self.model = make()
-        self.batches = itertools.cycle([torch.randn(2, *shape).unbind() for _ in range(BATCHES)])
+        batches = [torch.randn(2, workload.batch, *shape).unbind() for _ in range(BATCHES)]
+        self.batches = itertools.cycle(batches)
         super().__init__(workload, factory(workload, list(self.model.parameters())))
 
     def prepare(self) -> None:

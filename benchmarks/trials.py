@@ -1,77 +1,24 @@
-"""A contender set up on a workload: how its result is checked, and how one turn is timed."""
+"""For each kind of workload: where the gradients come from, and how the result is checked."""
 
-import gc
 import itertools
 import math
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from benchmarks.contenders import Contender, Stepper, workload_of
+from benchmarks.contenders import Stepper
 from benchmarks.contenders.with_numpy import update_rows
-from benchmarks.workloads import BATCH, CLIP_NORM, EMA, Array, Workload
+from benchmarks.timing import Trial, WrongResultError
+from benchmarks.workloads import CLIP_NORM, EMA, Array, Workload
 from fastoptim import reference
 
-SLOW = 0.2  # Seconds for a call that needs no warming up, and fewer rounds.
 BATCHES = 64  # More samples than a model can fit, so its gradients never vanish.
 
 Factory = Callable[[Workload, list[Any]], Stepper]
-
-
-class WrongResultError(Exception):
-    pass
-
-
-class Turn(NamedTuple):
-    step: float
-    iteration: float  # The step and what prepares its gradients.
-    cores: float  # CPU time over wall time.
-
-
-class Trial:
-    step: Callable[[], object]
-    prepare: Callable[[], object] | None = None  # Makes new gradients before each step.
-    note = ""
-
-    def check(self) -> None:
-        """Raises WrongResultError, or leaves the trial ready to be timed."""
-        raise NotImplementedError
-
-    def turn(self, seconds: float, statistic: str) -> Turn:
-        """Warms up for half of `seconds`, then times calls for `seconds`."""
-        summary = {"median": statistics.median, "mean": statistics.fmean}[statistic]
-        gc.disable()
-        try:
-            samples, cores = self._timed(seconds / 2, 1)
-            if (typical := statistics.median(step for step, _ in samples)) < SLOW:
-                # Reading the clock must not count against a step of a microsecond.
-                calls = 1 if self.prepare else math.ceil(20e-6 / typical)
-                samples, cores = self._timed(seconds, calls)
-        finally:
-            gc.enable()
-        steps, iterations = zip(*samples, strict=True)
-        return Turn(summary(steps), summary(iterations), cores)
-
-    def _timed(self, seconds: float, calls: int) -> tuple[list[tuple[float, float]], float]:
-        step, prepare, clock, batch = self.step, self.prepare, time.perf_counter, range(calls)
-        samples: list[tuple[float, float]] = []
-        cpu, first = time.process_time(), clock()
-        while not samples or clock() < first + seconds:
-            start = clock()
-            if prepare:
-                prepare()
-            middle = clock()
-            for _ in batch:
-                step()
-            end = clock()
-            samples.append(((end - middle) / calls, (end - start) / calls))
-        return samples, (time.process_time() - cpu) / (clock() - first)
 
 
 class Stepping(Trial):
@@ -175,14 +122,14 @@ class NumpyLoop(Stepping):
 
     def __init__(self, workload: Workload, factory: Factory) -> None:
         super().__init__(workload, factory(workload, workload.parameters()))
-        shape = (BATCHES, 2, BATCH, workload.shapes[0][0])
+        shape = (BATCHES, 2, workload.batch, workload.shapes[0][0])
         self.batches = itertools.cycle(np.random.default_rng(2).standard_normal(shape, np.float32))
         self.prepare = self.next_gradients
 
     def next_gradients(self, step: int = 0) -> list[Array]:
         x, target = next(self.batches)
         (w,) = self.stepper.weights()
-        gradients = [x.T @ ((x @ w - target) / BATCH)]
+        gradients = [x.T @ ((x @ w - target) / len(x))]
         self.stepper.feed(gradients)
         return gradients
 
@@ -198,26 +145,3 @@ class Import(Trial):
 
     def check(self) -> None:
         """Each step checks its own exit status."""
-
-
-def build(contender: Contender, workload: Workload) -> Trial:
-    """Sets a contender up, and checks its result."""
-    workload, loaded = workload_of(contender, workload), contender.load()
-
-    def factory(workload: Workload, params: list[Any]) -> Stepper:
-        return loaded(workload, params, **contender.options)
-
-    trial: Trial
-    if workload.kind == "import":
-        trial = Import(workload, contender.options["module"])
-    elif issubclass(loaded, Trial):
-        trial = loaded(workload)
-    elif workload.kind == "torch loop":
-        from benchmarks.torch_loops import TorchLoop  # Only these trials may need torch.
-
-        trial = TorchLoop(workload, factory)
-    else:
-        kinds = {"dense": Dense, "sparse": Sparse, "numpy loop": NumpyLoop}
-        trial = kinds[workload.kind](workload, factory)
-    trial.check()
-    return trial

@@ -18,8 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import trials
+import fastoptim
+from benchmarks.builder import build
 from benchmarks.contenders import Contender
+from benchmarks.timing import Trial, WrongResultError
 from benchmarks.workloads import Workload
 
 _PATIENCE = 600  # Seconds. DeepSpeed compiles itself within one request.
@@ -40,11 +42,13 @@ class ContenderError(Exception):
 
 
 class Worker:
-    """The parent's handle. `own_threads` limits fastoptim alone, and leaves BLAS its threads."""
+    """The parent's handle. A contender's `threads` limit fastoptim alone, and not BLAS."""
 
-    def __init__(self, threads: int, own_threads: int | None) -> None:
+    def __init__(self, threads: int, contender: Contender) -> None:
         environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))
-        environment["FASTOPTIM_NUM_THREADS"] = str(own_threads or threads)
+        environment["FASTOPTIM_NUM_THREADS"] = str(contender.threads or threads)
+        if contender.install:
+            environment["PYTHONPATH"] = contender.install
         environment["DS_ACCELERATOR"] = "cpu"
         environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
         self.connection, theirs = multiprocessing.Pipe()
@@ -94,14 +98,14 @@ class Workers(contextlib.AbstractContextManager):
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.running: dict[str, Worker] = {}
+        self.running: dict[object, Worker] = {}
 
     def of(self, contender: Contender) -> Worker:
-        key = contender.name if contender.own_process else contender.module
+        key = contender.name if contender.own_process else (contender.module, contender.install)
         if key in self.running and self.running[key].process.poll() is not None:
             self.running.pop(key).close()
         if key not in self.running:
-            self.running[key] = Worker(self.threads, contender.threads)
+            self.running[key] = Worker(self.threads, contender)
         return self.running[key]
 
     def drop(self, contender: Contender) -> None:
@@ -112,12 +116,9 @@ class Workers(contextlib.AbstractContextManager):
         elif worker := self.running.pop(contender.name, None):
             worker.close()
 
-    def close_all(self) -> None:
-        while self.running:
-            self.running.popitem()[1].close()
-
     def __exit__(self, *exception: object) -> None:
-        self.close_all()
+        for worker in self.running.values():
+            worker.close()
 
 
 def _memory(field: str) -> int:
@@ -126,17 +127,19 @@ def _memory(field: str) -> int:
 
 class _Server:
     def __init__(self) -> None:
-        self.trials: dict[str, trials.Trial] = {}
+        self.trials: dict[str, Trial] = {}
 
     def load(self, contender: Contender) -> None:
         contender.load()
 
     def build(self, contender: Contender, workload: Workload, memory: bool) -> dict[str, Any]:
+        if contender.install and not Path(fastoptim.__file__).is_relative_to(contender.install):
+            raise RuntimeError(f"Python imported {fastoptim.__file__}, and not the baseline")
         memory = memory and sys.platform == "linux"
         if memory:  # What a library loads on first use is not the cost of these weights.
-            trials.build(contender, replace(workload, shapes=((1000,),)))
+            build(contender, replace(workload, shapes=((1000,),)))
         before = memory and _memory("VmRSS")
-        trial = self.trials[contender.name] = trials.build(contender, workload)
+        trial = self.trials[contender.name] = build(contender, workload)
         details: dict[str, Any] = {"note": trial.note} if trial.note else {}
         if memory:
             trial.step()  # JAX frees the check's arrays at its next call.
@@ -171,7 +174,7 @@ def _serve(connection: Connection) -> None:
             reply = getattr(server, method)(*arguments)
         except ModuleNotFoundError as error:
             reply = "error", "missing", str(error)
-        except trials.WrongResultError as error:
+        except WrongResultError as error:
             reply = "error", "wrong", str(error)
         except Exception as error:
             traceback.print_exc()

@@ -1,7 +1,8 @@
 """What is updated, by which rule, and the numbers that every contender starts from."""
 
+import inspect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -9,23 +10,11 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
+from fastoptim import reference
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-# Apart from these, every contender uses the defaults that torch and fastoptim share.
-RATES = {
-    "adadelta": 1.0,
-    "adagrad": 1e-2,
-    "adam": 1e-3,
-    "adamax": 2e-3,
-    "adamw": 1e-3,
-    "lion": 1e-4,
-    "momentum": 1e-2,
-    "nadam": 2e-3,
-    "radam": 1e-3,
-    "rmsprop": 1e-2,
-}
-WEIGHT_DECAY = 0.1
 CLIP_NORM = 1.0
 EMA = 0.999
 BATCH = 64
@@ -42,14 +31,16 @@ class SparseGradient(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     shapes: tuple[Shape, ...] = ()
-    rule: str = "adam"
+    rule: str = "adam"  # The name of a function in fastoptim.reference.
     kind: Literal["dense", "sparse", "numpy loop", "torch loop", "import"] = "dense"
+    options: dict[str, Any] = field(default_factory=dict)  # Those that are not the default.
     dtype: str = "float32"
     state_dtype: str | None = None  # None is full precision.
     gradient_dtype: str | None = None  # None is the parameters' dtype.
     gradient_order: Literal["C", "F"] = "C"
     clip_and_average: bool = False
     zero_gradients: int = 0  # The steps that age the state before it is timed.
+    batch: int = BATCH
     model: str | None = None  # A torch loop takes its shapes from this.
 
     @property
@@ -58,13 +49,18 @@ class Workload:
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
-        decay = {"weight_decay": WEIGHT_DECAY} if self.rule == "adamw" else {}
-        return {"lr": RATES[self.rule], **decay}
+        """Apart from these, every contender uses the defaults that torch and fastoptim share."""
+        return {"lr": self._reference_arguments()["lr"].default, **self.options}
 
     @property
     def moments(self) -> int:
         """The number of state arrays for each parameter."""
-        return 1 if self.rule in ("momentum", "adagrad", "rmsprop", "lion") else 2
+        arguments = self._reference_arguments().values()
+        required = [a for a in arguments if a.default is a.empty and a.kind != a.KEYWORD_ONLY]
+        return len(required) - 2  # Less the weights and the gradient.
+
+    def _reference_arguments(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(getattr(reference, self.rule)).parameters)
 
     def parameters(self) -> list[Array]:
         rng = np.random.default_rng(0)
@@ -84,6 +80,10 @@ class Workload:
         ids = rng.choice(height, IDS_PER_STEP - repeats, replace=False)
         ids = rng.permutation(np.concatenate([ids, rng.choice(ids, repeats)]))
         return SparseGradient(ids, _normal(rng, (IDS_PER_STEP, width), 0.01, self.dtype))
+
+
+def class_for(rule: str, module: Any) -> Any:
+    return next(getattr(module, name) for name in module.__all__ if name.lower() == rule)
 
 
 def _normal(rng: np.random.Generator, shape: Shape, scale: float, dtype: str) -> Array:

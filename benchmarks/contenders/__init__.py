@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from benchmarks.workloads import Array, Workload
+from benchmarks.workloads import Array
 
 
 class Stepper:
@@ -37,6 +37,7 @@ class Contender:
     # percent, have the same history of allocations. The others share one for each module.
     own_process: bool = False
     threads: int | None = None  # fastoptim's, in its own process. None is the run's count.
+    install: str | None = None  # A folder with another fastoptim, to import in place of this one.
 
     def on(self, label: str, **changes: Any) -> "Contender":
         """The same contender on a variant of the row's workload."""
@@ -51,7 +52,8 @@ def _in(module: str) -> str:
 
 
 OURS = Contender("fastoptim", _in("ours"), "Ours", own_process=True)
-OURS_ONE_THREAD = replace(OURS, name="fastoptim, 1 thread", threads=1)
+PROPAGATE = replace(OURS, name="fastoptim, propagate", options={"nonfinite": "propagate"})
+ONE_THREAD = replace(PROPAGATE, name="fastoptim, propagate, 1 thread", threads=1)
 ADAPTER = Contender("fastoptim.torch", _in("adapter"), "Adapter")
 LIMIT = Contender("limit", _in("limit"), "Limit")
 PYTHON = Contender("pure Python", _in("pure_python"), "PurePython")
@@ -67,7 +69,3 @@ TORCH_SPARSE = replace(TORCH, name="torch sparse")
 OPTAX = Contender("optax", _in("with_optax"), "Optax")
 OPTAX_SYNC = Contender("optax sync", _in("with_optax_sync"), "Optax")
 DEEPSPEED = Contender("DeepSpeed", _in("with_deepspeed"), "DeepSpeed")
-
-
-def workload_of(contender: Contender, workload: Workload) -> Workload:
-    return replace(workload, **contender.changes)

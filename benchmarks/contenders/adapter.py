@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 import fastoptim.torch
-from benchmarks.contenders.with_torch import Torch, class_for
+from benchmarks.contenders.with_torch import Torch
+from benchmarks.workloads import class_for
 
 
 class Adapter(Torch):

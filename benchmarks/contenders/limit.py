@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import fastoptim as fo
-from benchmarks.trials import Trial, WrongResultError
+from benchmarks import avx2
+from benchmarks.timing import Trial, WrongResultError
 from benchmarks.workloads import Array, Workload
 
 _LINE = 64
@@ -32,7 +33,13 @@ class _Plan(ctypes.Structure):
 def _library(widths: tuple[int, ...]) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         built = os.path.join(folder, "limit.so")
-        flags = ["-O2", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        flags = [
+            "-O2",
+            avx2.MARCH if avx2.is_held() else "-march=native",
+            "-fopenmp",
+            "-shared",
+            "-fPIC",
+        ]
         macros = [f"-DWIDTHS={','.join(map(str, widths))}", f"-DNARROWEST={min(widths)}"]
         source = Path(__file__).with_suffix(".c")
         subprocess.run(

@@ -1,23 +1,21 @@
-"""fastoptim, through its public `step`, with the default settings."""
+"""fastoptim, through its public `step`."""
 
 from typing import Any
 
 import fastoptim as fo
 from benchmarks.contenders import Stepper
-from benchmarks.workloads import CLIP_NORM, EMA, Array, SparseGradient, Workload
-
-CLASSES = {name.lower(): getattr(fo, name) for name in fo.optimizers.__all__}
+from benchmarks.workloads import CLIP_NORM, EMA, Array, SparseGradient, Workload, class_for
 
 
 class Ours(Stepper):
-    def __init__(self, workload: Workload, params: list[Array]) -> None:
-        options = workload.hyperparameters
+    def __init__(self, workload: Workload, params: list[Array], **options: Any) -> None:
+        options |= workload.hyperparameters
         if workload.clip_and_average:
             options |= {"clip_norm": CLIP_NORM, "ema": EMA}
         if workload.state_dtype:
             options["state_dtype"] = workload.state_dtype
         self.params = params
-        self.optimizer = CLASSES[workload.rule](params, **options)
+        self.optimizer = class_for(workload.rule, fo)(params, **options)
 
     def feed(self, gradients: list[Any]) -> None:
         self.gradients = [fo.Rows(*g) if isinstance(g, SparseGradient) else g for g in gradients]

@@ -8,20 +8,20 @@ import numpy as np
 import optax
 
 from benchmarks.contenders import Stepper
-from benchmarks.workloads import CLIP_NORM, EMA, WEIGHT_DECAY, Array, Workload
+from benchmarks.workloads import CLIP_NORM, EMA, Array, Workload
 
 jax.config.update("jax_platforms", "cpu")
 
 
 def _transform(workload: Workload) -> optax.GradientTransformation:
-    lr = workload.hyperparameters["lr"]
-    rule = {
+    options = workload.hyperparameters
+    lr = options.pop("lr")
+    unlike_torch = {
         "momentum": optax.sgd(lr * 0.1, momentum=0.9),
         "adagrad": optax.adagrad(lr, initial_accumulator_value=0, eps=1e-20),
         "rmsprop": optax.rmsprop(lr, decay=0.99, eps_in_sqrt=False),
-        "adam": optax.adam(lr),
-        "adamw": optax.adamw(lr, weight_decay=WEIGHT_DECAY),
-    }[workload.rule]
+    }
+    rule = unlike_torch.get(workload.rule) or getattr(optax, workload.rule)(lr, **options)
     if workload.clip_and_average:
         return optax.chain(optax.clip_by_global_norm(CLIP_NORM), rule)
     return rule

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import Stepper
-from benchmarks.workloads import CLIP_NORM, EMA, Array, SparseGradient, Workload
+from benchmarks.workloads import CLIP_NORM, EMA, Array, SparseGradient, Workload, class_for
 
 torch.sparse.check_sparse_tensor_invariants.disable()  # The default; saying so ends a warning.
 
@@ -21,10 +21,6 @@ def _shared(array: Array) -> torch.Tensor:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-def class_for(rule: str, module: Any) -> Any:
-    return next(getattr(module, name) for name in module.__all__ if name.lower() == rule)
 
 
 class Lion(torch.optim.Optimizer):

@@ -2,21 +2,25 @@
 
 import math
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import fastoptim as fo
 from benchmarks import contenders, tables, trials
-from benchmarks.contenders import OURS, Contender
+from benchmarks.builder import build
+from benchmarks.contenders import OURS, PROPAGATE, Contender
 from benchmarks.contenders.ours import Ours
-from benchmarks.race import judge, run_row
-from benchmarks.rows import ROWS, Row, Target
+from benchmarks.race import judge, needs_more, run_row
+from benchmarks.rows import ROWS, Row, Target, with_baseline
+from benchmarks.timing import WrongResultError
 from benchmarks.worker import Workers
 from benchmarks.workloads import Workload, gpt2_small
 
 SMALL = Workload(((300, 70), (7,)))
-CLIPPED = replace(SMALL, rule="adamw", clip_and_average=True)
+CLIPPED = replace(SMALL, rule="adamw", options={"weight_decay": 0.1}, clip_and_average=True)
 
 
 class SkipsTheLastWeight(Ours):
@@ -63,21 +67,21 @@ def fake(factory, **options):
     ],
 )
 def test_a_wrong_result_is_caught_where_the_right_one_passes(contender, workload):
-    trials.build(OURS, workload)
-    with pytest.raises(trials.WrongResultError):
-        trials.build(contender, workload)
+    build(OURS, workload)
+    with pytest.raises(WrongResultError):
+        build(contender, workload)
 
 
 def test_a_row_survives_wrong_missing_and_dying_contenders(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     missing = Contender("absent", "no_such_optimizer_library", "Adam")
     peers = (fake("SkipsTheLastWeight"), fake("DiesWhenTimed"), missing, contenders.NUMPY_OUT)
-    row = Row("row", "a row", SMALL, (OURS, *peers), (Target("peer", peers, 0),), peers)
+    row = Row("row", "a row", SMALL, (OURS, PROPAGATE, *peers), (Target("peer", peers, 0),), peers)
     with Workers(threads=1) as workers:
         result = run_row(replace(row, seconds=0.001), row.contenders, workers, rounds=2)
 
     statuses = [entry["status"] for entry in result["contenders"].values()]
-    assert statuses == ["ok", "wrong", "failed", "missing", "ok"]
+    assert statuses == ["ok", "ok", "wrong", "failed", "missing", "ok"]
     assert result["peer"] == "NumPy out="
     assert "open, without SkipsTheLastWeight; DiesWhenTimed; absent" in tables.row_text(result)
 
@@ -93,12 +97,35 @@ def test_a_row_survives_wrong_missing_and_dying_contenders(monkeypatch):
 )
 def test_a_target_is_judged_against_the_fastest_rival(factor, at_most, ratio, verdict):
     rivals = (contenders.NUMPY, contenders.TORCH)
-    results = {
-        rival.name: {"status": "ok", "step": {"ratio": slower, "range": [slower, slower]}}
-        for rival, slower in zip(rivals, (4, 2), strict=True)
-    }
+    results = {}
+    for rival, slower in zip(rivals, (4, 2), strict=True):
+        over = {OURS.name: {"ratio": 1}, PROPAGATE.name: {"ratio": slower, "range": [1, 5]}}
+        results[rival.name] = {"status": "ok", "step": {"over": over}}
     judged = judge(Target("peer", rivals, factor, at_most), results)
     assert (judged["ratio"], judged["verdict"]) == (ratio, verdict)
+
+
+@pytest.mark.parametrize(
+    ("times", "has_own_target", "goes_on"),
+    [((2, 2, 2), False, False), ((2, 1.4, 2), False, True), ((2, 2, 2), True, True)],
+)
+def test_a_peer_stops_early_only_if_it_decides_nothing(times, has_own_target, goes_on):
+    peers = fast, slow = contenders.NUMPY_OUT, contenders.NUMPY
+    targets = (Target("textbook", (slow,), 1),) * has_own_target
+    row = Row("row", "a row", SMALL, (OURS, *peers), targets, peers)
+    turns = {fast.name: [{"step": 1e-3}] * 3, slow.name: [{"step": t * 1e-3} for t in times]}
+    assert needs_more(row, fast, turns)
+    assert needs_more(row, slow, turns) == goes_on
+
+
+def test_a_baseline_is_imported_from_its_own_folder(tmp_path):
+    shutil.copytree(Path(fo.__file__).parent, tmp_path / "fastoptim")
+    with (tmp_path / "fastoptim/__init__.py").open("a") as file:
+        file.write("Adam.step = lambda self, grads: None\n")
+    row = with_baseline(Row("row", "a row", SMALL, (OURS,), seconds=0.001), str(tmp_path))
+    with Workers(threads=1) as workers:
+        results = run_row(row, row.contenders, workers, rounds=1)["contenders"]
+    assert (results["fastoptim"]["status"], results["baseline"]["status"]) == ("ok", "wrong")
 
 
 def test_the_workloads_are_what_their_titles_say():
