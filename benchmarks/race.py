@@ -3,7 +3,9 @@
 import contextlib
 import os
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,13 +24,9 @@ _FAR_BEHIND = 1.5
 def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: int) -> Result:
     """`entrants` are some of the row's contenders, and include `row.ours`."""
     race = _Race(row, workers)
-    race.load(entrants)
-    for contender in row.ours:
-        race.build(contender)
-    for heat in _heats(row, [c for c in entrants if c not in row.ours]):
-        for contender in heat:
-            race.build(contender)
-        race.run(heat, rounds * row.repeats)
+    for number, heat in enumerate(_heats(row, [c for c in entrants if c not in row.ours])):
+        race.build(heat if number else [*row.ours, *heat])
+        race.run(heat, rounds)
         for contender in heat:
             workers.drop(contender)
     for contender in row.ours:
@@ -74,16 +72,19 @@ class _Race:
         except ContenderError as error:
             self.results[contender.name] = {"status": error.status, "note": error.reason}
 
-    def load(self, contenders: Sequence[Contender]) -> None:
-        """Lets the libraries import side by side. `build` will meet and record any failure."""
-        workers = {self.workers.of(contender): contender for contender in contenders}
-        for worker, contender in workers.items():
-            worker.send("load", contender)
-        for worker in workers:
-            with contextlib.suppress(ContenderError):
-                worker.receive()
+    def build(self, contenders: Sequence[Contender]) -> None:
+        """Two workers build at a time. More would add to the peak of memory."""
+        queues = defaultdict(list)
+        for contender in contenders:
+            if not contender.tunes_itself:
+                queues[self.workers.of(contender)].append(contender)
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda queue: list(map(self._build, queue)), queues.values()))
+        for contender in contenders:
+            if contender.tunes_itself:
+                self._build(contender)
 
-    def build(self, contender: Contender) -> None:
+    def _build(self, contender: Contender) -> None:
         with self._recording_failure(contender):
             request = "build", contender, self.row.workload, self.row.memory
             self.results[contender.name] |= self.workers.of(contender).ask(*request)
@@ -93,9 +94,12 @@ class _Race:
         turns: dict[str, list[Result]] = {c.name: [] for c in everyone}
         rng = np.random.default_rng(0)
         running = everyone
-        for number in range(rounds):
+        close = [c for t in self.row.targets if t.at_most for c in (t.subject, *t.rivals)]
+        for number in range(rounds * self.row.repeats):
             if number == _FIRST_ROUNDS:
-                running = [c for c in self.standing(everyone) if needs_more(self.row, c, turns)]
+                running = [c for c in self.standing(running) if needs_more(self.row, c, turns)]
+            if number == rounds:
+                running = [c for c in running if c in close]
             # Shuffled, since in a mere rotation each would always follow the same contender.
             for contender in rng.permutation(self.standing(running)):
                 with self._recording_failure(contender):

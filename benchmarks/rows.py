@@ -38,7 +38,7 @@ class Row:
     measure: str = "step"
     statistic: str = "median"
     seconds: float = 0.04  # The timed part of a turn.
-    repeats: int = 1  # Multiplies the rounds, where a target is a matter of a few percent.
+    repeats: int = 1  # Multiplies the rounds for "at most" targets, a matter of a few percent.
     memory: bool = False  # Needs tensors of over 32 MiB, which malloc maps and unmaps whole.
 
     @property
@@ -177,7 +177,8 @@ def _torch_loop(name: str, title: str, model: str, factor: float, **options: obj
     step = Target("torch", torch, factor, subject=c.ADAPTER)
     targets = (step, replace(step, factor=1, measure="iteration"))
     title = f"step in torch, {title}"
-    return Row(f"torch-{name}", title, workload, (c.ADAPTER, *peers), targets, peers, seconds=0.1)
+    row = Row(f"torch-{name}", title, workload, (c.ADAPTER, *peers), targets, peers)
+    return replace(row, seconds=0.06 if model == "layer" else 0.1)
 
 
 def _narrow(

@@ -64,13 +64,10 @@ class Worker:
         )
         theirs.close()
 
-    def send(self, *request: Any) -> None:
+    def ask(self, *request: Any) -> Any:
         self.process.send_signal(signal.SIGCONT)
-        with contextlib.suppress(OSError):  # `receive` reports a dead worker.
-            self.connection.send(request)
-
-    def receive(self) -> Any:
         try:
+            self.connection.send(request)
             if not self.connection.poll(_PATIENCE):
                 self.process.kill()
             reply = self.connection.recv()
@@ -82,10 +79,6 @@ class Worker:
         if isinstance(reply, tuple) and reply[0] == "error":
             raise ContenderError(*reply[1:])
         return reply
-
-    def ask(self, *request: Any) -> Any:
-        self.send(*request)
-        return self.receive()
 
     def close(self) -> None:
         self.process.kill()
@@ -129,12 +122,12 @@ class _Server:
     def __init__(self) -> None:
         self.trials: dict[str, Trial] = {}
 
-    def load(self, contender: Contender) -> None:
-        contender.load()
-
     def build(self, contender: Contender, workload: Workload, memory: bool) -> dict[str, Any]:
         if contender.install and not Path(fastoptim.__file__).is_relative_to(contender.install):
             raise RuntimeError(f"Python imported {fastoptim.__file__}, and not the baseline")
+        contender.load()
+        if not self.trials:
+            gc.freeze()  # Or each `drop` would search all of the library's objects.
         memory = memory and sys.platform == "linux"
         if memory:  # What a library loads on first use is not the cost of these weights.
             build(contender, replace(workload, shapes=((1000,),)))

@@ -36,6 +36,7 @@ class Contender:
     # A new process for each row, so that variants of ours, which are compared to within a few
     # percent, have the same history of allocations. The others share one for each module.
     own_process: bool = False
+    tunes_itself: bool = False  # Its set-up times things, so nothing may run beside it.
     threads: int | None = None  # fastoptim's, in its own process. None is the run's count.
     install: str | None = None  # A folder with another fastoptim, to import in place of this one.
 
@@ -55,7 +56,7 @@ OURS = Contender("fastoptim", _in("ours"), "Ours", own_process=True)
 PROPAGATE = replace(OURS, name="fastoptim, propagate", options={"nonfinite": "propagate"})
 ONE_THREAD = replace(PROPAGATE, name="fastoptim, propagate, 1 thread", threads=1)
 ADAPTER = Contender("fastoptim.torch", _in("adapter"), "Adapter")
-LIMIT = Contender("limit", _in("limit"), "Limit")
+LIMIT = Contender("limit", _in("limit"), "Limit", tunes_itself=True)
 PYTHON = Contender("pure Python", _in("pure_python"), "PurePython")
 REFERENCE = Contender("fo.reference", _in("with_numpy"), "Reference")
 NUMPY = Contender("NumPy", _in("with_numpy"), "Textbook")

@@ -104,14 +104,22 @@ class Limit(Trial):
         units = _WINDOW if self.units >= 4 * _WINDOW else self.units
         starts = itertools.cycle(range(0, self.units - units + 1, units))
         calls = max(1, min(100, _WINDOW // units))
-        times = np.empty((25, len(variants)))
-        for sample in np.ndindex(times.shape):
-            step = self._bound(variants[sample[1]], next(starts), units)
+
+        def sample(variant: Variant) -> float:
+            step = self._bound(variant, next(starts), units)
             if units == self.units:
                 step()  # So that the cache holds what this variant leaves there.
-            times[sample] = timeit.timeit(step, number=calls)
-        ratios = np.median(times / times[:, :1], axis=0)
-        return variants[ratios.argmin() if ratios.min() < 0.99 else 0]
+            return timeit.timeit(step, number=calls)
+
+        # Only a variant that is ahead of the first in a short race goes on to a long one.
+        for rounds, margin in ((7, 1), (19, 0.99)):
+            times = np.array([[sample(variant) for variant in variants] for _ in range(rounds)])
+            ratios = np.median(times / times[:, :1], axis=0)
+            if ratios.min() >= margin:
+                return variants[0]
+            fastest = variants[ratios.argmin()]
+            variants = [variants[0], *itertools.compress(variants, ratios < 1)]
+        return fastest
 
     def check(self) -> None:
         """With a gradient of ones, a pass adds one to every word of the other streams."""
