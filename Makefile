@@ -6,6 +6,8 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-ver
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc src -type f -not -name '*.pyc')
 DOCUMENTED := fastoptim fastoptim.torch
 export PATH := $(BIN):$(PATH)
+# Packages are installed without bytecode, so each new process would compile all of torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-torch stress lint docs figures dist bench
 .SECONDARY:
