@@ -7,6 +7,7 @@ typedef struct {
     int rule, slots;
     bool plain; /* every slot is in use, and no stage changes the gradient or averages */
     fo_format gradient, weight, state;
+    int vectors; /* taken at a time: two if bfloat16 is written, which is rounded in pairs */
 } variant;
 
 /* In place of a variant's state format: each slot has its own. */
@@ -36,8 +37,28 @@ FO_INLINE void add_square(real *sums, vec x)
     store_real((char *)sums, 0, vec_load((char *)sums, 0, REAL_FORMAT) + x * x);
 }
 
-/* Updates `length` elements, a multiple of LANES. All loads come before the stores, because a load
- * waits for an earlier store to the same offset in another page. */
+/* An infinite weight that stays as it is has not moved. */
+FO_INLINE void add_to_sums(real *sums, vec before, vec after)
+{
+    add_square(sums, (vec)((vec_mask)(after - before) & (vec_mask)(after != before)));
+    add_square(sums + FO_PARTIALS, after);
+}
+
+#define EACH_VECTOR(i) _Pragma("GCC unroll 2") for (int i = 0; i < v.vectors; i++)
+#define EACH_SLOT(k) _Pragma("GCC unroll 4") for (int k = 0; k < v.slots; k++)
+
+FO_INLINE void store(variant v, char *data, ptrdiff_t at, fo_format format, const vec x[],
+                     pair_u16 random)
+{
+    if (format == FO_BFLOAT16)
+        store_bfloat16_pair(data, at, x[0], x[1], random);
+    else
+        EACH_VECTOR (i)
+            store_real(data, at + i * LANES, x[i]);
+}
+
+/* Updates `length` elements, a multiple of the variant's vectors. All loads come before the stores,
+ * because a load waits for an earlier store to the same offset in another page. */
 FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, const fo_run *run,
                     ptrdiff_t length)
 {
@@ -46,45 +67,62 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
     char *const average = v.plain ? NULL : run->data[FO_AVERAGE];
     char *state[FO_MAX_ELEMENT_SLOTS];
     fo_format formats[FO_MAX_ELEMENT_SLOTS];
-    for (int k = 0; k < v.slots; k++) {
+    EACH_SLOT (k) {
         state[k] = run->data[FO_STATE + k];
         formats[k] = v.state != ANY_FORMAT ? v.state : storage_format(run, FO_STATE + k);
     }
     real *const sums = run->sums;
     rng rng = rng_start(run->key, run->position, run->position_step);
 
-    for (ptrdiff_t at = 0; at < length; at += LANES) {
-        element e = {.g = load_scaled_gradient(v, &s, gradient, at),
-                     .p = vec_load(weight, at, v.weight)};
-#pragma GCC unroll 4
-        for (int k = 0; k < v.slots; k++)
-            e.state[k] = v.plain || state[k] ? vec_load(state[k], at, formats[k]) : vec_splat(0);
-        const vec mean = average ? vec_load(average, at, REAL_FORMAT) : vec_splat(0);
-        const vec_u32 hash = rng_next(&rng, e.p, e.g);
+    for (ptrdiff_t at = 0; at < length; at += v.vectors * LANES) {
+        element e[2];
+        vec mean[2], p[2];
+        vec_u32 counters[2] = {0};
+        EACH_VECTOR (i) {
+            e[i] = (element){.g = load_scaled_gradient(v, &s, gradient, at + i * LANES),
+                             .p = vec_load(weight, at + i * LANES, v.weight)};
+            counters[i] = rng_next(&rng, e[i].p, e[i].g);
+            mean[i] = average ? vec_load(average, at + i * LANES, REAL_FORMAT) : vec_splat(0);
+        }
+        const pair_u16 hash = hash_pair(counters[0], counters[1]);
+        EACH_SLOT (k)
+            if (v.plain || state[k])
+                EACH_VECTOR (i)
+                    e[i].state[k] = vec_load(state[k], at + i * LANES, formats[k]);
 
         if (!v.plain && s.changes_gradient)
-            e.g = change_gradient(&s, e.g, e.p);
-        /* Decay joins the move, so that the weight is rounded once and a small decay survives. */
-        vec move = apply_rule(v.rule, coefficients, &e);
-        if (s.has_decoupled_decay)
-            move += decay_of_weight(e.p, s.decoupled_decay);
-
-#pragma GCC unroll 4
-        for (int k = 0; k < v.slots; k++)
+            EACH_VECTOR (i)
+                e[i].g = change_gradient(&s, e[i].g, e[i].p);
+        vec move[2];
+        EACH_VECTOR (i)
+            move[i] = apply_rule(v.rule, coefficients, &e[i]);
+        EACH_SLOT (k)
             if (v.plain || state[k])
-                vec_store(state[k], at, formats[k], e.state[k], hash, FO_STATE + k);
-        vec p = e.p - move;
+                store(v, state[k], at, formats[k],
+                      (vec[]){e[0].state[k], e[v.vectors - 1].state[k]},
+                      random_bits(hash, FO_STATE + k));
+
+        /* Decay joins the move, so that the weight is rounded once and a small decay survives. */
+        if (s.has_decoupled_decay)
+            EACH_VECTOR (i)
+                move[i] += decay_of_weight(e[i].p, s.decoupled_decay);
+        EACH_VECTOR (i)
+            p[i] = e[i].p - move[i];
         if (s.has_bounds)
-            p = vec_min(vec_splat(s.high), vec_max(vec_splat(s.low), p));
-        p = vec_store(weight, at, v.weight, p, hash, FO_WEIGHT);
-        if (sums) {
-            /* An infinite weight that stays as it is has not moved. */
-            add_square(sums + (at & (FO_PARTIALS - 1)),
-                       (vec)((vec_mask)(p - e.p) & (vec_mask)(p != e.p)));
-            add_square(sums + (at & (FO_PARTIALS - 1)) + FO_PARTIALS, p);
-        }
-        if (average)
-            store_real(average, at, move_towards(mean, p, s.average_gain));
+            EACH_VECTOR (i)
+                p[i] = vec_min(vec_splat(s.high), vec_max(vec_splat(s.low), p[i]));
+        store(v, weight, at, v.weight, p, random_bits(hash, FO_WEIGHT));
+
+        if (sums || average)
+            EACH_VECTOR (i) {
+                const ptrdiff_t here = at + i * LANES;
+                const vec stored =
+                    v.weight == REAL_FORMAT ? p[i] : vec_load(weight, here, v.weight);
+                if (sums)
+                    add_to_sums(sums + (here & (FO_PARTIALS - 1)), e[i].p, stored);
+                if (average)
+                    store_real(average, here, move_towards(mean[i], stored, s.average_gain));
+            }
     }
 }
 
@@ -110,19 +148,24 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
 
 #define TRY(is_plain, g, w, s)                                                                     \
     if ((plain || !is_plain) && gradient == g && weight == w && state == s)                        \
-    return loop((variant){rule, is_plain ? usual_slots : slots, is_plain, g, w, s}, c, plan, run,  \
-                length)
+    return loop((variant){rule, is_plain ? usual_slots : slots, is_plain, g, w, s,                 \
+                          w == full && s == full ? 1 : 2},                                         \
+                c, plan, run, length)
 
     TRY(true, full, full, full);
     TRY(false, full, full, full);
 #if FO_BITS == 32
-    const fo_format narrow = FO_BFLOAT16;
     TRY(true, FO_FLOAT64, full, full);
-    TRY(true, full, full, narrow);
-    TRY(true, narrow, narrow, full);
-    TRY(true, narrow, narrow, narrow);
 #endif
-    loop((variant){rule, slots, false, gradient, weight, ANY_FORMAT}, c, plan, run, length);
+    TRY(false, gradient, full, full);
+/* The x86 baseline is too rare to earn more copies. */
+#if FO_BITS == 32 && (VECTOR_BYTES > 16 || !defined(X86))
+    const fo_format narrow = FO_BFLOAT16;
+    TRY(false, full, full, narrow);
+    TRY(false, narrow, narrow, narrow);
+    TRY(false, narrow, narrow, full);
+#endif
+    loop((variant){rule, slots, false, gradient, weight, ANY_FORMAT, 2}, c, plan, run, length);
 }
 
 /* The local copy lets the coefficients live in registers. */
@@ -134,36 +177,60 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
     }
 FO_RULES(DEFINE_LOOP)
 
+/* The run's weights from `at` on are still the old ones, and `updated` holds the new. Padding must
+ * add nothing, so both are read again with zeros after them. */
+static void add_tail_to_sums(const fo_run *run, ptrdiff_t at, const char *updated)
+{
+    const fo_format format = storage_format(run, FO_WEIGHT);
+    const int size = fo_format_size(format);
+    for (; at < run->length; at += LANES, updated += LANES * size) {
+        const ptrdiff_t count = run->length - at < LANES ? run->length - at : LANES;
+        vec_tail before, after;
+        tail_read(&before, run->data[FO_WEIGHT] + at * size, count * size);
+        tail_read(&after, updated, count * size);
+        add_to_sums((real *)run->sums + at % FO_PARTIALS, vec_load(before.bytes, 0, format),
+                    vec_load(after.bytes, 0, format));
+    }
+}
+
+static bool writes_bfloat16(const fo_run *run)
+{
+    bool found = false;
+    for (int operand = FO_WEIGHT; operand < FO_AVERAGE; operand++)
+        found |= run->data[operand] && run->formats[operand] == FO_BFLOAT16;
+    return found;
+}
+
 /* The tail is padded and goes through the same loop as the body, so it has the same arithmetic. */
 static void update(const fo_plan *plan, const fo_run *run)
 {
-    const ptrdiff_t rest = run->length & (LANES - 1), whole = run->length - rest;
+    const ptrdiff_t least = writes_bfloat16(run) ? 2 * LANES : LANES;
+    const ptrdiff_t rest = run->length & (least - 1), whole = run->length - rest;
     if (whole)
         body_of(plan)->loop(plan, run, whole);
     if (!rest)
         return;
 
-    vec_tail tails[FO_OPERANDS];
+    _Alignas(VECTOR_BYTES) char tails[FO_OPERANDS][2 * sizeof(vec_f64)];
     fo_run padded = *run;
     padded.position += whole * run->position_step;
     for (int operand = 0; operand < FO_OPERANDS; operand++)
         if (run->data[operand]) {
             const int size = fo_format_size(run->formats[operand]);
-            tail_read(&tails[operand], run->data[operand] + whole * size, rest * size);
-            padded.data[operand] = tails[operand].bytes;
+            memset(tails[operand], 0, sizeof(vec_f64));
+            if (least > LANES)
+                memset(tails[operand] + sizeof(vec_f64), 0, sizeof(vec_f64));
+            read_bytes(tails[operand], run->data[operand] + whole * size, rest * size);
+            padded.data[operand] = tails[operand];
         }
-    real sums[2 * FO_PARTIALS] = {0};
-    padded.sums = run->sums ? sums : NULL;
-    body_of(plan)->loop(plan, &padded, LANES);
-    for (int lane = 0; run->sums && lane < rest; lane++) {
-        real *const partial = (real *)run->sums + (whole + lane) % FO_PARTIALS;
-        partial[0] += sums[lane];
-        partial[FO_PARTIALS] += sums[FO_PARTIALS + lane];
-    }
+    padded.sums = NULL;
+    body_of(plan)->loop(plan, &padded, least);
+    if (run->sums)
+        add_tail_to_sums(run, whole, tails[FO_WEIGHT]);
     for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
         if (run->data[operand]) {
             const int size = fo_format_size(run->formats[operand]);
-            tail_write(&tails[operand], run->data[operand] + whole * size, rest * size);
+            write_bytes(tails[operand], run->data[operand] + whole * size, rest * size);
         }
 }
 

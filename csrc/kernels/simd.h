@@ -1,5 +1,5 @@
 /* `real` is float or double, as FO_BITS says, and `vec` is the widest vector of them. Operators
- * act on each lane. This file holds all that differs between instruction sets. */
+ * act on each lane. This file and halves.h hold what differs between instruction sets. */
 #ifndef FO_SIMD_H
 #define FO_SIMD_H
 
@@ -106,23 +106,14 @@ FO_INLINE vec_u32 as_high_halves(vec_u16 x)
     const vec_u32 order = (vec_u32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
     return (vec_u32)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)order,
                                                    _mm512_castsi256_si512((__m256i)x));
+#elif LANES == 8
+    const __m256i order =
+        (__m256i)(((vec_u32){0, 1, 2, 3, 4, 5, 6, 7} * 0x0202 << 16) + 0x01008080);
+    return (vec_u32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)x), order);
+#elif LANES == 4 && !defined(X86)
+    return (vec_u32)vshll_n_u16((uint16x4_t)x, 16);
 #else
     return widen_u16(x) << 16;
-#endif
-}
-
-FO_INLINE vec_u16 high_halves(vec_u32 x)
-{
-#if LANES == 16
-    const __m512i odd = _mm512_set_epi16(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 31, 29, 27,
-                                         25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
-    return (vec_u16)_mm512_castsi512_si256(_mm512_permutexvar_epi16(odd, (__m512i)x));
-#elif LANES == 8
-    const __m256i odd = _mm256_set1_epi64x(0x0f0e0b0a07060302);
-    const __m256i packed = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)x, odd), 8);
-    return (vec_u16)_mm256_castsi256_si128(packed);
-#else
-    return __builtin_convertvector(x >> 16, vec_u16);
 #endif
 }
 
@@ -154,18 +145,6 @@ FO_INLINE vec_f32 f32_from_f16(vec_u16 half)
 #endif
 }
 
-/* x + addend where |x| is below the float whose bits are `bound`; x elsewhere, and for NaN. */
-FO_INLINE vec_u32 add_bits_below(vec_u32 x, vec_u32 addend, uint32_t bound)
-{
-    const vec_f32 size = (vec_f32)(x & 0x7fffffff), limit = (vec_f32)((vec_u32){0} + bound);
-#if LANES == 16
-    const __mmask16 below = _mm512_cmp_ps_mask(size, limit, _CMP_LT_OQ);
-    return (vec_u32)_mm512_mask_add_epi32((__m512i)x, below, (__m512i)x, (__m512i)addend);
-#else
-    return x + (addend & (vec_u32)(size < limit));
-#endif
-}
-
 /* The end of a run, padded with zeros. Nothing past the run is read or written. */
 typedef struct {
     _Alignas(VECTOR_BYTES) char bytes[2 * VECTOR_BYTES];
@@ -175,26 +154,36 @@ typedef struct {
 FO_INLINE __mmask64 first_bytes(size_t count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
 #endif
 
-FO_INLINE void tail_read(vec_tail *tail, const char *from, size_t bytes)
+/* Copies bytes to the start of an aligned buffer of zeros. */
+FO_INLINE void read_bytes(char *buffer, const char *from, size_t bytes)
 {
-    *tail = (vec_tail){0};
 #if VECTOR_BYTES == 64
     for (size_t i = 0; i < bytes; i += 64)
-        _mm512_store_si512(tail->bytes + i,
-                           _mm512_maskz_loadu_epi8(first_bytes(bytes - i), from + i));
+        _mm512_store_si512(buffer + i, _mm512_maskz_loadu_epi8(first_bytes(bytes - i), from + i));
 #else
-    memcpy(tail->bytes, from, bytes);
+    memcpy(buffer, from, bytes);
 #endif
 }
 
-/* What is written is never wider than `real`, so it fits one vector. */
-FO_INLINE void tail_write(const vec_tail *tail, char *to, size_t bytes)
+FO_INLINE void write_bytes(const char *buffer, char *to, size_t bytes)
 {
 #if VECTOR_BYTES == 64
-    _mm512_mask_storeu_epi8(to, first_bytes(bytes), _mm512_load_si512(tail->bytes));
+    for (size_t i = 0; i < bytes; i += 64)
+        _mm512_mask_storeu_epi8(to + i, first_bytes(bytes - i), _mm512_load_si512(buffer + i));
 #else
-    memcpy(to, tail->bytes, bytes);
+    memcpy(to, buffer, bytes);
 #endif
+}
+
+FO_INLINE void tail_read(vec_tail *tail, const char *from, size_t bytes)
+{
+    *tail = (vec_tail){0};
+    read_bytes(tail->bytes, from, bytes);
+}
+
+FO_INLINE void tail_write(const vec_tail *tail, char *to, size_t bytes)
+{
+    write_bytes(tail->bytes, to, bytes);
 }
 
 #endif

@@ -3,7 +3,7 @@
 #define FO_STORAGE_H
 
 #include "fastoptim.h"
-#include "kernels/simd.h"
+#include "kernels/halves.h"
 
 FO_INLINE vec vec_load(const char *data, ptrdiff_t at, fo_format format)
 {
@@ -27,7 +27,7 @@ FO_INLINE vec_u32 float32_bits(vec x) { return (vec_u32) __builtin_convertvector
 /* A counter-based generator: it hashes each element's position under its tensor's key. */
 typedef struct {
     vec_u32 counter;
-    uint32_t advance, key;
+    uint32_t advance;
 } rng;
 
 FO_INLINE rng rng_start(uint64_t key, uint32_t position, uint32_t position_step)
@@ -37,40 +37,49 @@ FO_INLINE rng rng_start(uint64_t key, uint32_t position, uint32_t position_step)
     vec_u32 lane;
     memcpy(&lane, lane_numbers, sizeof lane);
     return (rng){.counter = lane * (position_step * golden) + (position * golden + (uint32_t)key),
-                 .advance = LANES * position_step * golden,
-                 .key = (uint32_t)(key >> 32)};
+                 .advance = LANES * position_step * golden};
 }
 
 /* The weight and gradient join in, so that elements which differ draw apart under any key. */
 FO_INLINE vec_u32 rng_next(rng *r, vec p, vec g)
 {
-    vec_u32 x = r->counter + float32_bits(p) + float32_bits(g);
+    const vec_u32 x = r->counter + float32_bits(p) + float32_bits(g);
     r->counter += r->advance;
-    x = (x ^ x >> 16 ^ r->key) * 0x7feb352d;
-    return x ^ x >> 15;
+    return x;
 }
 
-/* The hash's last round has a multiplier for each operand, so one hash serves them all. */
-FO_INLINE vec_u32 sixteen_random_bits(vec_u32 hash, int operand)
+/* Sixteen bits for each element of a pair of vectors. They are uniform because the key is. */
+FO_INLINE pair_u16 hash_pair(vec_u32 first, vec_u32 second)
 {
-    static const uint32_t multipliers[] = {0x846ca68b, 0x85ebca6b, 0xc2b2ae35, 0x735a2d97};
+    const halves x = split_pair(first, second);
+    return folded_product(x.low ^ x.high, 0xa3b5) ^ x.low;
+}
+
+/* One hash serves all operands. These powers of one number spread any two draws evenly. */
+FO_INLINE pair_u16 random_bits(pair_u16 hash, int operand)
+{
+    static const uint16_t multipliers[] = {0xbb67, 0xa371, 0x4d77, 0x17e1};
     _Static_assert(sizeof multipliers / sizeof *multipliers == 1 + FO_MAX_ELEMENT_SLOTS,
                    "the weight and each slot need a multiplier");
-    return hash * multipliers[operand - FO_WEIGHT] >> 16;
+    return hash * multipliers[operand - FO_WEIGHT];
 }
 
-/* Adds `rounding` below the 16 bits that are kept, and truncates. From the largest bfloat16 on
- * nothing is added, since a carry would make an infinity or spoil a NaN. */
-FO_INLINE vec store_bfloat16(char *data, ptrdiff_t at, vec x, vec_u32 rounding)
+/* A finite double stays finite. */
+FO_INLINE vec_u32 clamped_float32_bits(vec x)
 {
 #if FO_BITS == 64
     x = vec_select(vec_is_finite(x), vec_min(vec_splat(FLT_MAX), vec_max(vec_splat(-FLT_MAX), x)),
                    x);
 #endif
-    const vec_u32 bits = add_bits_below(float32_bits(x), rounding, 0x7f7f0000);
-    const vec_u16 narrow = high_halves(bits);
+    return float32_bits(x);
+}
+
+/* A value rounds up if the bits that are cut off exceed the random ones. */
+FO_INLINE void store_bfloat16_pair(char *data, ptrdiff_t at, vec first, vec second, pair_u16 random)
+{
+    const halves x = split_pair(clamped_float32_bits(first), clamped_float32_bits(second));
+    const pair_u16 narrow = in_element_order(round_to_high_halves(x, random));
     memcpy(data + 2 * at, &narrow, sizeof narrow);
-    return vec_from_f32((vec_f32)(bits & 0xffff0000));
 }
 
 FO_INLINE vec store_real(char *data, ptrdiff_t at, vec x)
@@ -79,20 +88,15 @@ FO_INLINE vec store_real(char *data, ptrdiff_t at, vec x)
     return x;
 }
 
-/* Returns what was stored. Uniform bits below the cut round up with the right chance. */
-FO_INLINE vec vec_store(char *data, ptrdiff_t at, fo_format format, vec x, vec_u32 hash,
-                        int operand)
-{
-    return format == FO_BFLOAT16 ? store_bfloat16(data, at, x, sixteen_random_bits(hash, operand))
-                                 : store_real(data, at, x);
-}
-
 FO_INLINE void vec_store_nearest(char *data, ptrdiff_t at, fo_format format, vec x)
 {
-    if (format == FO_BFLOAT16)
-        store_bfloat16(data, at, x, 0x7fff + (float32_bits(x) >> 16 & 1));
-    else
+    if (format == FO_BFLOAT16) {
+        const halves h = split_pair(clamped_float32_bits(x), (vec_u32){0});
+        const pair_u16 narrow = in_element_order(round_to_high_halves(h, 0x8000 - (h.high & 1)));
+        memcpy(data + 2 * at, &narrow, sizeof(vec_u16));
+    } else {
         store_real(data, at, x);
+    }
 }
 
 #endif
