@@ -1,5 +1,6 @@
 """The pool's threads, fork, the GIL, and Python threads that share an optimizer."""
 
+import io
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -62,18 +63,19 @@ def test_a_forked_child_steps_on_threads_of_its_own():
     ],
     ids=["step", "state_dict", "save", "averaged"],
 )
-def test_a_second_thread_is_refused_during_a_step(action, tmp_path):
+def test_a_second_thread_is_refused_during_a_save(action, tmp_path):
     inside, proceed = threading.Event(), threading.Event()
 
-    def schedule(k):
-        inside.set()
-        assert proceed.wait(60)
-        return 1
+    class Slow(io.BytesIO):
+        def write(self, data):
+            inside.set()
+            assert proceed.wait(60)
+            return super().write(data)
 
     p = np.ones(2)
-    opt = fo.SGD(p, schedule, ema=0.5)
+    opt = fo.SGD(p, ema=0.5)
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(opt.step, np.ones(2))
+        first = pool.submit(opt.save, Slow())
         try:
             assert inside.wait(60)
             with refused(RuntimeError, "this optimizer is in use, by another thread", p):
@@ -81,7 +83,7 @@ def test_a_second_thread_is_refused_during_a_step(action, tmp_path):
         finally:
             proceed.set()
         first.result()
-    assert (opt.step_count, p.tolist()) == (1, [0, 0])
+    assert opt.step_count == 0
 
 
 def test_threads_that_share_an_optimizer_never_race():

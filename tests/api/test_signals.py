@@ -1,0 +1,115 @@
+"""Signal handlers that save, and interrupts that arrive during a load."""
+
+import io
+import signal
+import sys
+
+import numpy as np
+import pytest
+from observing import bits
+
+import fastoptim as fo
+
+
+def build(steps=0):
+    params = [np.ones(300, np.float32) for _ in range(3)]
+    opt = fo.NAdam(params, fo.schedules.cosine(0.1, 50), ema=0.9)
+    for _ in range(steps):
+        step(opt)
+    return params, opt
+
+
+def step(opt):
+    opt.step([np.ones(300), fo.Rows([1], [1.0]), [1] * 300])
+
+
+def with_a_handler_at(moment, handler, action):
+    """Runs `action`, and `handler` as a signal's at its n-th Python call. Returns if there was one."""
+    calls = 0
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += event == "call"
+        if event == "call" and calls == moment:
+            signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, lambda *_: handler())
+    sys.setprofile(count)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, before)
+    return calls >= moment
+
+
+def saved(opt):
+    file = io.BytesIO()
+    opt.save(file)
+    return file.getvalue()
+
+
+ACTIONS = {
+    "step": step,
+    "save": saved,
+    "state_dict": fo.Optimizer.state_dict,
+    "load": lambda opt: opt.load(io.BytesIO(LATER)),
+    "load_state_dict": lambda opt: opt.load_state_dict(LATER_STATE),
+}
+LATER, LATER_STATE = saved(build(3)[1]), build(3)[1].state_dict()
+
+
+def before_and_after(action):
+    params, opt = build(1)
+    before = bits([params, opt])
+    action(opt)
+    return before, bits([params, opt])
+
+
+@pytest.mark.parametrize("action", ACTIONS.values(), ids=ACTIONS)
+def test_a_handler_saves_a_whole_run_at_any_moment(action):
+    outcomes, files = before_and_after(action), []
+    for moment in range(1, 10_000, 1 if action is step else 23):
+        _, opt = build(1)
+        if not with_a_handler_at(
+            moment, lambda o=opt: files.append(saved(o)), lambda o=opt: action(o)
+        ):
+            break
+    assert len(files) > 3
+    for data in files:
+        params, opt = build()
+        opt.load(io.BytesIO(data))
+        assert bits([params, opt]) in outcomes
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("name", ["load", "load_state_dict"])
+def test_an_interrupted_load_is_all_or_nothing(name):
+    outcomes, interrupts = before_and_after(ACTIONS[name]), 0
+    for moment in range(1, 10_000, 7):
+        params, opt = build(1)
+        try:
+            with_a_handler_at(moment, interrupt, lambda o=opt: ACTIONS[name](o))
+            break
+        except KeyboardInterrupt:
+            interrupts += 1
+        assert bits([params, opt]) in outcomes
+    assert interrupts > 10
+
+
+def test_an_interrupt_while_the_file_is_copied_in_waits_for_the_end():
+    params, opt = build(1)
+    before = params[0].copy()
+
+    class Interrupting(io.BytesIO):
+        def read(self, size=-1):
+            if (params[0] != before).any():
+                signal.raise_signal(signal.SIGINT)
+            return super().read(size)
+
+    with pytest.raises(KeyboardInterrupt):
+        opt.load(Interrupting(LATER))
+    assert bits([params, opt]) == bits(build(3))
