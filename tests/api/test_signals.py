@@ -1,5 +1,6 @@
 """Signal handlers that save, and interrupts that arrive during a load."""
 
+import inspect
 import io
 import signal
 import sys
@@ -24,14 +25,16 @@ def step(opt):
 
 
 def with_a_handler_at(moment, handler, action):
-    """Runs `action`, and `handler` as a signal's at its n-th Python call. Returns if there was one."""
+    """Runs `action`, with a signal at its n-th Python call. Returns whether it got that far."""
     calls = 0
 
     def count(frame, event, argument):
         nonlocal calls
-        calls += event == "call"
-        if event == "call" and calls == moment:
-            signal.raise_signal(signal.SIGINT)
+        # Python ignores an error in a generator that is being discarded.
+        if event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            calls += 1
+            if calls == moment:
+                signal.raise_signal(signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, lambda *_: handler())
     sys.setprofile(count)

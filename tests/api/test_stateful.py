@@ -40,14 +40,14 @@ def nested(leaves):
     }
 
 
-def place(nest, name):
+def place(tree, name):
     """The container that holds a leaf, and its key there."""
     outer, inner = name.split("/")
-    return nest[outer], int(inner) if inner.isdigit() else inner
+    return tree[outer], int(inner) if inner.isdigit() else inner
 
 
-def put(nest, name, value):
-    container, key = place(nest, name)
+def put(tree, name, value):
+    container, key = place(tree, name)
     container[key] = value
 
 
@@ -58,25 +58,25 @@ def self_containing():
 
 
 def very_deep():
-    nest = [1.0]
+    tree = [1.0]
     for _ in range(5_000):
-        nest = [nest]
-    return nest
+        tree = [tree]
+    return tree
 
 
-# Each spoils a nest, given one of its leaves and that leaf's name.
-NEST_FAULTS = {
-    "removed": lambda nest, name, a: place(nest, name)[0].pop(place(nest, name)[1]),
-    "extra key": lambda nest, name, a: nest.update(extra=a.copy()),
-    "extra item": lambda nest, name, a: nest["tables"].append(a.copy()),
-    "emptied": lambda nest, name, a: nest.clear(),
-    "list for dict": lambda nest, name, a: nest.update(layer=list(nest["layer"].values())),
-    "own root": lambda nest, name, a: put(nest, name, nest),
-    "self-containing": lambda nest, name, a: put(nest, name, self_containing()),
-    "very deep": lambda nest, name, a: put(nest, name, very_deep()),
-    "other shape": lambda nest, name, a: put(nest, name, a[1:].copy()),
-    "complex": lambda nest, name, a: put(nest, name, a.astype(complex)),
-    "text": lambda nest, name, a: put(nest, name, "weights"),
+# Each spoils a tree, given one of its leaves and that leaf's name.
+TREE_FAULTS = {
+    "removed": lambda tree, name, a: place(tree, name)[0].pop(place(tree, name)[1]),
+    "extra key": lambda tree, name, a: tree.update(extra=a.copy()),
+    "extra item": lambda tree, name, a: tree["tables"].append(a.copy()),
+    "emptied": lambda tree, name, a: tree.clear(),
+    "list for dict": lambda tree, name, a: tree.update(layer=list(tree["layer"].values())),
+    "own root": lambda tree, name, a: put(tree, name, tree),
+    "self-containing": lambda tree, name, a: put(tree, name, self_containing()),
+    "very deep": lambda tree, name, a: put(tree, name, very_deep()),
+    "other shape": lambda tree, name, a: put(tree, name, a[1:].copy()),
+    "complex": lambda tree, name, a: put(tree, name, a.astype(complex)),
+    "text": lambda tree, name, a: put(tree, name, "weights"),
 }
 IN_PLACE_FAULTS = ["resized", "reshaped", "retyped", "read-only", "unaligned"]
 
@@ -173,7 +173,7 @@ class LiveOptimizer(RuleBasedStateMachine):
     @healthy
     @rule(name=names, layout=layouts)
     def rebind_to_new_values(self, name, layout):
-        # Resting rows take their average from the weights as they are then, so first wake them.
+        # The average of a row without a gradient catches up from the weights as they are then.
         self.step(name, layout, "dense")
         old, before = self.leaves[name], bits(self.leaves[name])
         self.leaves[name] = LAYOUTS[layout](old / 2)
@@ -189,10 +189,10 @@ class LiveOptimizer(RuleBasedStateMachine):
         self.params["tables"] = tuple(self.params["tables"])
 
     @healthy
-    @rule(name=names, fault=st.sampled_from(list(NEST_FAULTS)))
+    @rule(name=names, fault=st.sampled_from(list(TREE_FAULTS)))
     def spoil_the_containers(self, name, fault):
         self.refill()
-        NEST_FAULTS[fault](self.params, name, self.leaves[name])
+        TREE_FAULTS[fault](self.params, name, self.leaves[name])
         self.mend = self.refill
 
     @healthy
@@ -222,7 +222,7 @@ class LiveOptimizer(RuleBasedStateMachine):
         self.mend = self.mend()
 
     @healthy
-    @rule(name=names, fault=st.sampled_from([*NEST_FAULTS, "the parameter", "bad row"]))
+    @rule(name=names, fault=st.sampled_from([*TREE_FAULTS, "the parameter", "bad row"]))
     def step_with_bad_gradients(self, name, fault):
         leaves = self.random_leaves()
         grads = nested(leaves)
@@ -231,7 +231,7 @@ class LiveOptimizer(RuleBasedStateMachine):
         elif fault == "bad row":
             put(grads, name, fo.Rows([0, 7], leaves[name][:2]))
         else:
-            NEST_FAULTS[fault](grads, name, leaves[name])
+            TREE_FAULTS[fault](grads, name, leaves[name])
         with self.refuses((TypeError, ValueError, IndexError)):
             self.opt.step(grads)
 
@@ -253,10 +253,10 @@ class LiveOptimizer(RuleBasedStateMachine):
                 menders.pop()()
 
     @healthy
-    @rule(nest=st.sampled_from([self_containing, very_deep]))
-    def build_another_on_a_bad_tree(self, nest):
+    @rule(tree=st.sampled_from([self_containing, very_deep]))
+    def build_another_on_a_bad_tree(self, tree):
         with self.refuses(ValueError, "container"):
-            fo.Adam([self.params, nest()])
+            fo.Adam([self.params, tree()])
 
     @healthy
     @rule(lr=st.sampled_from([0.0, 0.003, 0.02]))
