@@ -74,7 +74,11 @@ def test_none_and_rows_are_gradients_here_too():
         ({"v": 0}, TypeError, "state 'v' of parameter 'p' is a"),
         ({"v": np.broadcast_to(0.0, 4)}, ValueError, "state 'v' of parameter 'p' is read-only"),
         ({"p": np.ones(4, int)}, TypeError, "parameter 'p' has dtype int64"),
-        ({"p": np.ones(4, ml_dtypes.bfloat16)}, TypeError, "bfloat16 weights need an optimizer class"),
+        (
+            {"p": np.ones(4, ml_dtypes.bfloat16)},
+            TypeError,
+            "bfloat16 weights need an optimizer class",
+        ),
         ({"g": np.ones(3)}, ValueError, "gradient 'p' has shape (3,)"),
     ],
 )

@@ -3,8 +3,9 @@
 import ast
 import inspect
 
+import numpy as np
 import pytest
-from optimizer_table import OPTIONS, VARIANTS
+from optimizer_table import OPTIONS, VARIANTS, each_class
 
 import fastoptim as fo
 from fastoptim import _fastoptim, reference
@@ -54,3 +55,11 @@ def test_reference_imports_nothing_from_the_package():
     ]
     assert "numpy" in modules
     assert not [module for module in modules if module.startswith("fastoptim")]
+
+
+@each_class
+def test_the_example_in_the_docstring_descends(variant):
+    example = inspect.getdoc(variant.cls).split("```")[1].removeprefix("python")
+    params = np.ones(2)
+    exec(example, {"fastoptim": fo, "params": params, "grads": np.ones(2)})
+    assert (params < 1).all()

@@ -17,6 +17,19 @@ class Adadelta(Optimizer):
         p -= lr*delta
 
     The rule finds its own step size, so `lr` is usually left at 1.
+
+    Args:
+        rho: How much of each average is kept at a step.
+        eps: Also sets the size of the first updates.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.Adadelta(params, rho=0.95)
+    opt.step(grads)
+    ```
+
+    From Zeiler, [ADADELTA: An Adaptive Learning Rate Method](https://arxiv.org/abs/1212.5701).
     """
 
     def __init__(

@@ -14,7 +14,21 @@ class Adagrad(Optimizer):
         s += g*g                                # s starts at initial_accumulator_value
         p -= lr/(1 + (t - 1)*lr_decay) * g/(sqrt(s) + eps)
 
-    `eps_mode="inside"` divides by `sqrt(s + eps)`, as optax and Keras do.
+    Args:
+        eps: Keeps the denominator positive.
+        lr_decay: Lowers the rate with each update.
+        initial_accumulator_value: Where `s` starts.
+        eps_mode: `"inside"` divides by `sqrt(s + eps)`, as optax and Keras do.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.Adagrad(params, lr=0.1)
+    opt.step(grads)
+    ```
+
+    From Duchi, Hazan and Singer, [Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization](http://jmlr.org/papers/v12/duchi11a.html).
     """
 
     def __init__(

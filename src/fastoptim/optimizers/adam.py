@@ -17,9 +17,23 @@ class Adam(Optimizer):
         v = b2*v + (1 - b2)*g*g;    v_hat = v/(1 - b2**t)
         p -= lr*m_hat/(sqrt(v_hat) + eps)
 
-    `amsgrad` uses the largest `v` so far. `eps_mode="inside"` divides by `sqrt(v_hat + eps)`.
-    `"uncorrected"` is `p -= lr*sqrt(1 - b2**t)/(1 - b1**t) * m/(sqrt(v) + eps)`, as in Keras and
-    scikit-learn.
+    Args:
+        betas: `b1` and `b2`, each at least 0 and below 1.
+        eps: Keeps the denominator positive.
+        amsgrad: Uses the largest `v` so far.
+        bias_correction: If false, `m_hat` is `m` and `v_hat` is `v`.
+        eps_mode: `"inside"` divides by `sqrt(v_hat + eps)`. `"uncorrected"` is `p -= lr*sqrt(1 -
+            b2**t)/(1 - b1**t) * m/(sqrt(v) + eps)`, as in Keras and scikit-learn.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.Adam(params, lr=1e-3)
+    opt.step(grads)
+    ```
+
+    From Kingma and Ba, [Adam: A Method for Stochastic
+    Optimization](https://arxiv.org/abs/1412.6980).
     """
 
     def __init__(
@@ -56,7 +70,18 @@ class Adam(Optimizer):
 
 
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay: `p *= 1 - lr*weight_decay`, then `Adam`'s update."""
+    """Adam with decoupled weight decay: `p *= 1 - lr*weight_decay`, then `Adam`'s update.
+
+    It takes `Adam`'s arguments, but `weight_decay` is 0.01 by default.
+
+    ```python
+    opt = fastoptim.AdamW(params, lr=1e-3, weight_decay=0.1)
+    opt.step(grads)
+    ```
+
+    From Loshchilov and Hutter, [Decoupled Weight Decay
+    Regularization](https://arxiv.org/abs/1711.05101).
+    """
 
     def __init__(
         self,

@@ -16,6 +16,20 @@ class Adamax(Optimizer):
         p -= lr/(1 - b1**t) * m/u
 
     `u` needs no bias correction.
+
+    Args:
+        betas: `b1` and `b2`, each at least 0 and below 1.
+        eps: Keeps the denominator positive.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.Adamax(params, lr=2e-3)
+    opt.step(grads)
+    ```
+
+    From Kingma and Ba, [Adam: A Method for Stochastic
+    Optimization](https://arxiv.org/abs/1412.6980).
     """
 
     def __init__(

@@ -38,7 +38,8 @@ def _checked_leaves(engine: TreeEngine, params: ArrayTree) -> list[Array]:
 class Optimizer:
     """The base of the optimizers. It holds the container of parameters, and updates its arrays.
 
-    Every optimizer takes these keywords. The first five apply in this order, after `grad_scale`:
+    `params` is an array or a tree of them, and `lr` a number or a function of the step count.
+    Every optimizer also takes these keywords. The first five apply in order, after `grad_scale`:
 
     - `clip_norm=None` scales all gradients by `min(1, clip_norm / norm)`.
     - `clip_value=None` clamps each element to `[-clip_value, clip_value]`.
@@ -273,7 +274,7 @@ class Optimizer:
         self._state.locked(lambda: self._weights("copy or pickle the optimizer"), only_reads=True)
         attributes = {k: v for k, v in vars(self).items() if k not in _REBUILT_IN_A_COPY}
         given = self._hyperparameters
-        return attributes, given.values, given.overrides, self.state_dict()
+        return attributes, given.values, given.overrides, Optimizer.state_dict(self)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         attributes, values, overrides, snapshot = state
@@ -282,7 +283,7 @@ class Optimizer:
         leaves = self._engine.parameters(self._params)
         self._start(leaves, Hyperparameters(self._spec, values, overrides))
         # The settings came along, and a schedule may belong to an object that is not yet restored.
-        self.load_state_dict(snapshot, strict=False)
+        Optimizer.load_state_dict(self, snapshot, strict=False)
 
     if TYPE_CHECKING:
 

@@ -16,6 +16,19 @@ class Lion(Optimizer):
         m = b2*m + (1 - b2)*g
 
     optax has the same rule, but a default `weight_decay` of 1e-3.
+
+    Args:
+        betas: `b1` and `b2`, each at least 0 and below 1.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.Lion(params, lr=1e-4, weight_decay=0.1)
+    opt.step(grads)
+    ```
+
+    From Chen et al., [Symbolic Discovery of Optimization
+    Algorithms](https://arxiv.org/abs/2302.06675).
     """
 
     def __init__(

@@ -15,7 +15,21 @@ class NAdam(Optimizer):
         m_hat = mu(t + 1)*m/(1 - P(t + 1)) + (1 - mu(t))*g/(1 - P(t))
         p -= lr*m_hat/(sqrt(v_hat) + eps)
 
-    `decoupled_weight_decay=True` decays the weights as `AdamW` does.
+    Args:
+        betas: `b1` and `b2`, each at least 0 and below 1.
+        eps: Keeps the denominator positive.
+        momentum_decay: How fast `mu` rises towards `b1`.
+        decoupled_weight_decay: Decays the weights as `AdamW` does.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.NAdam(params, lr=2e-3)
+    opt.step(grads)
+    ```
+
+    From Dozat, [Incorporating Nesterov Momentum into
+    Adam](https://openreview.net/forum?id=OM0jvwB8jIp57ZJjtNEZ).
     """
 
     def __init__(

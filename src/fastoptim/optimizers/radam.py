@@ -15,7 +15,20 @@ class RAdam(Optimizer):
         r = sqrt((rho - 4)*(rho - 2)*limit/((limit - 4)*(limit - 2)*rho))
         p -= lr*m_hat * r*sqrt(1 - b2**t)/(sqrt(v) + eps)     # p -= lr*m_hat while rho <= 5
 
-    `decoupled_weight_decay=True` decays the weights as `AdamW` does.
+    Args:
+        betas: `b1` and `b2`, each at least 0 and below 1.
+        eps: Keeps the denominator positive.
+        decoupled_weight_decay: Decays the weights as `AdamW` does.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.RAdam(params, lr=1e-3)
+    opt.step(grads)
+    ```
+
+    From Liu et al., [On the Variance of the Adaptive Learning Rate and
+    Beyond](https://arxiv.org/abs/1908.03265).
     """
 
     def __init__(

@@ -104,7 +104,7 @@ def _difference(key: str, before: Any, now: Any) -> Iterator[str]:
     if isinstance(before, dict) and isinstance(now, dict):
         for step, rate in before.items():
             # The last digits of a cosine depend on the platform.
-            if not math.isclose(rate, now.get(step, rate), rel_tol=1e-9, abs_tol=1e-15):
+            if step in now and not math.isclose(rate, now[step], rel_tol=1e-9, abs_tol=1e-15):
                 yield f"the lr schedule gave {rate!r} at step {step} and gives {now[step]!r} here"
                 return
     elif before != now:

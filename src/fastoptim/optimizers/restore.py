@@ -18,8 +18,8 @@ from fastoptim.optimizers.state import MAX_COUNT, State
 
 VERSION = 2
 
-_KEYS = {1: ("optimizer", "step_count", "skipped_steps", "lr", "lr_anchor", "state")}
-_KEYS[2] = (*_KEYS[1], "lr_scale", "lr_scale_anchor", "schedule", "groups")
+_FIRST_KEYS = ("optimizer", "step_count", "skipped_steps", "lr", "lr_anchor", "state")
+_KEYS = {1: _FIRST_KEYS, 2: (*_FIRST_KEYS, "lr_scale", "lr_scale_anchor", "schedule", "groups")}
 _AVERAGE_COUNTS = ("average_count", "averaged_until")
 
 # Given what a snapshot holds in an array's place and a check of its header, prepares the copy.
@@ -52,9 +52,9 @@ def from_memory(value: Any, check: Callable[[Header], None]) -> Fill:
     return partial(np.copyto, src=saved)
 
 
-def upgraded(saved: Any, tree: Tree) -> dict[str, Any]:
+def upgraded(snapshot: Any, tree: Tree) -> dict[str, Any]:
     """Checks a snapshot's version and keys, and gives its parameters their present names."""
-    saved = dict(_mapping(saved, "it"))
+    saved = dict(_mapping(snapshot, "it"))
     version = saved.pop("version", 1)  # A state dict of format 1 has none.
     if isinstance(version, int) and version > VERSION:
         raise ValueError(f"it has format version {version}, and needs a newer fastoptim")

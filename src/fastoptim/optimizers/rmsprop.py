@@ -14,9 +14,22 @@ class RMSprop(Optimizer):
         s = alpha*s + (1 - alpha)*g*g
         p -= lr*g/(sqrt(s) + eps)
 
-    `centered` keeps the gradients' average `mean` too, and uses `max(s - mean**2, 0)` for `s`.
-    With `momentum`, `b = momentum*b + g/(sqrt(s) + eps)` and `p -= lr*b`. `eps_mode="inside"`
-    divides by `sqrt(s + eps)`, as optax and Keras do.
+    Args:
+        alpha: How much of `s` is kept at a step.
+        eps: Keeps the denominator positive.
+        momentum: If positive, `b = momentum*b + g/(sqrt(s) + eps)` and `p -= lr*b`.
+        centered: Keeps the gradients' average `mean` too, and uses `max(s - mean**2, 0)` for `s`.
+        eps_mode: `"inside"` divides by `sqrt(s + eps)`, as optax and Keras do.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.RMSprop(params, lr=0.01, alpha=0.9)
+    opt.step(grads)
+    ```
+
+    From Hinton's [lecture
+    slides](https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf).
     """
 
     def __init__(

@@ -30,6 +30,22 @@ class SGD(Optimizer):
 
         v = momentum*v - lr*g
         p += v                                  # Nesterov: p += momentum*v - lr*g
+
+    Args:
+        momentum: How much of `b` is kept at a step.
+        dampening: The share of each gradient that is left out of `b`.
+        nesterov: Needs a positive `momentum` and no `dampening`.
+        lr_in_velocity: Chooses the second form.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.SGD(params, lr=0.1, momentum=0.9)
+    opt.step(grads)
+    ```
+
+    From Sutskever et al., [On the importance of initialization and momentum in deep
+    learning](http://www.cs.toronto.edu/%7Ehinton/absps/momentum.pdf).
     """
 
     def __init__(
@@ -61,6 +77,17 @@ class Momentum(Optimizer):
         p -= lr*v                               # Nesterov: p -= lr*(beta*v + (1 - beta)*g)
 
     At a constant rate it equals `SGD(lr=lr*(1 - beta), momentum=beta)`.
+
+    Args:
+        beta: How much of `v` is kept at a step.
+        nesterov: Looks one step ahead.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.Momentum(params, lr=0.1, beta=0.9)
+    opt.step(grads)
+    ```
     """
 
     def __init__(
