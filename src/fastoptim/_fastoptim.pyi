@@ -113,6 +113,8 @@ class TreeEngine(Engine):
     ) -> AbstractContextManager[None]: ...
 
 @final
+def is_truncated(tensor: Any) -> bool: ...
+
 class ListGroup:
     def __init__(
         self,

@@ -275,3 +275,13 @@ def test_zero_gradients_without_storage(name):
         for optimizer in pair:
             optimizer.step()
         pair.run(1).check()
+
+
+def test_shrunk_state_is_refused_before_it_is_converted_or_loaded():
+    optimizer = run(ft.Adam(parameters([(1000,)])), 1)
+    (state,) = optimizer.state.values()
+    state["exp_avg"] = state["exp_avg"].float()
+    state["exp_avg"].untyped_storage().resize_(16)
+    for action in (optimizer.step, lambda: optimizer.load_state_dict(optimizer.state_dict())):
+        with pytest.raises(ValueError, match=r"'exp_avg' that .*storage is missing, or shorter"):
+            action()

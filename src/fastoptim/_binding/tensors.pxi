@@ -86,3 +86,13 @@ cdef int check_storage(tensor, Span span, bint written) except -1:
     if not fits_storage(tensor, span, tensor.itemsize):
         raise BufferError("its storage is missing, or shorter than its shape")
     return 0
+
+
+def is_truncated(tensor):
+    """Whether a strided tensor of any dtype reaches past its storage."""
+    cdef ptrdiff_t length, stride, last = tensor.storage_offset()
+    for length, stride in zip(tensor.shape, tensor.stride()):
+        if not length:
+            return False
+        last += (length - 1) * stride
+    return (last + 1) * <ptrdiff_t>tensor.itemsize > tensor.untyped_storage().nbytes()

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastoptim._fastoptim import ListEngine, ListGroup, subject, uninterrupted
+from fastoptim._fastoptim import ListEngine, ListGroup, uninterrupted
 from fastoptim.torch import _groups, _loading, _private, _state, _threads
 from fastoptim.torch._groups import Group, TorchSpec
-from fastoptim.torch._state import State
 from fastoptim.torch._update import Commit, Update
 
 Arguments = ParamSpec("Arguments")
@@ -227,33 +226,11 @@ class Adapter(torch.optim.Optimizer):
 
         with self._lock:
             groups, ids = _loading.matched(state_dict["param_groups"], self.param_groups)
-            self._check_saved_by_this_class(groups)
+            _loading.check_options(self._spec, groups, self.defaults, type(self).__name__)
             self._check_groups(groups)
+            completed = [self._hyperparameters(group) for group in groups]
             with _threads.fork_safe(), torch.inference_mode(False), torch.no_grad():
-                states = self._loaded_states(groups, ids, dict(state_dict["state"]))
+                states = _loading.copied_states(self._spec, completed, ids, state_dict["state"])
             uninterrupted(install)
         for post_hook in _private.load_post_hooks(self):
             post_hook(self)
-
-    def _check_saved_by_this_class(self, groups: list[Group]) -> None:
-        # Dicts of older releases of torch lack some of the flags.
-        needed = ["lr", *(k for k in self._spec.options if not isinstance(self.defaults[k], bool))]
-        if missing := [key for group in groups for key in needed if key not in group]:
-            raise ValueError(
-                f"the state dict's groups have no {missing[0]!r}, so it is not that of "
-                f"{type(self).__name__}; nothing was loaded"
-            )
-
-    def _loaded_states(
-        self, groups: list[Group], ids: list[Any], saved: dict[Any, State]
-    ) -> dict[Any, State]:
-        configs = [self._spec.configure(self._hyperparameters(group)) for group in groups]
-        params = [(p, c) for group, c in zip(groups, configs, strict=True) for p in group["params"]]
-        states = {}
-        for position, (p, config) in enumerate(params):
-            if state := saved.pop(ids[position], None):
-                if problem := _state.why_unfit(self._spec, p, state):
-                    name = subject("parameter", _groups.name_of(groups, position))
-                    raise ValueError(f"{name} {problem}; nothing was loaded")
-                states[p] = _state.loaded(self._spec, config, p, state)
-        return states | saved  # torch keeps entries that belong to no parameter

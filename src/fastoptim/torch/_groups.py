@@ -79,7 +79,7 @@ class TorchSpec:
         try:
             return self._configs[values]
         except (KeyError, TypeError):
-            values = _plain(values)
+            values = plain(values)
         if len(self._configs) >= _CONFIGS_KEPT:
             self._configs.clear()
         config = self._configs[values] = self._check(dict(zip(self._keys, values, strict=True)))
@@ -110,7 +110,7 @@ def plain_extras(group: Group) -> Group:
     given = EXTRAS | group
     checked = {
         "clip_norm": _checks.bound("clip_norm", given["clip_norm"]),
-        "nonfinite": _plain(given["nonfinite"]),
+        "nonfinite": plain(given["nonfinite"]),
         "seed": _checks.integer("seed", given["seed"], 0),
         "state_dtype": _checks.state_dtype(given["state_dtype"]),
     }
@@ -132,7 +132,7 @@ def options_of(groups: list[Group]) -> StepOptions:
                     f"{name} applies to the whole step, so every group must have the same, "
                     f"but they have {first!r} and {group[name]!r}"
                 )
-    return _options(tuple(map(_plain, values)), torch.get_num_threads(), _threads.openmp)
+    return _options(tuple(map(plain, values)), torch.get_num_threads(), _threads.openmp)
 
 
 @lru_cache
@@ -144,9 +144,9 @@ def rate_of(group: Mapping[str, Any]) -> float:
     lr = group["lr"]
     if type(lr) is float and 0 <= lr < math.inf:
         return lr
-    lr = _checks.number("lr", _plain(lr))
+    lr = _checks.number("lr", plain(lr))
     # Schedulers that work by recurrence, such as LinearLR, can end a rounding error below zero.
-    if lr < 0 and -lr <= 1e-7 * _plain(group.get("initial_lr", 0.0)):
+    if lr < 0 and -lr <= 1e-7 * plain(group.get("initial_lr", 0.0)):
         return 0.0
     return _checks.non_negative("lr", lr)
 
@@ -163,12 +163,12 @@ def name_of(groups: list[Group], position: int) -> str:
     raise IndexError(position)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Python's own numbers in place of those of torch and NumPy, and tuples in place of lists."""
     if value is None or type(value) in (float, int, bool, str):
         return value
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return tuple(map(_plain, value))
+        return tuple(map(plain, value))
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return value.item() if math.prod(value.shape) == 1 else _plain(value.tolist())
+        return value.item() if math.prod(value.shape) == 1 else plain(value.tolist())
     return value

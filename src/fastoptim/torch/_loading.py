@@ -1,9 +1,12 @@
-"""Matching a state dict's groups and parameters with an optimizer's."""
+"""Reading a state dict. Nothing here changes the optimizer."""
 
 from copy import deepcopy
 from typing import Any
 
-from fastoptim.torch._groups import EXTRAS, Group, given_extras
+from fastoptim._fastoptim import subject
+from fastoptim.torch import _state
+from fastoptim.torch._groups import EXTRAS, Group, TorchSpec, given_extras, name_of
+from fastoptim.torch._state import State
 
 # DistributedDataParallel and torch.compile put these in the names of the model that they wrap.
 _WRAPPERS = ("module", "_orig_mod")
@@ -28,6 +31,31 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
         kept = {key: ours[key] for key in ("params", "param_names", *EXTRAS) if key in ours}
         loaded.append(deepcopy(group) | kept | given_extras(theirs))
     return loaded, [i for group in saved for i in group["params"]]
+
+
+def check_options(spec: TorchSpec, groups: list[Group], defaults: Group, owner: str) -> None:
+    # Dicts of older releases of torch lack some of the flags.
+    needed = ["lr", *(name for name in spec.options if not isinstance(defaults[name], bool))]
+    if missing := [name for group in groups for name in needed if name not in group]:
+        raise ValueError(
+            f"the state dict's groups have no {missing[0]!r}, so it is not that of {owner}; "
+            "nothing was loaded"
+        )
+
+
+def copied_states(
+    spec: TorchSpec, groups: list[Group], ids: list[Any], saved: dict[Any, State]
+) -> dict[Any, State]:
+    """By parameter. `groups` are completed ones."""
+    states, unclaimed = {}, dict(saved)
+    members = [(p, group) for group in groups for p in group["params"]]
+    for position, (p, group) in enumerate(members):
+        if state := unclaimed.pop(ids[position], None):
+            if problem := _state.why_unfit(spec, p, state):
+                name = subject("parameter", name_of(groups, position))
+                raise ValueError(f"{name} {problem}; nothing was loaded")
+            states[p] = _state.loaded(spec, spec.configure(group), p, state)
+    return states | unclaimed  # torch keeps entries that belong to no parameter
 
 
 def _in_order_of(groups: list[Group], saved: list[Group]) -> list[Group]:

@@ -1,4 +1,4 @@
-"""Where torch's SGD differs from the rule: how its momentum buffer starts, and that it is sparse."""
+"""Where torch's SGD differs from the rule: how its momentum starts, and that it can be sparse."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -2,7 +2,6 @@
 
 import math
 from copy import deepcopy
-from numbers import Real
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from fastoptim.optimizers.buffers import _PAGE, _STAGGER
 from fastoptim.optimizers.spec import Slot
-from fastoptim.torch._groups import GroupConfig, TorchSpec
+from fastoptim.torch._groups import GroupConfig, TorchSpec, plain
 from fastoptim.torch._tensors import FULL_PRECISION, is_aliased, why_unreadable
 
 State = dict[str, Any]
@@ -95,9 +94,8 @@ def why_irreplaceable(old: State, new: State) -> str | None:
 
 
 def _is_one_number(value: Any) -> bool:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.item()
-    return isinstance(value, Real) and 0 <= float(value) < math.inf
+    value = plain(value)
+    return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 def _initial(slot: Slot, p: Tensor) -> Any:

@@ -1,10 +1,9 @@
 """The kinds of tensor that the engine does not take as they are."""
 
-from operator import mul
-
 import torch
 from torch import Tensor
 
+from fastoptim._fastoptim import is_truncated
 from fastoptim.torch._private import is_view, sparse_indices, sparse_values
 
 # The dtypes that a parameter may have, and that of its state.
@@ -28,16 +27,10 @@ def why_unreadable(tensor: Tensor) -> str | None:
     if tensor.layout not in (torch.strided, torch.sparse_coo):
         return f"has layout {tensor.layout} (use a dense tensor)"
     parts = (sparse_indices(tensor), sparse_values(tensor)) if tensor.is_sparse else (tensor,)
-    if any(map(_is_truncated, parts)):
-        return "cannot be used in place (its storage is missing, or shorter than its shape)"
+    for part in parts:
+        if is_truncated(part):  # torch's own operations would read past the storage too
+            return "cannot be used in place (its storage is missing, or shorter than its shape)"
     return None
-
-
-def _is_truncated(tensor: Tensor) -> bool:
-    """torch lets a storage shrink under its tensors, and its own operations then read past it."""
-    strides = tensor.stride()
-    last = tensor.storage_offset() + sum(map(mul, tensor.shape, strides)) - sum(strides)
-    return tensor.numel() > 0 and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes()
 
 
 def why_unwritable(p: Tensor) -> str | None:
