@@ -112,9 +112,9 @@ class TreeEngine(Engine):
         self, params: Any, settings: tuple[Settings, ...]
     ) -> AbstractContextManager[None]: ...
 
-@final
 def is_truncated(tensor: Any) -> bool: ...
 
+@final
 class ListGroup:
     def __init__(
         self,
@@ -124,6 +124,7 @@ class ListGroup:
         general_job: Callable[[int, Any, Any], tuple[Any, ...]],
     ) -> None: ...
 
+@final
 class ListEngine(Engine):
     skipped_steps: int
     def __init__(

@@ -60,4 +60,5 @@ def is_aliased(tensor: Tensor) -> bool:
     if tensor.is_sparse or why_unreadable(tensor):
         return False
     # torch marks a storage that it shares with NumPy, a buffer or a file as not resizable.
-    return tensor.is_shared() or is_view(tensor) or not tensor.untyped_storage().resizable()
+    storage = tensor.untyped_storage()
+    return is_view(tensor) or storage.is_shared() or not storage.resizable()
