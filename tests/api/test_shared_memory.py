@@ -10,7 +10,6 @@ from numpy.testing import assert_array_equal
 from observing import refused
 
 import fastoptim as fo
-from fastoptim._binding import overlap as _overlap
 
 TIED = "share memory (list a tied weight once and add its gradients"
 OVERWRITTEN = "share memory (the step would overwrite the gradient; pass a copy of it)"
@@ -68,31 +67,28 @@ def test_gradients_may_share_memory_with_each_other():
 
 
 @pytest.mark.parametrize(
-    "cut",
+    ("n", "cut"),
     [
-        lambda m: list(m.T),
-        lambda m: [m[:, 0], *m[:, 1:]],
-        lambda m: [part for i in range(len(m)) for part in (m[i:, i], m[i, i + 1 :])],
+        (2000, lambda m: list(m.T)),
+        (2000, lambda m: [m[:, 0], *m[:, 1:]]),
+        (300, lambda m: [part for i in range(len(m)) for part in (m[i:, i], m[i, i + 1 :])]),
     ],
     ids=["columns", "a column and rows", "triangles"],
 )
-def test_many_pieces_of_a_matrix_are_not_compared_in_pairs(monkeypatch, cut):
-    comparisons = []
-    monkeypatch.setattr(np, "shares_memory", lambda *pair, max_work: comparisons.append(pair))
-    matrix = np.zeros((300, 300))
+def test_many_pieces_of_a_matrix(n, cut):
+    matrix = np.zeros((n, n), np.float32)
     pieces = cut(matrix)
-    fo.SGD(pieces, lr=1).step([np.ones(piece.shape) for piece in pieces])
+    fo.SGD(pieces, lr=1).step([np.broadcast_to(np.float32(1), piece.shape) for piece in pieces])
     assert_array_equal(matrix, -1)
-    assert len(comparisons) <= len(pieces)
-    monkeypatch.undo()
     with refused(ValueError, TIED):
-        fo.SGD([*pieces, matrix[150].view(np.float32)[401:402]])
+        fo.SGD([*pieces, matrix[150, 201:202]])
 
 
-@pytest.fixture(params=["in pairs", "on a map"])
-def either_search(request, monkeypatch):
-    if request.param == "on a map":
-        monkeypatch.setattr(_overlap, "_MOST_TRIED_IN_PAIRS", 0)
+def test_too_many_interleaved_arrays_are_refused_by_name():
+    flat = np.zeros(4000)
+    pairs = [flat[i : 4000 - i : 3999 - 2 * i] for i in range(2000)]
+    with pytest.raises(ValueError, match=r"parameter '\d+' are among more than 250,000 pairs"):
+        fo.SGD(pairs)
 
 
 SIZE = 72
@@ -115,7 +111,6 @@ def cells(make):
     return set(make(np.arange(SIZE)).ravel().tolist())
 
 
-@pytest.mark.usefixtures("either_search")
 @settings(max_examples=250)
 @given(st.lists(view_makers(), min_size=2, max_size=4))
 def test_parameters_are_refused_exactly_when_they_share_an_element(makers):
@@ -130,7 +125,6 @@ def test_parameters_are_refused_exactly_when_they_share_an_element(makers):
     assert flat.tolist() == [-(i in covered) for i in range(SIZE)]
 
 
-@pytest.mark.usefixtures("either_search")
 @settings(max_examples=150)
 @given(view_makers(), st.lists(view_makers(), min_size=1, max_size=3))
 def test_gradients_are_refused_exactly_when_they_share_an_element(weights, gradients):

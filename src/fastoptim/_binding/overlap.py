@@ -1,8 +1,8 @@
 """The exact test for shared memory, for arrays whose address ranges cross."""
 
-import math
+from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import combinations
+from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from fastoptim._types import Array
 
 # Deciding overlap is NP-complete for arbitrary strides; slices need a tiny part of this.
 _MAX_WORK = 10**6
-_MOST_TRIED_IN_PAIRS = 32
+_MAX_PAIRS = 250_000
+_MAX_FOLDS = 8
 
 
 class Region(NamedTuple):
@@ -24,22 +25,26 @@ class Region(NamedTuple):
 
 
 class _Footprint(NamedTuple):
-    """A region from its lowest address, with (stride, length) for each axis, outermost first."""
+    """A region's address range, with (stride, length) for each axis, outermost first."""
 
     low: int
+    high: int
     axes: list[tuple[int, int]]
-    region: Region
-    written: bool
-
-    @property
-    def high(self) -> int:
-        return self.low + sum(stride * (n - 1) for stride, n in self.axes) + self.region.itemsize
+    position: int  # in the list of regions
 
 
-def _footprint(region: Region, written: bool) -> _Footprint:
+def _footprint(position: int, region: Region) -> _Footprint:
     axes = [(s, n) for s, n in zip(region.strides, region.shape, strict=True) if n > 1 and s]
     low = region.address + sum(s * (n - 1) for s, n in axes if s < 0)
-    return _Footprint(low, sorted(((abs(s), n) for s, n in axes), reverse=True), region, written)
+    high = region.address + sum(s * (n - 1) for s, n in axes if s > 0) + region.itemsize
+    return _Footprint(low, high, sorted(((abs(s), n) for s, n in axes), reverse=True), position)
+
+
+def _folded(f: _Footprint, origin: int, period: int) -> _Footprint:
+    """The footprint modulo `period`, which no stride exceeds."""
+    low = (f.low - origin) % period
+    width = f.high - f.low - sum(s * (n - 1) for s, n in f.axes if s == period)
+    return _Footprint(low, low + width, [(s, n) for s, n in f.axes if s < period], f.position)
 
 
 def _clusters(footprints: list[_Footprint]) -> Iterator[list[_Footprint]]:
@@ -54,42 +59,31 @@ def _clusters(footprints: list[_Footprint]) -> Iterator[list[_Footprint]]:
     yield cluster
 
 
-def _suspects(footprints: list[_Footprint]) -> Iterator[tuple[_Footprint, _Footprint]]:
-    """Yields the pairs that may overlap, without trying all pairs of a matrix's columns."""
+def _groups(footprints: list[_Footprint], folds: int = _MAX_FOLDS) -> Iterator[list[int]]:
+    """The positions of two or more arrays that may overlap each other, and no array beyond them."""
     for cluster in _clusters(footprints):
         if len(cluster) < 2:
             continue
-        period = max((f.axes[0][0] for f in cluster if f.axes), default=0)
-        if period:
-            # Arrays that are apart modulo the outermost stride are apart.
-            origin = cluster[0].low
-            folded = [
-                f._replace(low=(f.low - origin) % period, axes=[a for a in f.axes if a[0] < period])
-                for f in cluster
-            ]
+        # Arrays that are apart modulo the outermost stride are apart, as are a matrix's columns.
+        if folds and (period := max((f.axes[0][0] for f in cluster if f.axes), default=0)):
+            folded = [_folded(f, cluster[0].low, period) for f in cluster]
             if all(f.high <= period for f in folded):
-                yield from _suspects(folded)
+                yield from _groups(folded, folds - 1)
                 continue
-        few = len(cluster) <= _MOST_TRIED_IN_PAIRS
-        yield from combinations(cluster, 2) if few else _collisions(cluster)
+        yield [f.position for f in cluster]
 
 
-def _collisions(cluster: list[_Footprint]) -> Iterator[tuple[_Footprint, _Footprint]]:
-    """Marks what is written on a map, and yields pairs only for an array that meets a mark."""
-    unfolded = sorted((_footprint(f.region, f.written) for f in cluster), key=lambda f: -f.written)
-    origin = min(f.low for f in unfolded)
-    unit = math.gcd(
-        *(math.gcd(f.low - origin, f.region.itemsize, *(s for s, _ in f.axes)) for f in unfolded)
-    )
-    marks = np.zeros((max(f.high for f in unfolded) - origin) // unit, bool)
-    for i, f in enumerate(unfolded):
-        axes = [*((s // unit, n) for s, n in f.axes), (1, f.region.itemsize // unit)]
-        strides, shape = zip(*axes, strict=True)
-        cells: Array = np.ndarray(shape, bool, marks, (f.low - origin) // unit, strides)
-        if cells.any():
-            yield from ((earlier, f) for earlier in unfolded[:i])
-        if f.written:
-            cells[...] = True
+def _suspects(footprints: list[_Footprint], written: int) -> Iterator[tuple[int, int]]:
+    """The pairs in a group whose address ranges cross, with one position below `written`."""
+    for positions in _groups(footprints):
+        group = sorted(footprints[position] for position in positions)
+        lows = [f.low for f in group]
+        targets = [i for i, f in enumerate(group) if f.position < written]
+        for i, f in enumerate(group):
+            partners = range(len(group)) if f.position < written else targets
+            end = bisect_left(partners, bisect_left(lows, f.high))
+            for j in partners[bisect_left(partners, i + 1) : end]:
+                yield f.position, group[j].position
 
 
 def _as_array(region: Region) -> Array:
@@ -103,25 +97,30 @@ def _as_array(region: Region) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _relation(a: Region, b: Region) -> str | None:
+def _relation(a: Array, b: Array) -> str | None:
     try:
-        shared = np.shares_memory(_as_array(a), _as_array(b), max_work=_MAX_WORK)  # type: ignore[arg-type]
+        return "share memory" if np.shares_memory(a, b, max_work=_MAX_WORK) else None  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return "may share memory"
-    return "share memory" if shared else None
 
 
 def refuse_overlap(written: list[Region], read: list[Region]) -> None:
     """Raises ValueError if a written region shares memory with any other region."""
-    footprints = [_footprint(r, True) for r in written] + [_footprint(r, False) for r in read]
-    for a, b in _suspects(footprints):
-        if (a.written or b.written) and (relation := _relation(a.region, b.region)):
-            remedy = (
-                "list a tied weight once and add its gradients, or use a copy"
-                if a.written and b.written
-                else "the step would overwrite the gradient; pass a copy of it"
+    regions = written + read
+    array = cache(lambda i: _as_array(regions[i]))
+    footprints = [_footprint(i, region) for i, region in enumerate(regions)]
+    for tried, (i, j) in enumerate(_suspects(footprints, len(written))):
+        if tried == _MAX_PAIRS:
+            problem = (
+                f"are among more than {_MAX_PAIRS:,} pairs of interleaved arrays, too many to "
+                "check for shared memory (pass the array that they are views of, or copies)"
             )
-            raise ValueError(
-                f"{a.region.subject} and {b.region.subject} {relation} ({remedy}); "
-                "nothing was updated"
-            )
+        elif not (relation := _relation(array(i), array(j))):
+            continue
+        elif max(i, j) < len(written):
+            problem = f"{relation} (list a tied weight once and add its gradients, or use a copy)"
+        else:
+            problem = f"{relation} (the step would overwrite the gradient; pass a copy of it)"
+        raise ValueError(
+            f"{regions[i].subject} and {regions[j].subject} {problem}; nothing was updated"
+        )
