@@ -31,9 +31,11 @@ def least_squares_in_ball(A: Any, b: Any, radius: float = 1) -> tuple[Array, flo
     if not radius:
         return np.zeros(matrix.shape[1]), math.inf
 
-    u, s, vt = linalg.svd(matrix, full_matrices=False)
-    rank = s > s[0] * max(matrix.shape) * np.finfo(np.float64).eps
-    s, vt, pull = s[rank], vt[rank], (s * (target @ u))[rank]
+    used = matrix.any(axis=0)
+    u, s, rows = _reduced_svd(matrix[:, used])
+    vt = np.zeros((len(s), matrix.shape[1]))
+    vt[:, used] = rows
+    pull = s * (target @ u)
     mantissa, power = math.frexp(radius)
     power += a_power - b_power
     with np.errstate(over="ignore", under="ignore"):
@@ -54,6 +56,27 @@ def least_squares_in_ball(A: Any, b: Any, radius: float = 1) -> tuple[Array, flo
         x = pull / (stiffness + shift) @ vt
         multiplier = np.ldexp(shift * size / mantissa / 2, 2 * a_power - power)
         return x * (radius / linalg.norm(x)), float(multiplier)
+
+
+def _reduced_svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """The SVD without its null space, as accurate whatever the units of the columns."""
+    linalg = _scipy.load("linalg")
+    units = abs(matrix).max(axis=0)
+    graded = units.max() > 1e3 * units.min()
+    u, s, vt = linalg.svd(matrix / units if graded else matrix, full_matrices=False)
+    rank = s > s[0] * max(matrix.shape) * np.finfo(np.float64).eps
+    u, s, vt = u[:, rank], s[rank], vt[rank]
+    if not graded:
+        return u, s, vt
+    # Jacobi's method is slower, but keeps the small singular values. joba=2 allows any row sizes.
+    values, v, turn, work, _, info = linalg.lapack.dgejsv((vt * units).T * s, joba=2, jobp=0)
+    values *= work[0] / work[1]
+    if info or not values[-1] > 1e-150:
+        raise ValueError("the columns of A differ too much in size; rescale them")
+    if len(s) == len(units):  # A large column's tiny entries in v are exact only from A v = s u.
+        shares = values / units[:, None]
+        v = np.where(shares < 1e-8, vt.T / s @ turn * shares, v)
+    return u @ turn, values, v.T
 
 
 def _scaled(name: str, value: Any, ndim: int) -> tuple[Array, int]:

@@ -77,6 +77,24 @@ def test_a_column_in_tiny_units_still_counts():
     assert_allclose(multiplier, 1e-12 / 0.8 / 2, 1e-9)
 
 
+@pytest.mark.parametrize("decades", [6, 12, 18, 60])
+@pytest.mark.parametrize("seed", range(5))
+def test_columns_may_have_any_units(decades, seed):
+    A, b = problem(40, 6, 6, seed=seed)
+    units = np.random.default_rng(seed).permutation(np.logspace(-decades / 2, decades / 2, 6))
+    free = np.linalg.lstsq(A, b, rcond=None)[0] / units
+    assert_allclose(least_squares_in_ball(A * units, b, math.inf)[0], free, 1e-9)
+    x, multiplier = least_squares_in_ball(A * units, b, norm(free) / 2)
+    ridge = np.linalg.solve(A.T @ A + np.diag(2 * multiplier / units**2), A.T @ b) / units
+    assert_allclose(x, ridge, 1e-9)
+    assert norm(x) == pytest.approx(norm(free) / 2)
+
+
+def test_graded_columns_that_repeat_or_are_zero_give_the_shortest_solution():
+    x, _ = least_squares_in_ball([[1e9, 1e9, 0, 0], [0, 0, 0, 1e-9]], [4e9, 1e-9], 10)
+    assert_allclose(x, [2, 2, 0, 1], 1e-12)
+
+
 @pytest.mark.parametrize(
     ("A", "b", "radius", "multiplier"),
     [
