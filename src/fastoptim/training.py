@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastoptim import _checks
-from fastoptim._fastoptim import Tree, subject
-from fastoptim._types import Array, Nest
+from fastoptim._fastoptim import Tree, subject, uninterrupted
+from fastoptim._types import Array, ArrayTree
+from fastoptim.optimizers.copies import refuse_orphans
 
 __all__ = ["EarlyStopping", "ReduceOnPlateau", "minibatches", "softmax_cross_entropy"]
 
@@ -151,22 +152,47 @@ class EarlyStopping:
     Like an optimizer, this holds the container and reads its leaves each time.
     """
 
-    def __init__(self, params: Nest, patience: int) -> None:
-        self._params = params
+    def __init__(self, params: ArrayTree, patience: int) -> None:
         self._patience = _checks.integer("patience", patience, 0)
         self._best: list[Array] = []
         self._updates = 0
         self.best_loss = math.inf
         self.best_update: int | None = None
         self._names = Tree(params).names
-        if not self._weights():
+        if not self._names:
             raise ValueError("params holds no array")
+        self.params = params
+
+    @property
+    def params(self) -> ArrayTree:
+        """The container. Assign one with the same names to watch and restore its arrays."""
+        self._may_hold_orphans = False
+        return self._params
+
+    @params.setter
+    def params(self, params: ArrayTree) -> None:
+        self._leaves(params)
+        self._params, self._may_hold_orphans = params, False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _may_hold_orphans=True)
 
     def _weights(self) -> list[Array]:
-        tree = Tree(self._params)
+        if self._may_hold_orphans:
+            try:
+                refuse_orphans(self, Tree(self._params), "_params")
+            except RuntimeError:
+                raise RuntimeError(
+                    "this EarlyStopping is a copy, and it alone holds some of its parameters, so "
+                    "it would not follow the model. Assign your model's arrays to its `params`"
+                ) from None
+        return self._leaves(self._params)
+
+    def _leaves(self, params: ArrayTree) -> list[Array]:
+        tree = Tree(params)
         if changed := set(tree.names) ^ set(self._names):
             raise ValueError(f"{subject('parameter', min(changed))} was added or removed")
-        leaves = dict(zip(tree.names, tree.leaves(self._params, "parameter"), strict=True))
+        leaves = dict(zip(tree.names, tree.leaves(params, "parameter"), strict=True))
         for name, leaf in leaves.items():
             if not isinstance(leaf, np.ndarray):
                 raise TypeError(
@@ -178,15 +204,16 @@ class EarlyStopping:
     def update(self, loss: float) -> bool:
         """Takes the loss of the present weights, and returns whether to stop."""
         loss = _checks.number("loss", loss)
+        changes: dict[str, Any] = {"_updates": self._updates + 1}
         if -math.inf < loss < self.best_loss:
-            self._best = [np.array(array) for array in self._weights()]
-            self.best_loss, self.best_update = loss, self._updates
-        self._updates += 1
+            best = [np.array(array) for array in self._weights()]
+            changes.update(_best=best, best_loss=loss, best_update=self._updates)
+        vars(self).update(changes)  # One call, which an interrupt cannot split.
         waited = self._updates - (0 if self.best_update is None else self.best_update + 1)
         return waited >= max(self._patience, 1)
 
     def restore(self) -> None:
-        """Copies the best weights into the parameters: all of them, or after an error none."""
+        """Copies the best weights into the parameters: all, or after an error or interrupt none."""
         if self.best_update is None:
             raise RuntimeError("there are no best weights: update() has had no finite loss")
         weights = self._weights()
@@ -198,16 +225,15 @@ class EarlyStopping:
             else:
                 continue
             raise ValueError(f"{subject('parameter', name)} {problem}; nothing was restored")
-        for array, best in zip(weights, self._best, strict=True):
-            array[...] = best
+        uninterrupted(lambda: list(map(np.copyto, weights, self._best)))
 
 
 class ReduceOnPlateau:
-    """Does `opt.lr *= factor`, down to `min_lr`, when the loss stops falling.
+    """Does `opt.lr_scale *= factor` when the loss stops falling.
 
     As in torch, it lets `patience` updates in a row pass without a new best, and acts on the next.
-    A new best is finite, and lower than `best_loss` by `threshold` times its size. Like any
-    assignment to `opt.lr`, a reduction reaches every group and scales the rest of a schedule.
+    A new best is finite, and lower than `best_loss` by `threshold` times its size. A reduction
+    reaches every group and the rest of a schedule, and never takes `opt.lr` below `min_lr`.
     """
 
     def __init__(
@@ -219,10 +245,10 @@ class ReduceOnPlateau:
         threshold: float = 1e-4,
         min_lr: float = 0,
     ) -> None:
-        if not hasattr(opt, "lr"):
+        if not hasattr(opt, "lr_scale"):
             raise TypeError(
-                f"opt must have an lr, and {type(opt).__name__} has none; a torch optimizer takes "
-                "torch.optim.lr_scheduler.ReduceLROnPlateau"
+                f"opt must have an lr_scale, and {type(opt).__name__} has none; a torch optimizer "
+                "takes torch.optim.lr_scheduler.ReduceLROnPlateau"
             )
         self._opt = opt
         self._factor = _checks.decay("factor", _checks.positive("factor", factor))
@@ -241,8 +267,17 @@ class ReduceOnPlateau:
         self._waited += 1
         if self._waited <= self._patience:
             return False
+        lowered = self._lower()
         self._waited = 0
-        if self._opt.lr <= self._min_lr:
+        return lowered
+
+    def _lower(self) -> bool:
+        opt, floor = self._opt, self._min_lr
+        rate, scale = opt.lr, opt.lr_scale
+        if floor and rate <= floor * (1 + 1e-12):
             return False
-        self._opt.lr = max(self._opt.lr * self._factor, self._min_lr)
-        return True
+        # A rate of 0, as at the start of a warm-up, has no floor to pass.
+        opt.lr_scale = max(scale * self._factor, floor / (rate / scale) if floor else 0)
+        while opt.lr < floor:  # By rounding.
+            opt.lr_scale = math.nextafter(opt.lr_scale, math.inf)
+        return bool(scale)

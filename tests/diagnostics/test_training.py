@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
+from interrupting import interrupts
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import log_softmax, softmax
@@ -203,6 +204,58 @@ def test_early_stopping_is_pickled_with_its_weights():
     weights, stopper = pickle.loads(pickle.dumps((weights, stopper)))
     stopper.restore()
     assert weights.tolist() == [1, 1]
+
+
+def test_a_copy_of_early_stopping_that_has_lost_the_model_says_so():
+    buffer = np.ones(4)
+    stopper = EarlyStopping([buffer[:2], buffer[2:]], patience=1)
+    stopper.update(1)
+    buffer, stopper = pickle.loads(pickle.dumps((buffer + 1, stopper)))
+    for action in (stopper.restore, lambda: stopper.update(0)):
+        with pytest.raises(RuntimeError, match="Assign your model's arrays to its `params`"):
+            action()
+    with pytest.raises(ValueError, match="'1' was added or removed"):
+        stopper.params = [buffer]
+    stopper.params = [buffer[:2], buffer[2:]]
+    stopper.restore()
+    assert (buffer.tolist(), stopper.best_loss) == ([1] * 4, 1)
+
+
+def test_an_interrupt_never_tears_early_stopping():
+    weights = np.zeros((300, 50))
+    stopper = EarlyStopping(list(weights), patience=1)
+    stopper.update(0)
+
+    def improve_and_restore():
+        weights[...] = loss = stopper.best_loss - 1
+        stopper.update(loss)
+        weights[...] = 1
+        stopper.restore()
+
+    for _ in interrupts(improve_and_restore):
+        assert weights.min() == weights.max()
+        stopper.restore()
+        assert (weights == stopper.best_loss).all()
+
+
+@pytest.mark.parametrize("steps", [0, 1, 10])
+def test_a_plateau_scales_a_warm_up_from_any_step(steps):
+    opt = fo.SGD(np.zeros(1), lr=fo.schedules.warmup(1.0, 10))
+    plateau = ReduceOnPlateau(opt, 0.5, 0)
+    for k in range(20):
+        if k == steps:
+            assert plateau.update(np.nan)
+        opt.step([0])
+    assert (opt.lr, opt.lr_scale) == (0.5, 0.5)
+
+
+def test_a_plateau_stops_once_at_the_floor_and_never_raises_a_rate():
+    for rate, floor in np.random.default_rng(0).uniform(0.1, 1, (200, 2)):
+        opt = fo.SGD(np.zeros(1), lr=lambda k, rate=rate: rate)
+        opt.lr_scale = 0.7
+        before, plateau = opt.lr, ReduceOnPlateau(opt, 0.01, 0, min_lr=floor)
+        assert [plateau.update(np.nan) for _ in range(2)] == [before > floor, False]
+        assert min(before, floor) <= opt.lr <= min(before, floor * (1 + 1e-15))
 
 
 @pytest.mark.parametrize("offset", [0, -10])
