@@ -7,7 +7,7 @@ import numpy as np
 
 from fastoptim import _checks, _fastoptim
 from fastoptim._fastoptim import Tree, subject
-from fastoptim._types import Array
+from fastoptim._types import Array, ArrayTree
 
 
 def _average_dtype(x: Array, what: str) -> type[np.floating[Any]]:
@@ -54,7 +54,7 @@ class EMA:
         self._mean: Any = None
         self._dtypes: list[type[np.floating[Any]]] = []
 
-    def update(self, x: Any) -> None:
+    def update(self, x: ArrayTree) -> None:
         """Takes in a value. One with a NaN or an infinity raises FloatingPointError instead."""
         if x is None:
             raise TypeError("the value is None; nothing was updated")
@@ -81,7 +81,7 @@ class EMA:
         return (1 - self._beta) / -math.expm1((self._count + 1) * math.log(self._beta))
 
     @property
-    def value(self) -> Any:
+    def value(self) -> ArrayTree:
         """A copy of the average, in the structure of the values. A single number is a float."""
         if not self._count:
             raise ValueError("the average has no value before the first update")

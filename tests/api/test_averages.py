@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from interrupting import interrupts
 from numpy.testing import assert_allclose, assert_array_equal
 from observing import bits, refused
 
@@ -178,6 +180,13 @@ def test_a_copy_of_the_streaming_average_goes_its_own_way(clone):
     assert (average.value, twin.value) == (1, 3)
 
 
+def test_an_interrupt_never_tears_the_streaming_average():
+    average = fo.EMA(0.999, bias_correction=False)
+    average.update([1] * 50)
+    for _ in interrupts(lambda: average.update([1] * 50)):
+        assert len(set(average.value)) == 1
+
+
 @pytest.fixture
 def run():
     params = {"W": np.ones((5, 2))}
@@ -247,6 +256,71 @@ def test_what_would_mistake_the_average_for_the_weights_is_refused(run, action, 
     with opt.averaged(), refused(RuntimeError, "inside `with opt.averaged():`", params, opt):
         action(opt, tmp_path / "run")
     assert bits(run) == before
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_slow_average_of_float32_weights_does_not_stall(sparse):
+    p, beta, before, after = np.ones((2, 8), np.float32), 0.9999, 20_000, 30_000
+    opt = fo.SGD(p, lr=1, ema=beta)
+    zero = fo.Rows([0], np.zeros((1, 8))) if sparse else np.zeros_like(p)
+    for k in range(before + after):
+        opt.step(np.full_like(p, -5e-4) if k == before else zero)
+    expected = 1 + (float(p[0, 0]) - 1) * (1 - beta**after) / (1 - beta ** (before + after))
+    with opt.averaged():
+        assert_allclose(p, expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_average_of_a_skipped_parameter_goes_on(sparse):
+    params, history = [np.ones((5, 2)), np.ones(1)], []
+    opt = fo.Adam(params, lr=0.1, ema=0.9)
+    for k, g in enumerate(noise(40, 5, 2)):
+        given = fo.Rows([k % 3], g[:1]) if sparse else g
+        opt.step([given if k in (3, 4, 5, 20, 22) else None, [1]])
+        history.append(params[0].flatten())
+        with opt.averaged():
+            assert_allclose(params[0].ravel(), by_pandas(history, 0.9)[-1], rtol=1e-13)
+
+
+def test_an_interrupt_never_leaves_an_average_in_the_weights():
+    weights = np.zeros((200, 50))
+    opt = fo.SGD(list(weights), lr=1, ema=0.5)
+    for _ in range(2):
+        opt.step([np.ones(50)] * 200)
+
+    def evaluate():
+        with opt.averaged():
+            assert weights[0, 0] == weights[-1, -1] != -2
+
+    for _ in interrupts(evaluate):
+        assert_array_equal(weights, -2)
+
+
+def test_the_weights_come_back_to_an_array_that_was_bound_inside_averaged(run):
+    params, opt = run
+    before, old = bits(run), params["W"]
+    with opt.averaged():
+        params["W"] = params["W"].copy()
+    assert bits(run) == before
+    assert_array_equal(old, params["W"])
+    with refused(ValueError, "parameter 'W' was changed inside", old), opt.averaged():
+        params["W"] = params["W"].astype(np.float32)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_averaged_takes_one_copy_of_a_table(dtype):
+    table = np.ones((20_000, 32), dtype)
+    opt = fo.SGD(table, lr=1, ema=0.9)
+    for row in range(3):
+        opt.step(fo.Rows([row], np.ones((1, 32))))
+    tracemalloc.start()
+    try:
+        with opt.averaged():
+            assert table[2, 0] > 0
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.1 * table.nbytes
 
 
 def test_averaged_needs_ema():

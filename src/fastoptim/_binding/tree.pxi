@@ -36,6 +36,8 @@ cdef tuple fields_of(value):
 
 cdef children_by_key(value):
     """A mapping, namedtuple or dataclass as a mapping, and else None."""
+    if type(value) is list or type(value) is tuple:
+        return None
     if isinstance(value, Mapping):
         return value
     fields = fields_of(value)
@@ -44,6 +46,7 @@ cdef children_by_key(value):
 
 @cython.final
 @cython.internal
+@cython.no_gc
 cdef class Node:
     cdef str path  # None at the root
     cdef object kind  # dict, list, tuple, the namedtuple's or dataclass's type, or None if absent
