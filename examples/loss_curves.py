@@ -60,7 +60,7 @@ spans = {
 
 figure = Figure(figsize=(10, 7), layout="constrained")
 loss_axes, rate_axes = figure.subplots(2, 2, height_ratios=(5, 3))
-titles = "SGD: smaller batches need fewer epochs", "Each optimizer, with batches of 64"
+titles = "SGD: smaller batches need fewer epochs", "Optimizers, with batches of 64"
 for axes, title, runs in zip(loss_axes, titles, (by_batch, by_optimizer), strict=True):
     for i, (name, (losses, restored)) in enumerate(runs.items()):
         (line,) = axes.semilogy(losses, label=name, color=f"C{i}" if i < 10 else "k", lw=1.2)

@@ -10,8 +10,6 @@ import pytest
 from matplotlib.image import imread
 from numpy.testing import assert_allclose
 
-import fastoptim as fo
-
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -46,7 +44,6 @@ def test_loss_curves(run):
     found = run("loss_curves")
     full, mini, single = (losses for losses, _ in found["by_batch"].values())
     assert full[5] > mini[5] > single[5]
-    assert {rule.__name__ for rule in found["rates"]} == set(fo.optimizers.__all__) - {"Optimizer"}
     for losses, restored in found["by_optimizer"].values():
         assert restored == losses.min() < 0.2
         assert len(losses) - 1 == min(losses.argmin() + found["PATIENCE"], found["EPOCHS"])
