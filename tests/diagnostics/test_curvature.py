@@ -1,5 +1,6 @@
 """Curvature against closed forms, dense Hessians and scipy.optimize."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -10,9 +11,9 @@ from scipy.special import expit
 
 from fastoptim import curvature
 from fastoptim.curvature import ConvergenceError
-from fastoptim.curvature._solvers import DENSE_LIMIT
 
-MANY = DENSE_LIMIT + 50
+MANY = 250
+NO_COLUMNS = {"max_products": 700}  # Too few for MANY weights to be measured by columns.
 both_dtypes = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 both_solvers = pytest.mark.parametrize("n", [6, MANY])
 
@@ -79,9 +80,9 @@ def test_an_indefinite_hessian(n):
     eigenvalues = np.r_[np.linspace(-9, -1, n // 2), 0.25, np.linspace(1, 4, n // 2 - 1)]
     _, grad, centre = quadratic(eigenvalues)
     x = np.zeros(n)
-    assert_allclose(curvature.extreme_eigenvalues(grad, x), (-9, 4), 1e-4)
-    assert_allclose(curvature.condition_number(grad, x), 36, 1e-4)
-    assert_close_in_norm(curvature.newton_step(grad, x), centre, 1e-6)
+    assert_allclose(curvature.extreme_eigenvalues(grad, x, **NO_COLUMNS), (-9, 4), 1e-4)
+    assert_allclose(curvature.condition_number(grad, x, **NO_COLUMNS), 36, 1e-4)
+    assert_close_in_norm(curvature.newton_step(grad, x, **NO_COLUMNS), centre, 1e-6)
 
 
 @pytest.mark.parametrize(("n", "condition"), [(6, 1e10), (MANY, 1e4)])
@@ -137,9 +138,9 @@ def test_running_out_of_products_is_an_error(solver):
 )
 def test_classify_whatever_the_scale_of_the_loss(first, others, kind, scale, n, dtype):
     _, grad, centre = quadratic(scale * np.r_[first, np.full(n - 1, others)], dtype)
-    assert curvature.classify(grad, centre) == kind
-    assert curvature.classify(grad, np.nextafter(centre, dtype(9))) == kind
-    assert curvature.classify(grad, centre + dtype(0.1)) == "not critical"
+    assert curvature.classify(grad, centre, **NO_COLUMNS) == kind
+    assert curvature.classify(grad, np.nextafter(centre, dtype(9)), **NO_COLUMNS) == kind
+    assert curvature.classify(grad, centre + dtype(0.1), **NO_COLUMNS) == "not critical"
 
 
 @both_dtypes
@@ -158,6 +159,13 @@ def test_classify_whatever_the_scale_of_the_loss(first, others, kind, scale, n, 
         (lambda x: x * [1e6, 1e-3], [1e-6, 5], "not critical"),
         (np.cos, [math.pi / 2], "maximum"),
         (np.exp, [-30], "not critical"),
+        (np.cos, [1e4], "not critical"),
+        (np.cos, [3183.5 * math.pi], "minimum"),
+        (lambda x: x - 1e4, [1e4 + 0.05], "not critical"),
+        (np.reciprocal, [1e-6], "not critical"),
+        (lambda x: [2 * x[0], -3 * x[1] ** 2], [0, 1e-6], "degenerate"),
+        (lambda x: (x @ [1e3, 1e-3]) * np.array([1e3, 1e-3]), [1e-6, 0], "degenerate"),
+        (lambda x: [1e6 * x[0], 1e-9], [1e-6, 0], "not critical"),
     ],
 )
 def test_classify_hard_points(grad, x, kind, dtype):
@@ -223,11 +231,71 @@ def test_tiny_and_huge_directions_and_losses(size, n):
     assert_allclose(curvature.newton_step(lambda w: size * np.exp(w), x), -1, 1e-6)
 
 
-def test_newton_is_not_fooled_by_units():
-    step = curvature.newton_step(lambda x: x * [1e-6, 1e6], np.array([3.0, 4.0]))
-    assert_allclose(step, [-3, -4])
-    with pytest.raises(ConvergenceError, match="singular"):
-        curvature.newton_step(lambda x: x * [1e-10, 1e10], np.array([3.0, 4.0]))
+@pytest.mark.parametrize(("n", "condition"), [(2, 1e12), (9, 1e20), (300, 1e12)])
+def test_nothing_is_fooled_by_units(n, condition):
+    diagonal, x = np.geomspace(1, condition, n), np.ones(n)
+
+    def grad(w):
+        return diagonal * w
+
+    assert_allclose(curvature.newton_step(grad, x), -1, 1e-6)
+    assert_allclose(curvature.extreme_eigenvalues(grad, x), (1, condition), 1e-6)
+    assert_allclose(curvature.condition_number(grad, x), condition, 1e-6)
+    assert curvature.classify(grad, 0 * x) == "minimum"
+
+
+@pytest.mark.parametrize("flat", [1e-6, 1e-9, 1e-12, 1e-16, 1e-30])
+def test_a_flat_direction_among_very_many_is_solved_or_refused(flat):
+    diagonal = np.r_[flat, np.linspace(1, 2, 2000)]
+    with contextlib.suppress(ConvergenceError if flat < 1e-9 else ()):
+        assert_allclose(curvature.newton_step(lambda w: diagonal * w, np.ones(2001)), -1, 1e-3)
+
+
+@both_dtypes
+@pytest.mark.parametrize("n", [3, MANY, 2000])
+@pytest.mark.parametrize("last", [0.5, -0.5, -1e6])
+def test_a_steep_direction_does_not_hide_a_long_way_down_another(last, n, dtype):
+    diagonal, (centre, x) = np.r_[1e6, np.ones(n - 2), last].astype(dtype), np.zeros((2, n), dtype)
+    centre[1], x[0] = 10, 5e-5
+    assert curvature.classify(lambda w: diagonal * (w - centre), x) == "not critical"
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_badly_scaled_quadratics_are_answered_rightly_or_refused(seed):
+    rng, dtype = np.random.default_rng(seed), [np.float32, np.float64][seed % 2]
+    signs = rng.choice([-1, 1]) * np.r_[rng.choice([-1, 1]), np.ones(4)]
+    kind = {5: "minimum", -5: "maximum"}.get(signs.sum(), "saddle")
+    units = 10 ** rng.uniform(0, 2 if dtype is np.float32 else 5, 5)
+    hessian = (quadratic(signs * rng.uniform(1, 9, 5))[0] * np.outer(units, units)).astype(dtype)
+    centre = (rng.normal(size=5) * rng.choice([0, 1, 30])).astype(dtype)
+    cancelled = (units**2 * rng.choice([0, 100])).astype(dtype)
+
+    def grad(w):
+        return (hessian @ w + cancelled) - (hessian @ centre + cancelled)
+
+    away = centre + (0.3 * np.eye(5)[units.argmin()]).astype(dtype)
+    with contextlib.suppress(ConvergenceError if dtype is np.float32 else ()):
+        assert curvature.classify(grad, away) == "not critical"
+        assert_close_in_norm(curvature.newton_step(grad, away), centre - away, 0.02)
+        assert curvature.classify(grad, np.nextafter(centre, dtype(99))) == kind
+
+
+def test_an_entry_of_a_direction_that_is_too_small_to_move_its_weight_still_counts():
+    product = curvature.hessian_vector(lambda x: (x - 1) * [1, 1e20], np.ones(2), [1, 1e-20])
+    assert_allclose(product, 1, 1e-6)
+
+
+def test_a_rate_that_is_lost_in_noise_is_not_infinite():
+    hessian, grad, centre = quadratic([1, 1e7, 1e7], np.float32)
+    flat = np.linalg.eigh(hessian.astype(float))[1][:, 0]
+    with pytest.raises(ConvergenceError, match="cannot be resolved"):
+        curvature.optimal_step(lambda w: grad(w) + flat, centre)
+
+
+@both_solvers
+def test_an_eigenvalue_that_is_lost_in_noise_has_no_sign(n):
+    _, grad, centre = quadratic(np.r_[0, 0, np.linspace(1, 2, n - 2)])
+    assert curvature.extreme_eigenvalues(grad, centre + 1)[0] == 0
 
 
 def test_a_direction_without_curvature_gives_zero():

@@ -4,9 +4,11 @@ import subprocess
 import sys
 import tracemalloc
 from collections import namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from interrupting import interrupts
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastoptim import curvature
@@ -66,6 +68,19 @@ def test_a_closure_over_the_live_weights_is_refused(call, n):
     with pytest.raises(ValueError, match="ignores its argument"):
         call(lambda _: 2 * x, x)
     assert_array_equal(x, np.ones(n))
+
+
+def test_an_interrupt_never_leaves_the_weights_moved():
+    weights = np.ones((30, 2))
+    x = list(weights)
+
+    def loads_into_the_weights(w):
+        weights[...] = w
+        return weights.sum()
+
+    end = list(weights + 1)
+    for _ in interrupts(lambda: curvature.loss_along(loads_into_the_weights, x, end, points=2)):
+        assert_array_equal(weights, 1)
 
 
 def test_a_loss_that_closes_over_the_weights_is_refused():
@@ -141,6 +156,25 @@ def test_a_tree_keeps_its_structure_and_dtypes():
     assert_allclose(product["layer"].b, np.full(3, 8), 1e-3)
     assert_allclose(product["rest"][1], 18, 1e-3)
     assert_allclose(curvature.extreme_eigenvalues(grad, x), (2, 6), 1e-3)
+
+
+def test_dataclasses_and_namedtuples_match_by_field():
+    @dataclass
+    class Model:
+        points: list
+        bias: object = None
+
+    Point, Swapped = namedtuple("Point", "a b"), namedtuple("Swapped", "b a")
+    x = Model(points := [Point(1.0, 2.0)])
+
+    def grad(w):
+        x.points = w.points
+        return {"points": [Swapped(a=3 * x.points[0].a, b=5 * x.points[0].b)]}
+
+    product = curvature.hessian_vector(grad, x, Model([Swapped(a=1, b=10)]))
+    assert product == Model([Point(pytest.approx(3), pytest.approx(50))])
+    assert x.points is points
+    assert curvature.newton_step(lambda w: w, points)[0].b == pytest.approx(-2)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The curvature of a loss, from its gradient function alone.
 
-`grad_fn(x)` returns the gradient `g` in the structure of `x`, which is an array or a nest of them.
+`grad_fn(x)` returns the gradient `g` in the structure of `x`, which is an array or a tree of them.
 It must compute from its argument, and give the same answer each time: fix the batch. It is called
 on copies, and `x` is left unchanged even if it raises. `H` is the Hessian. Memory is linear in the
 number of weights, and results are deterministic.
@@ -9,16 +9,17 @@ The functions that take `max_products` need SciPy. They raise `ConvergenceError`
 Hessian-vector products, and `progress=True` counts their gradients on standard error.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import numpy as np
 
 from fastoptim import _checks, _scipy
-from fastoptim._types import Array, Nest
-from fastoptim.curvature._differences import ROUGH, ConvergenceError, Gradient, norm, probing
-from fastoptim.curvature._solvers import Eigenpair, hessian
+from fastoptim._types import Array, ArrayTree
+from fastoptim.curvature._dense import Dense
+from fastoptim.curvature._differences import ROUGH, ConvergenceError, Gradient, T, norm, probe
+from fastoptim.curvature._krylov import Krylov
 from fastoptim.curvature._weights import Weights, warn_constant
 
 __all__ = [
@@ -34,59 +35,90 @@ __all__ = [
 ]
 
 _MAX_PRODUCTS = 5000
+_ALWAYS_DENSE = 200  # Up to here a column for each weight costs about what an iteration does.
+_MOST_DENSE = 1000
 
 
-def hessian_vector(grad_fn: Callable[[Nest], Nest], x: Nest, v: Nest) -> Nest:
+def hessian_vector(
+    grad_fn: Callable[[ArrayTree], ArrayTree], x: ArrayTree, v: ArrayTree
+) -> ArrayTree:
     """`H v`, in the structure and dtypes of `x`."""
-    with probing(grad_fn, x) as gradient:
+
+    def answer(gradient: Gradient) -> ArrayTree:
         direction = gradient.weights.finite(v, "direction")
         product, error = gradient.product(direction)
         length = norm(direction) or 1.0
         gradient.require_resolved("H v per unit of v", norm(product) / length, error / length)
-        return gradient.weights.nest(product)
+        return gradient.weights.tree(product)
+
+    return probe(grad_fn, x, answer)
 
 
-def _along_gradient(grad_fn: Callable[[Nest], Nest], x: Nest) -> tuple[float, float]:
-    """`|g|` and `g'Hg / g'g`. A curvature that is lost in rounding is 0."""
-    with probing(grad_fn, x) as gradient:
-        slope = norm(gradient.g)
-        if not slope:
-            return 0.0, 0.0
-        unit = gradient.g / slope
-        product, error = gradient.product(unit)
-        curvature = float(unit @ product)
-        gradient.require_resolved("the curvature along the gradient", abs(curvature), error)
-        return slope, curvature if abs(curvature) > error else 0.0
+def _along_gradient(gradient: Gradient, negligible: float) -> tuple[float, float]:
+    """`|g|` and `g'Hg / g'g`. An error in the second of up to `negligible` does not matter."""
+    slope = norm(gradient.g)
+    if not slope:
+        return 0.0, 0.0
+    unit = gradient.g / slope
+    product, error = gradient.product(unit)
+    curvature = float(unit @ product)
+    if error <= ROUGH * abs(curvature):
+        return slope, curvature
+    gradient.require_resolved("the curvature along the gradient", abs(curvature), error)
+    if curvature and error > max(negligible, 1e-8 * norm(product)):
+        raise gradient.unresolved("the curvature along the gradient", curvature, error)
+    return slope, curvature if abs(curvature) > error else 0.0
 
 
-def optimal_step(grad_fn: Callable[[Nest], Nest], x: Nest) -> float:
+def optimal_step(grad_fn: Callable[[ArrayTree], ArrayTree], x: ArrayTree) -> float:
     """`g'g / g'Hg`, the rate at which one step of gradient descent gains most, to second order.
 
     It is `inf` where `g'Hg <= 0`, as at a zero gradient.
     """
-    _, curvature = _along_gradient(grad_fn, x)
+    _, curvature = probe(grad_fn, x, lambda gradient: _along_gradient(gradient, 0))
     return 1 / curvature if curvature > 0 else math.inf
 
 
-def step_terms(grad_fn: Callable[[Nest], Nest], x: Nest, lr: float) -> tuple[float, float]:
+def step_terms(
+    grad_fn: Callable[[ArrayTree], ArrayTree], x: ArrayTree, lr: float
+) -> tuple[float, float]:
     """`(lr*g'g, lr**2/2*g'Hg)`: the step `-lr*g` lowers the loss by the first less the second."""
     lr = _checks.non_negative("lr", lr)
-    slope, curvature = _along_gradient(grad_fn, x)
+    negligible = 0.01 / lr if lr else math.inf
+    slope, curvature = probe(grad_fn, x, lambda gradient: _along_gradient(gradient, negligible))
     gain = lr * slope * slope
     return gain, gain * (lr * curvature / 2)
 
 
-def _solving(
-    grad_fn: Callable[[Nest], Nest], x: Nest, max_products: int, progress: bool
-) -> AbstractContextManager[Gradient]:
-    _scipy.load("linalg")
-    _checks.integer("max_products", max_products, 1)
-    return probing(grad_fn, x, _checks.flag("progress", progress))
+def _solve(
+    grad_fn: Callable[[ArrayTree], ArrayTree],
+    x: ArrayTree,
+    max_products: int,
+    progress: bool,
+    question: Callable[[Gradient, Dense | Krylov], T],
+    shortcut: Callable[[Gradient], T | None] = lambda _: None,
+) -> T:
+    """Answers a question about the Hessian, unless `shortcut` answers it without."""
+    _scipy.load("sparse.linalg")
+    max_products = _checks.integer("max_products", max_products, 1)
+
+    def answer(gradient: Gradient) -> T:
+        if (known := shortcut(gradient)) is not None:
+            return known
+        size = gradient.x.size
+        if size > max(_ALWAYS_DENSE, min(_MOST_DENSE, max_products // 3)):
+            return question(gradient, Krylov(gradient, max_products))
+        if size > _ALWAYS_DENSE:  # Columns resolve more, so they take over where iteration fails.
+            with contextlib.suppress(ConvergenceError):
+                return question(gradient, Krylov(gradient, 2 * size, strict=True))
+        return question(gradient, Dense(gradient))
+
+    return probe(grad_fn, x, answer, _checks.flag("progress", progress))
 
 
 def extreme_eigenvalues(
-    grad_fn: Callable[[Nest], Nest],
-    x: Nest,
+    grad_fn: Callable[[ArrayTree], ArrayTree],
+    x: ArrayTree,
     *,
     max_products: int = _MAX_PRODUCTS,
     progress: bool = False,
@@ -94,18 +126,21 @@ def extreme_eigenvalues(
     """The lowest and the highest eigenvalue of `H`. Descent is stable below `lr = 2/highest`.
 
     Each is found to 0.1% or better, but no closer than the noise of the gradients allows, nor, for
-    more than 200 weights, than 1e-5 of the larger magnitude. Less than that means about zero.
+    more than 1,000 weights, than 1e-5 of the larger magnitude. One that is within that of 0 is 0.
     """
-    with _solving(grad_fn, x, max_products, progress) as gradient:
-        lowest, highest = hessian(gradient, max_products).extremes()
-        size, error = max(-lowest.value, highest.value), max(lowest.error, highest.error)
-        gradient.require_resolved("the largest eigenvalue", size, error)
-        return lowest.value, highest.value
+
+    def answer(gradient: Gradient, hessian: Dense | Krylov) -> tuple[float, float]:
+        pairs = hessian.extremes()
+        gradient.require_largest_resolved(*pairs)
+        lowest, highest = (pair.value if abs(pair.value) > pair.error else 0.0 for pair in pairs)
+        return lowest, highest
+
+    return _solve(grad_fn, x, max_products, progress, answer)
 
 
 def condition_number(
-    grad_fn: Callable[[Nest], Nest],
-    x: Nest,
+    grad_fn: Callable[[ArrayTree], ArrayTree],
+    x: ArrayTree,
     *,
     max_products: int = _MAX_PRODUCTS,
     progress: bool = False,
@@ -115,10 +150,11 @@ def condition_number(
     It is `inf` if `H` is singular to float64's precision. If the smallest magnitude is lost in the
     gradients' noise, as in most neural networks, `ConvergenceError` gives a lower bound.
     """
-    with _solving(grad_fn, x, max_products, progress) as gradient:
-        smallest, largest = hessian(gradient, max_products).magnitudes()
+
+    def answer(gradient: Gradient, hessian: Dense | Krylov) -> float:
+        smallest, largest = hessian.magnitudes()
         low, high = abs(smallest.value), abs(largest.value)
-        gradient.require_resolved("the largest eigenvalue", high, largest.error)
+        gradient.require_largest_resolved(largest)
         if smallest.error < ROUGH * low:
             return high / low
         if low + smallest.error <= 1e-14 * high or not high:
@@ -130,10 +166,12 @@ def condition_number(
             f"with an error of {smallest.error:.2g}{gradient.remedy}"
         )
 
+    return _solve(grad_fn, x, max_products, progress, answer)
+
 
 def classify(
-    grad_fn: Callable[[Nest], Nest],
-    x: Nest,
+    grad_fn: Callable[[ArrayTree], ArrayTree],
+    x: ArrayTree,
     *,
     tol: float = 1e-4,
     max_products: int = _MAX_PRODUCTS,
@@ -141,84 +179,99 @@ def classify(
 ) -> str:
     """`"minimum"`, `"maximum"`, `"saddle"`, `"degenerate"` or `"not critical"`.
 
-    A point is critical if, at its curvature, the gradient vanishes within `tol + sqrt(eps)*|x|` of
-    it; the scale of the loss plays no part. It is degenerate if the answer rests on an eigenvalue
-    that cannot be told from 0, so that second derivatives do not decide.
+    A point is critical if, at its curvature, the gradient vanishes within `tol` of it, beyond the
+    rounding of the weights; the scale of the loss plays no part. Noise in the gradient may stretch
+    that to `10*tol`, and more noise raises `ConvergenceError`. The point is degenerate if the
+    answer rests on an eigenvalue that cannot be told from 0: second derivatives do not decide.
     """
     tol = _checks.positive("tol", tol)
-    with _solving(grad_fn, x, max_products, progress) as gradient:
-        point, g = gradient.x, gradient.g
-        reach = tol + math.sqrt(gradient.weights.eps) * abs(point)
-        offset = np.zeros_like(g)
-        if slope := norm(g):
-            product, error = gradient.product(g / slope)
-            curvature = math.copysign(norm(product) + error, g / slope @ product)
-            offset = g / curvature
-            if not norm(offset / reach) <= 1:
-                return "not critical"
-        pairs = hessian(gradient, max_products).extremes()
-        signs = []
-        for pair in pairs:
-            if abs(pair.value) <= 3 * pair.error:
-                signs.append(0.0)
-                continue
-            # A steep direction dominates the gradient, and can hide a long way down a flat one.
-            along = pair.vector @ g
-            own = pair.vector * (along / pair.value)
-            doubt = pair.error * norm(offset)
-            if abs(along) > 10 * doubt and norm(own / reach) > 1:
-                return "not critical"
-            signs.append(
-                _sign_beyond(gradient, point - 2 * (offset + own), pair)
-                if slope
-                else np.sign(pair.value)
+
+    def plainly_not_critical(gradient: Gradient) -> str | None:
+        if not (slope := norm(gradient.g)):
+            return None
+        product, error = gradient.product(gradient.g / slope)
+        # No move within reach changes the gradient along itself by more than this.
+        change = (norm(product) + error) * (tol + norm(gradient.resolution))
+        return "not critical" if slope > change + 4 * norm(gradient.noise(tol)) else None
+
+    def answer(gradient: Gradient, hessian: Dense | Krylov) -> str:
+        if not gradient.g.any():
+            return _kind(hessian.signs(None))
+        far = 10 * tol
+        offset, distance, least = hessian.nearest_critical(gradient.noise(tol), far)
+        if least > tol:
+            return "not critical"
+        # A curvature that fades on the way past the critical point, as in x**3, decides nothing.
+        kind = _kind(hessian.signs(gradient.moved(2 * offset) if distance <= far else None))
+        if kind == "degenerate":
+            return "not critical" if _recedes(gradient, offset, tol) else kind
+        if not distance <= far:
+            raise ConvergenceError(
+                f"the gradient is too noisy to tell whether it vanishes within tol={tol:g}; "
+                f"raise tol{gradient.remedy}"
             )
-        return _KINDS.get((signs[0], signs[1]), "degenerate")
+        return kind
+
+    return _solve(grad_fn, x, max_products, progress, answer, plainly_not_critical)
 
 
-_KINDS: dict[tuple[float, float], str] = {(1, 1): "minimum", (-1, -1): "maximum", (-1, 1): "saddle"}
+def _kind(signs: set[float]) -> str:
+    if {-1, 1} <= signs:
+        return "saddle"
+    return "degenerate" if 0 in signs else "minimum" if 1 in signs else "maximum"
 
 
-def _sign_beyond(gradient: Gradient, point: Array, pair: Eigenpair) -> float:
-    """The eigenvalue's sign, or 0 if it fades on the way past the critical point, as in `x**3`."""
-    gradient.move_to(point)
-    there = pair.vector @ gradient.product(pair.vector)[0]
-    return math.copysign(abs(there - pair.value) < abs(pair.value) / 2, pair.value)
+def _recedes(gradient: Gradient, offset: Array, tol: float) -> bool:
+    """Whether Newton's step still points onward after `2*tol`, as for `1/x` at a tiny `x`."""
+    if not 0 < gradient.distance(offset) <= tol:
+        return False
+    unit = offset / norm(offset)
+    slopes = [unit @ gradient.at(gradient.x + k * tol * unit) for k in (0, 2, 4)]
+    return bool(0 <= slopes[2] / slopes[0] < slopes[1] / slopes[0] < 0.5)
 
 
 def newton_step(
-    grad_fn: Callable[[Nest], Nest],
-    x: Nest,
+    grad_fn: Callable[[ArrayTree], ArrayTree],
+    x: ArrayTree,
     damping: float = 0,
     *,
     max_products: int = _MAX_PRODUCTS,
     progress: bool = False,
-) -> Nest:
+) -> ArrayTree:
     """`-(H + damping*I)^-1 g`, in the structure and dtypes of `x`. Add it to `x`.
 
     It heads for a critical point of any kind, saddles too. With `damping` above minus the lowest
-    eigenvalue it heads downhill. A system without a solution raises `ConvergenceError`.
+    eigenvalue it heads downhill. It raises `ConvergenceError` if the system is singular, or
+    so nearly that an entry might be wrong by 2% of the largest.
     """
     damping = _checks.non_negative("damping", damping)
-    with _solving(grad_fn, x, max_products, progress) as gradient:
-        g = gradient.g
-        step = hessian(gradient, max_products).solve(-g, damping) if g.any() else g
-        return gradient.weights.nest(step)
+
+    def at_rest(gradient: Gradient) -> ArrayTree:
+        return None if gradient.g.any() else gradient.weights.tree(gradient.g)
+
+    def answer(gradient: Gradient, hessian: Dense | Krylov) -> ArrayTree:
+        return gradient.weights.tree(hessian.solve(-gradient.g, damping))
+
+    return _solve(grad_fn, x, max_products, progress, answer, at_rest)
 
 
-def loss_along(loss_fn: Callable[[Nest], float], start: Nest, end: Nest, points: int = 50) -> Array:
+def loss_along(
+    loss_fn: Callable[[ArrayTree], float], start: ArrayTree, end: ArrayTree, points: int = 50
+) -> Array:
     """The loss at `(1 - t)*start + t*end`, for each `t` in `np.linspace(0, 1, points)`."""
     points = _checks.integer("points", points, 2)
     first, last = Weights(start, "start weight"), Weights(end, "end weight")
     a, b = first.vector, first.flat(end, "end weight")
 
     def loss(t: float) -> float:
-        return _checks.number("the result of loss_fn", loss_fn(first.nest((1 - t) * a + t * b)))
+        return _checks.number("the result of loss_fn", loss_fn(first.tree((1 - t) * a + t * b)))
 
-    with first.kept(), last.kept():
+    def answer() -> Array:
         losses = np.array([loss(t) for t in np.linspace(0, 1, points)])
         if (losses == losses[0]).all() and (a != b).any() and loss(0.382) == losses[0]:
             for weights in (first, last):
                 weights.refuse_if_read_directly("loss_fn", lambda: loss(0))
             warn_constant("loss_fn")
-    return losses
+        return losses
+
+    return first.preserved(lambda: last.preserved(answer))

@@ -5,20 +5,28 @@ changing curvature a short one. So steps are tried on a ladder, and the error at
 disagreement with the rung below.
 """
 
-import contextlib
+import copy
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fastoptim._types import Array, Nest
+from fastoptim._types import Array, ArrayTree
 from fastoptim.curvature._weights import Weights, warn_constant
+
+T = TypeVar("T")
+
+EPS = float(np.finfo(np.float64).eps)
 
 ROUGH = 0.25
 """The largest relative error with which a result is still returned."""
+
+STEP_ERROR = 0.02
+"""The largest error of an entry of a Newton step, as a share of the largest entry."""
 
 _RUNG = 3.7  # Not a power of two, at which the rounding errors of two rungs can coincide.
 _MAX_RUNGS = 40
@@ -38,13 +46,29 @@ def norm(vector: Array) -> float:
     return peak * float(np.linalg.norm(vector / peak)) if 0 < peak < math.inf else peak
 
 
+class Eigenpair(NamedTuple):
+    value: float
+    error: float
+    vector: Array
+
+    @property
+    def sign(self) -> float:
+        """0 if the value cannot be told from 0."""
+        return math.copysign(abs(self.value) > 3 * self.error, self.value)
+
+
 class Difference(NamedTuple):
-    """`H v` for a unit `v`. `bend` is half the gap between the two one-sided differences."""
+    """`H v` for a unit `v`.
+
+    `bend` is half the gap between the two one-sided differences. `gaps` is each entry's
+    disagreement with the next shorter step, and `error` is its norm plus `rounding`.
+    """
 
     value: Array
     step: float
     rounding: float
-    bend: float
+    bend: Array
+    gaps: Array | float = math.inf
     error: float = math.inf
 
     def within(self, fraction: float) -> bool:
@@ -54,11 +78,13 @@ class Difference(NamedTuple):
 class Gradient:
     """The user's gradient function around the point `x`, where it is `g`."""
 
-    def __init__(self, grad_fn: Callable[[Nest], Nest], weights: Weights, progress: bool) -> None:
-        self._grad_fn, self._progress, self._calls = grad_fn, progress, 0
+    def __init__(
+        self, grad_fn: Callable[[ArrayTree], ArrayTree], weights: Weights, progress: bool
+    ) -> None:
+        self._grad_fn, self._progress, self._calls = grad_fn, progress, itertools.count(1)
         self.weights = weights
         self.x = weights.vector
-        self.g = weights.finite(grad_fn(weights.nest(self.x)), "gradient")
+        self.g = weights.finite(grad_fn(weights.tree(self.x)), "gradient")
         if not norm(self.at(self.x) - self.g) <= math.sqrt(weights.eps) * norm(self.g):
             raise ValueError(
                 "grad_fn gave two different gradients for the same weights; "
@@ -67,13 +93,50 @@ class Gradient:
         self._argument_checked = False
 
     def at(self, point: Array) -> Array:
-        self._calls += 1
         if self._progress:
-            print(f"\rcurvature: {self._calls:,} gradients", end="", file=sys.stderr, flush=True)
-        return self.weights.flat(self._grad_fn(self.weights.nest(point)), "gradient")
+            calls = next(self._calls)
+            print(f"\rcurvature: {calls:,} gradients", end="", file=sys.stderr, flush=True)
+        return self.weights.flat(self._grad_fn(self.weights.tree(point)), "gradient")
 
-    def move_to(self, point: Array) -> None:
-        self.x, self.g = point, self.at(point)
+    def moved(self, offset: Array) -> "Gradient":
+        other = copy.copy(self)
+        other.x = self.weights.rounded(self.x + offset)
+        other.g = self.at(other.x)
+        return other
+
+    @property
+    def resolution(self) -> Array:
+        """A few units in the last place of each weight."""
+        resolution: Array = 2 * self.weights.eps * abs(self.x)
+        return resolution
+
+    def distance(self, offset: Array) -> float:
+        """The length of a move, less what is lost in the rounding of the weights."""
+        return norm(np.maximum(abs(offset) - self.resolution, 0))
+
+    def noise(self, shortest: float = math.inf) -> Array:
+        """The rounding error of each entry of `g`, from fourth differences along short lines."""
+        eps, rng = self.weights.eps, np.random.default_rng(2)
+        noise, unmoved = eps * abs(self.g), np.ones(self.x.size, bool)
+        length = min(max(1e-6, 1e3 * eps), shortest)
+        while True:
+            squares, moved = np.zeros_like(noise), np.zeros_like(unmoved)
+            for _ in range(3):
+                move = rng.uniform(-1, 1, noise.size) * (length + self.resolution)
+                move = self.weights.rounded(self.x + move) - self.x
+                fourth = np.zeros_like(noise)
+                for k, weight in ((-2, 1), (-1, -4), (1, -4), (2, 1)):
+                    change = self.at(self.x + k * move) - self.g
+                    fourth += weight * change
+                    moved |= change != 0
+                squares = np.hypot(squares, np.nan_to_num(fourth, posinf=0, neginf=0))
+            # The squares of the five weights sum to 70.
+            noise += unmoved * squares / math.sqrt(3 * 70)
+            # After heavy cancellation an entry moves in jumps, which only a longer line meets.
+            unmoved &= ~moved
+            length *= 10
+            if not unmoved.any() or length > 2e5 * eps:
+                return noise
 
     @functools.cached_property
     def _bands(self) -> Array:
@@ -95,7 +158,7 @@ class Gradient:
         value = (ahead - behind) / (2 * step)
         rounded = norm(ahead) + norm(behind) + norm(self.x * unit) * norm(value)
         rounding = self.weights.eps * rounded / (2 * step)
-        return Difference(value, step, rounding, norm(ahead + behind - 2 * self.g) / (2 * step))
+        return Difference(value, step, rounding, (ahead + behind - 2 * self.g) / (2 * step))
 
     def _shortened(self, unit: Array, size: float) -> Difference:
         """The best of the customary step and, unless that is precise, the steps below it."""
@@ -145,14 +208,29 @@ class Gradient:
         self._argument_checked = True
         return best
 
-    def product(self, v: Array) -> tuple[Array, float]:
+    def product(self, v: Array, negligible: float = 0) -> tuple[Array, float]:
         """`H v`, and the norm of its error."""
         total, error = np.zeros_like(v), 0.0
         for _, length, unit in self.parts(v):
             best = self.best_difference(unit)
             total += length * best.value
             error += length * best.error
+            # A tiny entry of v does not move its weight, yet a stiff weight makes it count.
+            lost = length * self._lost(unit, best.step)
+            size, floor = norm(lost), max(min(4 * error, 0.01 * norm(total)), negligible)
+            if not 0 < size < length / 2:
+                continue
+            if size * norm(self.difference(lost / size, best.step).value) > floor:
+                rest, rest_error = self.product(lost, floor)
+                total += rest
+                error += rest_error
         return total, error
+
+    def _lost(self, unit: Array, step: float) -> Array:
+        """The part of `unit` that the rounding of the weights takes from a difference."""
+        ahead, behind = (self.weights.rounded(self.x + s * unit) for s in (step, -step))
+        lost = unit - (ahead - behind) / (2 * step)
+        return np.where(abs(lost) > 1e-3 * abs(unit), lost, 0)
 
     @functools.cached_property
     def _far_change(self) -> tuple[float, float]:
@@ -165,12 +243,33 @@ class Gradient:
         if error <= ROUGH * size:
             return
         change, distance = self._far_change
-        negligible = 1e-3 * change + 100 * self.weights.eps * norm(self.g)
+        negligible = 1e-5 * change + 100 * self.weights.eps * norm(self.g)
         if not error * distance <= negligible < math.inf:
-            raise ConvergenceError(
-                f"{what} cannot be resolved: it measures {size:.3g} with an error of {error:.3g}. "
-                f"The gradient is noisy or jumps here{self.remedy}"
+            raise self.unresolved(what, size, error)
+
+    def unresolved(self, what: str, size: float, error: float) -> ConvergenceError:
+        return ConvergenceError(
+            f"{what} cannot be resolved: it measures {size:.3g} with an error of {error:.3g}. "
+            f"The gradient is noisy or jumps here{self.remedy}"
+        )
+
+    def require_largest_resolved(self, *pairs: Eigenpair) -> None:
+        size, error = max(abs(pair.value) for pair in pairs), max(pair.error for pair in pairs)
+        self.require_resolved("the largest eigenvalue", size, error)
+
+    def require_symmetry(self, unexplained: float, scale: float) -> None:
+        if unexplained > max(1e-3, 100 * math.sqrt(self.weights.eps)) * scale:
+            raise ValueError(
+                "the derivative of grad_fn is not symmetric, so it is not the gradient of one "
+                "smooth loss; look for a wrong term, clipping, heavy rounding, or a weight that "
+                "is not read from its argument"
             )
+
+    def singular(self) -> ConvergenceError:
+        return ConvergenceError(
+            "H + damping*I is singular, or too nearly so for the noise in the gradients; "
+            f"raise damping{self.remedy}"
+        )
 
     @property
     def remedy(self) -> str:
@@ -180,8 +279,9 @@ class Gradient:
 def _compared(upper: Difference, lower: Difference) -> Difference:
     # Two rungs can agree by chance across kinks, but only a smooth bend shrinks with the step.
     kinks = abs(lower.bend - upper.bend / _RUNG)
-    error = max(norm(upper.value - lower.value), kinks) + upper.rounding
-    return upper._replace(error=error if math.isfinite(error) else math.inf)
+    gaps = np.maximum(abs(upper.value - lower.value), kinks)
+    error = norm(gaps) + upper.rounding
+    return upper._replace(gaps=gaps, error=error if math.isfinite(error) else math.inf)
 
 
 def _improves(shorter: Difference, best: Difference) -> bool:
@@ -195,13 +295,18 @@ def _agree(other: Difference, best: Difference) -> bool:
     return norm(other.value - best.value) <= 4 * best.error
 
 
-@contextlib.contextmanager
-def probing(grad_fn: Callable[[Nest], Nest], x: Nest, progress: bool = False) -> Iterator[Gradient]:
+def probe(
+    grad_fn: Callable[[ArrayTree], ArrayTree],
+    x: ArrayTree,
+    question: Callable[[Gradient], T],
+    progress: bool = False,
+) -> T:
+    """Answers a question about the gradient around `x`, and leaves `x` as it was."""
     weights = Weights(x)
     # A trial step may leave the function's domain, and is then discarded.
-    with weights.kept(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         try:
-            yield Gradient(grad_fn, weights, progress)
+            return weights.preserved(lambda: question(Gradient(grad_fn, weights, progress)))
         finally:
             if progress:
                 print(file=sys.stderr)

@@ -1,28 +1,31 @@
 """A user's weights as one float64 vector, and the guards around calling a function of them."""
 
-import contextlib
+import dataclasses
 import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fastoptim._fastoptim import Tree, subject
-from fastoptim._types import Array, Nest
+from fastoptim._fastoptim import Tree, subject, uninterrupted
+from fastoptim._types import Array, ArrayTree
+
+T = TypeVar("T")
 
 
 class Weights:
-    """`vector` is a copy of the weights. Flattening and nesting copy too, so nothing is shared."""
+    """`vector` is a copy of the weights. `flat` and `tree` copy too, so nothing is shared."""
 
-    def __init__(self, nest: Nest, noun: str = "weight") -> None:
-        self._tree = Tree(nest)
-        self._template = nest
-        self._live = self._tree.leaves(nest, noun)
-        if isinstance(nest, list | tuple) and not hasattr(nest, "_fields") and _is_matrix(nest):
-            self._template = np.array(nest)
-            self._tree, self._live = Tree(self._template), [self._template]
-        arrays = self._arrays(self._template, noun)
+    def __init__(self, tree: ArrayTree, noun: str = "weight") -> None:
+        self._given, self._tree = tree, Tree(tree)
+        if _is_matrix(tree):
+            self._given = np.array(tree)
+            self._tree = Tree(self._given)
+        leaves = self._tree.leaves(self._given, noun)
+        self._writable = [a for a in leaves if isinstance(a, np.ndarray) and a.flags.writeable]
+        arrays = self._arrays(self._given, noun)
         self._shapes = [a.shape for a in arrays]
         self._dtypes = [_working_dtype(a) for a in arrays]
         self._ends = np.cumsum([a.size for a in arrays], dtype=np.intp)
@@ -30,19 +33,19 @@ class Weights:
             raise ValueError(f"there are no {noun}s: every array is empty")
         self.eps = 0.0
         """The rounding unit of the coarsest array that has been flattened."""
-        self.vector = self.finite(self._template, noun)
+        self.vector = self.finite(self._given, noun)
 
-    def _arrays(self, nest: Nest, noun: str) -> list[Array]:
+    def _arrays(self, tree: ArrayTree, noun: str) -> list[Array]:
         arrays = []
-        for name, leaf in zip(self._tree.names, self._tree.leaves(nest, noun), strict=True):
+        for name, leaf in zip(self._tree.names, self._tree.leaves(tree, noun), strict=True):
             arrays.append(np.asarray(leaf))
             if not np.can_cast(arrays[-1].dtype, np.longdouble) or np.ma.is_masked(leaf):
                 kind = arrays[-1].dtype if type(leaf) is np.ndarray else type(leaf).__name__
                 raise TypeError(f"{subject(noun, name)} must hold real numbers, not {kind}")
         return arrays
 
-    def flat(self, nest: Nest, noun: str) -> Array:
-        arrays = self._arrays(nest, noun)
+    def flat(self, tree: ArrayTree, noun: str) -> Array:
+        arrays = self._arrays(tree, noun)
         for name, array, shape in zip(self._tree.names, arrays, self._shapes, strict=True):
             if array.shape != shape:
                 raise ValueError(
@@ -52,50 +55,53 @@ class Weights:
                 self.eps = max(self.eps, float(np.finfo(_working_dtype(array)).eps))
         return np.concatenate([a.ravel() for a in arrays], dtype=np.float64, casting="unsafe")
 
-    def finite(self, nest: Nest, noun: str) -> Array:
-        vector = self.flat(nest, noun)
+    def finite(self, tree: ArrayTree, noun: str) -> Array:
+        vector = self.flat(tree, noun)
         if not (finite := np.isfinite(vector)).all():
             name = self._tree.names[np.searchsorted(self._ends, finite.argmin(), side="right")]
             raise ValueError(f"{subject(noun, name)} holds a NaN or an infinity")
         return vector
 
-    def nest(self, vector: Array) -> Nest:
+    def _split(self, vector: Array) -> list[Array]:
         parts = np.split(vector, self._ends[:-1])
-        arrays = (
-            part.astype(dtype).reshape(shape)[()]
-            for part, dtype, shape in zip(parts, self._dtypes, self._shapes, strict=True)
-        )
-        return _with_named_tuples(self._template, self._tree.rebuild(arrays))
+        return [part.astype(dtype) for part, dtype in zip(parts, self._dtypes, strict=True)]
 
-    def _writable(self) -> list[Array]:
-        return [a for a in self._live if isinstance(a, np.ndarray) and a.flags.writeable]
+    def tree(self, vector: Array) -> Any:
+        parts = zip(self._split(vector), self._shapes, strict=True)
+        return self._tree.rebuild(part.reshape(shape)[()] for part, shape in parts)
 
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Undoes what a function does to the weights, as when it loads its argument into them."""
-        arrays = [(array, np.array(array)) for array in self._writable()]
-        containers = [(c, c.copy()) for c in _mutable_containers(self._template)]
+    def rounded(self, vector: Array) -> Array:
+        """The values that `tree` gives to a function."""
+        return np.concatenate(self._split(vector), dtype=np.float64)
+
+    def preserved(self, work: Callable[[], T]) -> T:
+        """Calls `work`, then undoes what it did to the user's arrays and containers."""
+        undo = list(_container_resets(self._given))
+        undo += [partial(_write_back, array, np.array(array)) for array in self._writable]
+
+        def restore() -> None:
+            for action in undo:
+                action()
+
+        # Not `finally`, at whose start an interrupt would skip the restoring.
         try:
-            yield
-        finally:
-            for array, saved in arrays:
-                if not np.array_equal(array, saved):
-                    array[...] = saved
-            for container, items in containers:
-                if isinstance(container, dict):
-                    container.update(items)
-                else:
-                    container[:] = items
+            result = work()
+            restore()
+        except BaseException:
+            uninterrupted(restore)
+            raise
+        return result
 
     def refuse_if_read_directly(self, name: str, call: Callable[[], Any]) -> None:
         """For a function that its argument did not affect: is it constant, or a closure?"""
-        before = call()
-        with self.kept():
+
+        def call_with_moved_weights() -> Any:
             rng = np.random.default_rng(0)
-            for array in self._writable():
+            for array in self._writable:
                 array[...] = array + rng.uniform(1, 2, array.shape) * (1 + abs(array) / 64)
-            after = call()
-        if not np.array_equal(before, after):
+            return call()
+
+        if not np.array_equal(call(), self.preserved(call_with_moved_weights)):
             raise ValueError(
                 f"{name} ignores its argument and reads the weights directly; "
                 "compute from the argument, which is a moved copy of them"
@@ -114,27 +120,34 @@ def _working_dtype(array: Array) -> type[np.floating[Any]]:
     return np.float32 if array.dtype.kind not in "biu" and array.itemsize <= 4 else np.float64
 
 
-def _is_matrix(nest: Nest) -> bool:
-    """Whether these are plain numbers, nested as evenly as an array."""
-    if all(isinstance(item, numbers.Real) for item in nest):
+def _is_matrix(tree: ArrayTree) -> bool:
+    """Whether these are plain numbers in lists or tuples, nested as evenly as an array."""
+    if not isinstance(tree, list | tuple) or hasattr(tree, "_fields"):
+        return False
+    if all(isinstance(item, numbers.Real) for item in tree):
         return True
-    return (
-        all(isinstance(item, list | tuple) and _is_matrix(item) for item in nest)
-        and len({np.shape(item) for item in nest}) == 1
-    )
+    return all(map(_is_matrix, tree)) and len({np.shape(item) for item in tree}) == 1
 
 
-def _with_named_tuples(template: Nest, nest: Nest) -> Nest:
-    if isinstance(nest, dict):
-        return {key: _with_named_tuples(template[key], item) for key, item in nest.items()}
-    if isinstance(nest, list | tuple):
-        return getattr(template, "_make", type(nest))(map(_with_named_tuples, template, nest))
-    return nest
+def _write_back(array: Array, saved: Array) -> None:
+    if not np.array_equal(array, saved):  # Spares the file behind a memmap.
+        array[...] = saved
 
 
-def _mutable_containers(nest: Nest) -> Iterator[dict[Any, Any] | list[Any]]:
-    if isinstance(nest, dict | list):
-        yield nest
-    if isinstance(nest, Mapping | list | tuple):
-        for item in nest.values() if isinstance(nest, Mapping) else nest:
-            yield from _mutable_containers(item)
+def _container_resets(tree: ArrayTree) -> Iterator[Callable[[], None]]:
+    """For each mutable container, a function that puts its present items back."""
+    if isinstance(tree, Mapping):
+        children = list(tree.values())
+        if isinstance(tree, dict):
+            yield partial(tree.update, dict(tree))
+    elif isinstance(tree, list | tuple):
+        children = list(tree)
+        if isinstance(tree, list):
+            yield partial(tree.__setitem__, slice(None), children)
+    else:
+        fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
+        children = [getattr(tree, field.name) for field in fields]
+        for field, child in zip(fields, children, strict=True):
+            yield partial(object.__setattr__, tree, field.name, child)
+    for child in children:
+        yield from _container_resets(child)

@@ -1,91 +1,66 @@
-"""Eigenvalues and linear solves: column by column for a few weights, by Krylov methods for many."""
+"""The Hessian of many weights, which is never formed: Lanczos for eigenvalues, and MINRES."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from fastoptim import _scipy
 from fastoptim._types import Array
-from fastoptim.curvature._differences import ROUGH, ConvergenceError, Difference, Gradient, norm
+from fastoptim.curvature._differences import (
+    EPS,
+    STEP_ERROR,
+    ConvergenceError,
+    Difference,
+    Eigenpair,
+    Gradient,
+    norm,
+)
 
-DENSE_LIMIT = 200
-"""Up to here a column for each weight costs about what an iteration does, and resolves more."""
-
-_EPS = float(np.finfo(np.float64).eps)
 _TOLERANCE = 1e-3
 # Beside the largest, an eigenvalue this small passes for 0. Lanczos crawls in the cluster there.
 _ZERO = 1e-5
 
 
-class Eigenpair(NamedTuple):
-    value: float
-    error: float
-    vector: Array
+def _minres(
+    matvec: Callable[[Array], Array], b: Array, noise: float
+) -> Iterator[tuple[Array, float]]:
+    """Paige and Saunders' iterates for `A x = b`, each with the norm of its residual.
+
+    They end when `A` shrinks the residual to `noise` times its size. SciPy's MINRES has no such
+    test, and does not give the residual.
+    """
+    x = w = w_old = v_old = np.zeros_like(b)
+    v, beta = b, norm(b)
+    left, cos, sin, above, far_above = beta, -1.0, 0.0, 0.0, 0.0
+    yield x, left
+    while beta:
+        v = v / beta
+        product = matvec(v) - beta * v_old
+        alpha = float(v @ product)
+        product -= alpha * v
+        beta = norm(product)
+        delta, diagonal = cos * above + sin * alpha, sin * above - cos * alpha
+        direction = v - far_above * w_old - delta * w
+        far_above, above = sin * beta, -cos * beta
+        if not math.hypot(diagonal, above) > noise:
+            return
+        gamma = math.hypot(diagonal, beta)
+        cos, sin = diagonal / gamma, beta / gamma
+        w_old, w, v_old, v = w, direction / gamma, v, product
+        x, left = x + cos * left * w, sin * left
+        yield x, left
 
 
-def _require_symmetry(gradient: Gradient, unexplained: float, scale: float) -> None:
-    if unexplained > max(1e-3, 100 * math.sqrt(gradient.weights.eps)) * scale:
-        raise ValueError(
-            "the derivative of grad_fn is not symmetric, so it is not the gradient of one smooth "
-            "loss; look for a wrong term, clipping, heavy rounding, or a weight that is not read "
-            "from its argument"
-        )
+class Krylov:
+    """Every answer is checked with a fresh, measured product.
 
+    With `strict`, an eigenvalue that is not resolved raises ConvergenceError.
+    """
 
-def _singular(gradient: Gradient) -> ConvergenceError:
-    return ConvergenceError(
-        "H + damping*I is singular, or too nearly so for the noise in the gradients; "
-        f"raise damping{gradient.remedy}"
-    )
-
-
-class Dense:
-    """Each column has its own step, so the weights may differ in scale without limit."""
-
-    def __init__(self, gradient: Gradient) -> None:
-        self._linalg, self._gradient = _scipy.load("linalg"), gradient
-        columns = [gradient.best_difference(unit) for unit in np.eye(gradient.x.size)]
-        matrix = np.array([column.value for column in columns])
-        errors = np.array([column.error for column in columns])
-        unexplained = np.maximum(abs(matrix - matrix.T) - 10 * (errors + errors[:, None]), 0)
-        _require_symmetry(gradient, unexplained.max(), abs(matrix).max())
-        # Each entry was measured twice. The better measurement is kept.
-        self._matrix = np.where(errors[:, None] < errors, matrix, matrix.T)
-        self._errors = errors + unexplained.max(axis=0)
-
-    def _pairs(self) -> list[Eigenpair]:
-        values, vectors = self._linalg.eigh(self._matrix)
-        rounding = 4 * _EPS * float(abs(values).max())
-        return [
-            Eigenpair(float(value), norm(self._errors * vector) + rounding, vector)
-            for value, vector in zip(values, vectors.T, strict=True)
-        ]
-
-    def extremes(self) -> tuple[Eigenpair, Eigenpair]:
-        pairs = self._pairs()
-        return pairs[0], pairs[-1]
-
-    def magnitudes(self) -> tuple[Eigenpair, Eigenpair]:
-        pairs = sorted(self._pairs(), key=lambda pair: abs(pair.value))
-        return pairs[0], pairs[-1]
-
-    def solve(self, b: Array, damping: float) -> Array:
-        step = np.zeros_like(b)
-        for value, error, vector in self._pairs():
-            if error >= ROUGH * abs(value + damping):
-                raise _singular(self._gradient)
-            step += vector * (vector @ b / (value + damping))
-        return step
-
-
-class Iterative:
-    """SciPy's Lanczos and MINRES. Every answer is checked with a fresh, measured product."""
-
-    def __init__(self, gradient: Gradient, max_products: int) -> None:
+    def __init__(self, gradient: Gradient, max_products: int, strict: bool = False) -> None:
         self._linalg, self._gradient = _scipy.load("sparse.linalg"), gradient
-        self._max_products, self._products = max_products, 0
+        self._max_products, self._products, self._strict = max_products, 0, strict
         self._tuned: dict[int, Difference] = {}
         self._last_kink: int | None = None
         self._start = np.random.default_rng(0).standard_normal(gradient.x.size)
@@ -102,7 +77,7 @@ class Iterative:
             if previous is not None:
                 before, length, before_error = previous
                 gap = abs(float(before @ product) - length)  # u'Hv against v'Hu; v = Hu/|Hu|.
-                _require_symmetry(gradient, gap - 10 * (error + before_error), self._scale)
+                gradient.require_symmetry(gap - 10 * (error + before_error), self._scale)
             if not self._scale:
                 break
             v, previous = product / self._scale, (v, self._scale, error)
@@ -120,7 +95,7 @@ class Iterative:
         for band, length, unit in self._gradient.parts(v.ravel()):
             tuned = self._tuned[band]
             found = self._gradient.difference(unit, tuned.step)
-            if not found.bend <= 4 * (tuned.bend + self._noise):  # The step crossed a kink.
+            if not norm(found.bend) <= 4 * (norm(tuned.bend) + self._noise):  # It crossed a kink.
                 found = self._gradient.best_difference(unit)
                 # Twice running, the tuned step was only lucky, and a search each time is slow.
                 if self._last_kink == self._products - 1 and found.step < tuned.step:
@@ -129,15 +104,14 @@ class Iterative:
             total += length * found.value
         return total
 
-    def _operator(self, matvec: Callable[[Array], Array]) -> Any:
-        return self._linalg.LinearOperator((self._start.size,) * 2, matvec, dtype=np.float64)
-
     def _lanczos(
         self, matvec: Callable[[Array], Array], which: str, start: Array, tol: float, basis: int
     ) -> tuple[Array, Array]:
         """Extreme eigenpairs of an operator of norm about 1, to an absolute residual of `tol`."""
         # ARPACK's tolerance is relative, which an eigenvalue near 0 could never meet unshifted.
-        shifted = self._operator(lambda v: matvec(v) + 4 * v)
+        shifted = self._linalg.LinearOperator(
+            (start.size,) * 2, lambda v: matvec(v) + 4 * v, dtype=np.float64
+        )
         try:
             values, vectors = self._linalg.eigsh(
                 shifted, 2 if which == "BE" else 1, which=which, v0=start, ncv=basis, tol=tol / 4
@@ -166,6 +140,7 @@ class Iterative:
     def extremes(self, floor: float = _ZERO) -> tuple[Eigenpair, Eigenpair]:
         if self._scale <= self._noise:
             return (Eigenpair(0.0, self._scale + self._noise, self._start),) * 2
+        floor = EPS if self._strict else floor
         tol = self._first_tolerance()
         values, vectors = self._lanczos(self._scaled, "BE", self._start, tol, 20)
         lowest, highest = (
@@ -183,7 +158,12 @@ class Iterative:
                 f"the eigenvalue {value:.3g} fails its check, with a residual of {residual:.3g}; "
                 f"the gradient is noisy or jumps here{self._gradient.remedy}"
             )
-        return Eigenpair(value, math.hypot(residual, error), v.copy())
+        return self._resolved(Eigenpair(value, math.hypot(residual, error), v.copy()))
+
+    def _resolved(self, pair: Eigenpair) -> Eigenpair:
+        if self._strict and pair.error > 0.1 * abs(pair.value):
+            raise ConvergenceError("an eigenvalue is not resolved")
+        return pair
 
     def magnitudes(self) -> tuple[Eigenpair, Eigenpair]:
         lowest, highest = self.extremes(floor=_ZERO**2)
@@ -197,35 +177,66 @@ class Iterative:
             return self._scaled(self._scaled(v))
 
         (value,), (v,) = self._lanczos(squared, "SA", self._start, tol, 20)
-        v, _ = self._refined(squared, "SA", value, v, 100 * _EPS)
+        v, _ = self._refined(squared, "SA", value, v, 100 * EPS)
         product, error = self._gradient.product(v)
         if size := norm(product):
             again, second_error = self._gradient.product(product / size)
             error += second_error + norm(again - size * v)
-        return Eigenpair(size, error, v), largest
+        return self._resolved(Eigenpair(size, error, v)), largest
 
     def solve(self, b: Array, damping: float) -> Array:
-        scale, size = (self._scale + damping) or 1.0, norm(b)
-        operator = self._operator(lambda v: (self._product(v) + damping * v) / scale)
-        rtol = max(self._noise / scale / 30, 1e-13)
-        step, residual, left = np.zeros_like(b), b, size
-        # MINRES judges by its own recurrence, and also stops at a mere least-squares solution. A
-        # residual as small as the noise proves little, so the next correction must be small too.
-        while True:
-            solution, _ = self._linalg.minres(operator, residual / left, rtol=rtol)
-            if not norm(operator @ solution - residual / left) <= 2 * ROUGH:
-                raise _singular(self._gradient)
-            correction = solution * (left / scale)
-            step += correction
+        # Far below the share that any one eigenvector has in a random vector.
+        tolerance = 0.01 / math.sqrt(b.size)
+
+        def solved(rhs: Array, rtol: float = tolerance) -> Array:
+            size = norm(rhs)
+            for x, left in _minres(lambda v: self._product(v) + damping * v, rhs, self._noise):
+                if self._noise * norm(x) > size:
+                    break
+                if left <= rtol * size:
+                    return x
+            raise self._gradient.singular()
+
+        # A small residual can hide a large error in a flat direction. The solution for a random
+        # right-hand side shows how large.
+        gain = abs(solved(self._start)).max()
+        precision = self._noise / (self._scale + damping)
+        step = solved(b, min(max(precision, 1e-10), tolerance))
+        for _ in range(4):
             product, error = self._gradient.product(step)
-            residual, before = b - product - damping * step, left
-            left, noise = norm(residual), error + self._noise * norm(step)
-            settled = left <= 4 * noise and norm(correction) <= ROUGH * norm(step)
-            if (left <= 1e-10 * size or settled) and max(left, error) <= ROUGH * size:
-                return step
-            if not left < before / 2:
-                raise _singular(self._gradient)
+            correction = solved(b - product - damping * step)
+            step = step + correction
+            if abs(correction).max() <= 1e-3 * abs(step).max():
+                break
+        if not max(abs(correction).max(), 3 * gain * error) <= STEP_ERROR * abs(step).max():
+            raise self._gradient.singular()
+        return step
 
+    def nearest_critical(self, noise: Array, far: float) -> tuple[Array, float, float]:
+        """The move to where `g` vanishes, its distance, and the least that the errors allow.
 
-def hessian(gradient: Gradient, max_products: int) -> Dense | Iterative:
-    return Dense(gradient) if gradient.x.size <= DENSE_LIMIT else Iterative(gradient, max_products)
+        The search ends at the distance `far`.
+        """
+        gradient, least, allowed = self._gradient, math.inf, 3 * norm(noise)
+        for offset, left in _minres(self._product, -gradient.g, self._noise):
+            # An iterate that is not the last may spread the weights' rounding over other weights.
+            length = norm(offset) - norm(gradient.resolution)
+            slope = left - self._noise * norm(offset)
+            if slope <= allowed or length > far:
+                least = min(least, length)
+            if slope <= 0 or length > far:
+                return offset, gradient.distance(offset), least
+        # No curvature that could be measured ends the slope that is left.
+        if slope > allowed:
+            least = length + (slope - allowed) / self._noise if self._noise else math.inf
+        return offset, gradient.distance(offset) + slope / (self._noise or EPS), least
+
+    def signs(self, beyond: Gradient | None) -> set[float]:
+        """The extreme eigenvalues' signs, with 0 for one that is unclear or changes by half."""
+        pairs = self.extremes(floor=_ZERO**2)
+        self._gradient.require_largest_resolved(*pairs)
+        signs = set()
+        for pair in pairs:
+            there = pair.value if beyond is None else pair.vector @ beyond.product(pair.vector)[0]
+            signs.add(pair.sign * (abs(there - pair.value) < abs(pair.value) / 2))
+        return signs
