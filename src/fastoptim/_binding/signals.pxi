@@ -15,15 +15,17 @@ cdef class Call:
     cdef PyThread_type_lock running
 
 
+cdef PyThread_type_lock call_with_gil(void *argument) noexcept with gil:
+    try:
+        (<Call>argument).result = (<Call>argument).function()
+    except BaseException as error:
+        (<Call>argument).error = error
+    return (<Call>argument).running
+
+
+# A `with gil` block here would make Cython take the GIL again on return, after the release.
 cdef void run_call(void *argument) noexcept nogil:
-    cdef PyThread_type_lock running
-    with gil:
-        running = (<Call>argument).running
-        try:
-            (<Call>argument).result = (<Call>argument).function()
-        except BaseException as error:
-            (<Call>argument).error = error
-    PyThread_release_lock(running)
+    PyThread_release_lock(call_with_gil(argument))
 
 
 def uninterrupted(function):
