@@ -3,40 +3,58 @@
 #define FO_SOURCE_H
 
 #include "layout/walk.h"
+#include "threads/tasks.h"
 
 typedef struct fo_source fo_source;
 
 /* Is told of a row before any of its runs is visited. */
 typedef void fo_row_hook(const fo_walker *walker, const fo_view *row, int64_t id);
 
+/* Visits the elements from `begin` to `end`, of the source's `size`. `view` is the tensor's, with
+ * some of its operands left out; the source supplies FO_GRADIENT. A source that covers only some
+ * rows calls `enter_row`, unless that is NULL. */
+typedef void fo_walk_source(const fo_source *source, const fo_view *view, const fo_walker *walker,
+                            fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end);
+
 typedef struct {
     /* Does all that can fail, and fills in the source. On failure it sets the outcome, and holds
      * nothing. */
     bool (*open)(fo_source *source, fo_result *result);
-    /* Visits the elements from `begin` to `end`, of `size`. `view` is the tensor's, with some of
-     * its operands left out; the source supplies FO_GRADIENT. A source that covers only some rows
-     * calls `enter_row`, unless that is NULL. */
-    void (*walk)(const fo_source *source, const fo_view *view, const fo_walker *walker,
-                 fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end);
-    void (*close)(fo_source *source); /* may be NULL */
+    fo_walk_source *walk;
+    /* The functions below may be NULL. */
+    void (*close)(fo_source *source);
+    /* The sum of squares, if there is a quicker way to it than a walk, and else NaN. */
+    double (*sum_squares)(const fo_source *source);
+    /* Given the sum of squares that a walk found, it may turn to more precise arithmetic. It then
+     * returns true, and is walked again, unless it has set an outcome. */
+    bool (*sharpen)(fo_source *source, double sum_squares, fo_result *result);
     bool covers_all_rows;
 } fo_source_type;
 
 struct fo_source {
+    /* Set before `open`. */
     const fo_source_type *type;
     const fo_tensor *tensor;
-    ptrdiff_t size;         /* the number of elements that it covers */
+    const fo_threads *threads;
+    bool in_c_order; /* whether a walker may ask for it */
+
+    ptrdiff_t size;    /* the number of elements that it covers */
+    double extra_work; /* that of supplying them, counted in updates of one element */
+    /* If not FO_NO_EXPONENT: the gradient less its FO_GRADIENT operand is below 2 to this power. */
+    int exponent;
     bool needs_scratch;     /* whether its walkers must have scratch space */
     bool has_float64_range; /* whether the squares of its values may leave a double's range */
     void *data;             /* the type's own */
 };
 
-extern const fo_source_type fo_dense_source, fo_rows_source;
+enum { FO_NO_EXPONENT = 1 << 16 };
+
+extern const fo_source_type fo_dense_source, fo_rows_source, fo_outer_source;
 
 static inline const fo_source_type *fo_source_type_of(fo_gradient_kind kind)
 {
-    static const fo_source_type *const types[] = {[FO_DENSE] = &fo_dense_source,
-                                                  [FO_ROWS] = &fo_rows_source};
+    static const fo_source_type *const types[] = {
+        [FO_DENSE] = &fo_dense_source, [FO_ROWS] = &fo_rows_source, [FO_OUTER] = &fo_outer_source};
     return types[kind];
 }
 

@@ -71,29 +71,46 @@ typedef struct {
 
 typedef enum {
     FO_DENSE, /* the view's FO_GRADIENT operand */
-    FO_ROWS   /* that operand holds `row_count` C-contiguous rows, in a loadable format */
+    FO_ROWS,  /* that operand holds `row_count` C-contiguous rows, in a loadable format */
+    FO_OUTER  /* a^T b for a 2-D weight, plus that operand and `row_values` if they are there */
 } fo_gradient_kind;
 
 typedef struct {
+    const char *data;                /* aligned */
+    ptrdiff_t row_step, column_step; /* in bytes */
+    uint8_t format;                  /* float32 or float64 */
+} fo_matrix;
+
+typedef struct {
     fo_gradient_kind kind;
-    const int64_t *row_ids;
+    const int64_t *row_ids; /* NULL if there are no rows */
     ptrdiff_t row_count;
+    /* For FO_OUTER. Each factor has `batch` rows. */
+    fo_array row_values;
+    fo_matrix a, b;
+    ptrdiff_t batch;
 } fo_gradient;
 
 /* The rule's slot k is the operand FO_STATE + k if it is per element, and else reduced[k]. */
 typedef struct {
     fo_view view;
     const fo_settings *settings; /* NULL: no gradient in this step */
-    fo_gradient gradient;
-    int64_t updates; /* so far; the step advances it */
-    uint64_t key;    /* tells this tensor's random bits from those of others */
+    int64_t updates;             /* so far; the step advances it */
+    uint64_t key;                /* tells this tensor's random bits from those of others */
     fo_average_clock average;
     fo_reduced_slot reduced[FO_MAX_SLOTS];
+    fo_gradient gradient;
 } fo_tensor;
 
 /* The step */
 
 typedef enum { FO_RAISE, FO_SKIP, FO_PROPAGATE } fo_nonfinite;
+
+/* 2-norms: of the gradient after grad_scale and before clipping, of the weights' change, and of the
+ * new weights. */
+typedef struct {
+    double gradient, update, weight;
+} fo_report;
 
 typedef struct {
     double grad_scale;
@@ -101,6 +118,7 @@ typedef struct {
     fo_nonfinite nonfinite;
     uint64_t seed;
     fo_executor executor;
+    fo_report *reports; /* NULL, or one for each tensor; those with a gradient are filled in */
 } fo_step_options;
 
 /* With any outcome but FO_OK, nothing was written. FO_NONFINITE covers a finite gradient that
@@ -116,7 +134,7 @@ typedef struct {
     fo_outcome outcome;
     ptrdiff_t tensor; /* the first that is non-finite or has a bad row */
     int64_t bad_row;
-    bool has_norm; /* with clip_norm or FO_SKIP */
+    bool has_norm; /* with clip_norm, FO_SKIP or reports */
     fo_norm norm;  /* of the gradients before grad_scale */
 } fo_result;
 

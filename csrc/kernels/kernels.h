@@ -2,6 +2,7 @@
 #ifndef FO_KERNELS_H
 #define FO_KERNELS_H
 
+#include "kernels/multiply.h"
 #include "kernels/run.h"
 
 /* The gradients' factor. One beyond the normal range is applied as two halves. */
@@ -61,6 +62,7 @@ typedef struct {
     fo_plan_kernel *plan;
     fo_catch_up_kernel *catch_up;
     fo_load_real_kernel *load_real;
+    const fo_product_kernels *product;
 } fo_precision_kernels;
 
 typedef struct {

@@ -1,38 +1,77 @@
 /* The phase that writes: each item's elements go through its plan, and then the counts advance. */
+#include <math.h>
+
 #include "step/step.h"
 
 /* Short tasks even out the threads; long ones keep the hardware's prefetchers running. */
-enum { SHORTEST_TASK = 8192, LONGEST_TASK = 262144, TASKS_PER_THREAD = 16 };
+enum { SHORTEST_TASK = 8192, LONGEST_TASK = 262144, TASKS_PER_THREAD = 16, REPORTED_TASK = 32768 };
 
-static void update_run(void *context, const fo_run *run)
+/* A report's partial sums are moved to doubles after this many elements. */
+enum { REPORTED_RUN = 8192 };
+
+void fo_update_run(const fo_part *part, const fo_plan *plan, const fo_run *run)
 {
-    const fo_item *item = context;
-    item->plan->update(item->plan, run);
+    if (!part->sums) {
+        plan->update(plan, run);
+        return;
+    }
+    const bool wide = run->formats[FO_WEIGHT] == FO_FLOAT64;
+    for (ptrdiff_t at = 0; at < run->length; at += REPORTED_RUN) {
+        union {
+            float narrow[FO_SUMS * FO_PARTIALS];
+            double wide[FO_SUMS * FO_PARTIALS];
+        } partials = {.wide = {0}};
+        fo_run slice = fo_slice_run(run, at, REPORTED_RUN);
+        slice.sums = &partials;
+        plan->update(plan, &slice);
+        for (int k = 0; k < FO_SUMS; k++) {
+            double sum = 0;
+            for (int i = k * FO_PARTIALS; i < (k + 1) * FO_PARTIALS; i++)
+                sum += wide ? partials.wide[i] : partials.narrow[i];
+            part->sums[k] += sum;
+        }
+    }
 }
 
 static void catch_up_row(const fo_walker *walker, const fo_view *row, int64_t id)
 {
-    const fo_item *item = walker->context;
-    fo_catch_up_row(item->tensor, row, id, walker->scratch);
+    const fo_part *part = *(const fo_part **)walker->context;
+    fo_catch_up_row(part->item->tensor, row, id, walker->scratch);
+}
+
+void fo_write_part(const fo_part **context, const fo_view *view,
+                   void (*visit)(void *context, const fo_run *run))
+{
+    const fo_walker walker = {.visit = visit,
+                              .context = context,
+                              .written = ~(1u << FO_GRADIENT),
+                              .in_c_order = (*context)->item->source.in_c_order};
+    fo_walk_part(*context, walker, view, view->arrays[FO_AVERAGE].data ? catch_up_row : NULL);
+}
+
+static void update_run(void *context, const fo_run *run)
+{
+    const fo_part *part = *(const fo_part **)context;
+    fo_update_run(part, part->item->plan, run);
 }
 
 static void update_part(void *context, const fo_part *part)
 {
     (void)context;
-    fo_item *item = part->item;
-    const fo_view *view = &item->tensor->view;
-    const fo_walker walker = {.visit = update_run,
-                              .context = item,
-                              .written = ~(1u << FO_GRADIENT),
-                              .scratch = part->scratch,
-                              .key = item->rounding_key};
-    item->source.type->walk(&item->source, view, &walker,
-                            view->arrays[FO_AVERAGE].data ? catch_up_row : NULL, part->begin,
-                            part->end);
+    fo_write_part(&part, &part->item->tensor->view, update_run);
+}
+
+static void report(const fo_step *step, const fo_item *item)
+{
+    fo_report *r = &step->options->reports[item->tensor - step->tensors];
+    r->update = sqrt(item->sums[0]);
+    r->weight = sqrt(item->sums[1]);
 }
 
 static ptrdiff_t task_size(const fo_step *step)
 {
+    if (step->options->reports)
+        return REPORTED_TASK;
     const int threads = step->threads.count;
     ptrdiff_t size = threads == 1 ? LONGEST_TASK : SHORTEST_TASK;
     while (size < LONGEST_TASK && 2 * size * TASKS_PER_THREAD * threads <= step->size)
@@ -59,6 +98,10 @@ void fo_update_items(fo_step *step, fo_norm norm)
         if (fo_rounds_stochastically(&item->tensor->view))
             item->rounding_key = fo_rounding_key(item->tensor, step->options->seed);
     fo_catch_up_averages(step);
-    fo_for_each_part(step, task_size(step), false, update_part, NULL);
+    const bool reports = step->options->reports;
+    fo_run_pass(step, (fo_pass){update_part, .task_size = task_size(step), .sums = reports});
+    if (reports)
+        FO_FOR_EACH_ITEM (item, step)
+            report(step, item);
     advance_counts(step);
 }

@@ -77,7 +77,7 @@ void fo_catch_up_averages(fo_step *step)
     FO_FOR_EACH_ITEM (item, step)
         needed |= needs_catch_up(item);
     if (needed)
-        fo_for_each_part(step, TASK_SIZE, false, catch_up_part, NULL);
+        fo_run_pass(step, (fo_pass){catch_up_part, .task_size = TASK_SIZE});
 }
 
 /* Not inlined, or its arithmetic could move across the change of mode. */
@@ -90,13 +90,13 @@ __attribute__((noinline)) static void copy_average(const fo_tensor *tensor, char
 
 bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count)
 {
-    struct fo_scratch *scratch = fo_borrow_scratch(1);
+    fo_memory *scratch = fo_borrow(FO_THREAD_SCRATCH, FO_THREAD_SCRATCH_BYTES);
     if (!scratch)
         return false;
     const fp_mode user_mode = enter_kernel_mode();
     for (ptrdiff_t i = 0; i < tensor_count; i++)
         copy_average(&tensors[i], fo_scratch_of(scratch, 0));
     set_fp_mode(user_mode);
-    fo_return_scratch(scratch);
+    fo_give_back(FO_THREAD_SCRATCH, scratch);
     return true;
 }

@@ -41,7 +41,17 @@ static void check_run(void *context, const fo_run *run)
 static void flag_unless_below(const fo_part *part, int exponent)
 {
     bound_check c = {part->step->kernels->all_below, exponent, true};
-    fo_read_part(part, 0, check_run, &c);
+    const fo_source *source = &part->item->source;
+    const fo_view *view = &source->tensor->view;
+    if (source->exponent >= exponent - 1) {
+        fo_read_part(part, 0, check_run, &c);
+    } else if (view->arrays[FO_GRADIENT].data) {
+        /* The source vouches for the rest, and each of the two may take half of the limit. */
+        const fo_view stored = fo_select_operands(view, 1 << FO_GRADIENT);
+        const fo_walker walker = {.visit = check_run, .context = &c, .scratch = part->scratch};
+        c.exponent--;
+        fo_walk(&walker, &stored, part->begin, part->end);
+    }
     if (!c.passed)
         part->item->flagged = true;
 }
@@ -49,7 +59,11 @@ static void flag_unless_below(const fo_part *part, int exponent)
 static void flag_nonfinite(void *context, const fo_part *part)
 {
     (void)context;
-    flag_unless_below(part, FO_ANY_FINITE);
+    bound_check c = {part->step->kernels->all_below, FO_ANY_FINITE, true};
+    if (!isfinite(part->item->sums[0]))
+        fo_read_part(part, 0, check_run, &c);
+    if (!c.passed)
+        part->item->flagged = true;
 }
 
 static void flag_unusual(void *scale_exponent, const fo_part *part)
@@ -119,7 +133,7 @@ static bool fails_dry_run(const fo_step *step, fo_item *item, fo_scale scale)
     const fo_part whole = {.step = step,
                            .item = item,
                            .end = item->source.size,
-                           .scratch = step->scratch ? fo_scratch_of(step->scratch, 0) : NULL};
+                           .scratch = fo_scratch_of(step->threads.scratch, 0)};
     fo_read_part(&whole, ~(1u << FO_AVERAGE), try_run, &d);
     return d.failed;
 }
@@ -136,7 +150,7 @@ static bool norm_is_ordinary(fo_step *step, fo_norm norm, int scale_exponent)
 const fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm)
 {
     if (norm && !isfinite(norm->root)) {
-        fo_for_each_part(step, TASK_SIZE, false, flag_nonfinite, NULL);
+        fo_run_pass(step, (fo_pass){flag_nonfinite, .task_size = TASK_SIZE});
         FO_FOR_EACH_ITEM (item, step)
             if (item->flagged)
                 return item;
@@ -147,8 +161,8 @@ const fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm)
     int scale_exponent = exponent_above(scale.first) + exponent_above(scale.second);
     if (norm && norm_is_ordinary(step, *norm, scale_exponent))
         return NULL;
-    /* Backwards, so that the update starts on gradients that are still in the cache. */
-    fo_for_each_part(step, TASK_SIZE, true, flag_unusual, &scale_exponent);
+    fo_run_pass(
+        step, (fo_pass){flag_unusual, &scale_exponent, .task_size = TASK_SIZE, .backwards = true});
     FO_FOR_EACH_ITEM (item, step)
         if (item->flagged && fails_dry_run(step, item, scale))
             return item;

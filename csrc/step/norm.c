@@ -1,62 +1,67 @@
-/* The norm of all gradients, and clipping by it. The tasks depend on the sizes alone and their sums
- * are added in order, so the number of threads changes no bit. */
+/* The norm of all gradients, and clipping by it. */
 #include <math.h>
 
 #include "step/step.h"
 
-enum { SHORTEST_TASK = 16384, MOST_TASKS = 1024 };
-
-typedef struct {
-    double factor;
-    double sums[MOST_TASKS];
-} task_sums;
+enum { TASK_SIZE = 16384 };
 
 typedef struct {
     fo_sum_squares_kernel *kernel;
-    double factor, sum;
+    double factor, *sum;
 } part_sum;
 
 static void add_run(void *context, const fo_run *run)
 {
-    part_sum *p = context;
-    p->sum += p->kernel(run->data[FO_GRADIENT], run->formats[FO_GRADIENT], run->length, p->factor);
+    const part_sum *p = context;
+    *p->sum += p->kernel(run->data[FO_GRADIENT], run->formats[FO_GRADIENT], run->length, p->factor);
 }
 
 static void add_part(void *context, const fo_part *part)
 {
-    task_sums *all = context;
-    part_sum p = {part->step->kernels->sum_squares, all->factor, 0};
-    fo_read_part(part, 0, add_run, &p);
-    all->sums[part->task] += p.sum;
+    const double factor = *(const double *)context, known = part->item->known_sum_squares;
+    part_sum p = {part->step->kernels->sum_squares, factor, part->sums};
+    if (isnan(known))
+        fo_read_part(part, 0, add_run, &p);
+    else if (part->begin == 0)
+        *part->sums = known * factor * factor;
 }
 
-/* It reads backwards, so that the update starts on gradients that are still in the cache. */
 static double sum_squares(fo_step *step, double factor)
 {
-    const ptrdiff_t task_size =
-        (step->size / ((ptrdiff_t)SHORTEST_TASK * MOST_TASKS) + 1) * SHORTEST_TASK;
-    const ptrdiff_t task_count = (step->size + task_size - 1) / task_size;
-    task_sums all;
-    all.factor = factor;
-    for (ptrdiff_t task = 0; task < task_count; task++)
-        all.sums[task] = 0;
-    fo_for_each_part(step, task_size, true, add_part, &all);
+    fo_run_pass(step, (fo_pass){add_part, &factor, .task_size = TASK_SIZE, .backwards = true,
+                                .sums = true});
     double sum = 0;
-    for (ptrdiff_t task = 0; task < task_count; task++)
-        sum += all.sums[task];
+    FO_FOR_EACH_ITEM (item, step)
+        sum += item->sums[0];
     return sum;
 }
 
-fo_norm fo_measure_norm(fo_step *step)
+void fo_measure_norm(fo_step *step, fo_result *result)
 {
-    const double sum = sum_squares(step, 1);
-    bool has_float64_range = false;
-    FO_FOR_EACH_ITEM (item, step)
+    FO_FOR_EACH_ITEM (item, step) {
+        const fo_source_type *type = item->source.type;
+        item->known_sum_squares = type->sum_squares ? type->sum_squares(&item->source) : NAN;
+    }
+    double sum = sum_squares(step, 1), factor = 1;
+    bool sharpened = false, has_float64_range = false;
+    FO_FOR_EACH_ITEM (item, step) {
+        if (item->source.type->sharpen && isnan(item->known_sum_squares))
+            sharpened |= item->source.type->sharpen(&item->source, item->sums[0], result);
         has_float64_range |= item->source.has_float64_range;
-    if ((sum >= 0x1p-900 && sum < INFINITY) || !has_float64_range)
-        return (fo_norm){sqrt(sum), 1};
-    const double factor = sum < 1 ? 0x1p600 : 0x1p-600;
-    return (fo_norm){sqrt(sum_squares(step, factor)), factor};
+    }
+    if (sharpened)
+        sum = sum_squares(step, 1);
+    if (has_float64_range && !(sum >= 0x1p-900 && sum < INFINITY)) {
+        factor = sum < 1 ? 0x1p600 : 0x1p-600;
+        sum = sum_squares(step, factor);
+    }
+    result->norm = (fo_norm){sqrt(sum), factor};
+
+    const fo_step_options *options = step->options;
+    if (options->reports)
+        FO_FOR_EACH_ITEM (item, step)
+            options->reports[item->tensor - step->tensors].gradient =
+                sqrt(item->sums[0]) * fabs(options->grad_scale) / factor;
 }
 
 /* value * factor, which may be far outside the range of float32, or of double. */

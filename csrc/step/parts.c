@@ -1,51 +1,81 @@
-/* One pass over all items: it cuts them into tasks, and each task into parts. */
+/* One pass over the items: it cuts them into tasks, and each task into parts. */
 #include "step/step.h"
 
 typedef struct {
     fo_step *step;
-    ptrdiff_t task_size;
-    fo_part_handler *handler;
-    void *context;
-} pass;
+    fo_pass pass;
+    fo_item *items;
+    ptrdiff_t item_count, start;
+} job;
 
-static fo_item *item_at(fo_step *step, ptrdiff_t element)
+static fo_item *item_at(const job *j, ptrdiff_t element)
 {
-    fo_item *item = step->items;
-    for (ptrdiff_t count = step->item_count; count > 1; count -= count / 2)
+    fo_item *item = j->items;
+    for (ptrdiff_t count = j->item_count; count > 1; count -= count / 2)
         item += item[count / 2].start <= element ? count / 2 : 0;
     return item;
 }
 
 static void run_task(void *context, ptrdiff_t task, int thread_index)
 {
-    const pass *p = context;
-    fo_step *step = p->step;
-    const ptrdiff_t first = task * p->task_size, last = first + p->task_size;
-    fo_part part = {.step = step,
+    const job *j = context;
+    const ptrdiff_t first = j->start + task * j->pass.task_size, last = first + j->pass.task_size;
+    fo_part part = {.step = j->step,
                     .task = task,
-                    .scratch = step->scratch ? fo_scratch_of(step->scratch, thread_index) : NULL};
-    const fo_item *const stop = step->items + step->item_count;
-    for (fo_item *item = item_at(step, first); item < stop && item->start < last; item++) {
+                    .scratch = fo_scratch_of(j->step->threads.scratch, thread_index)};
+    const fo_item *const stop = j->items + j->item_count;
+    for (fo_item *item = item_at(j, first); item < stop && item->start < last; item++) {
         part.item = item;
         part.begin = first > item->start ? first - item->start : 0;
         part.end = last - item->start < item->source.size ? last - item->start : item->source.size;
-        if (part.begin < part.end)
-            p->handler(p->context, &part);
+        if (part.begin >= part.end)
+            continue;
+        double sums[FO_SUMS] = {0};
+        part.sums = j->pass.sums ? sums : NULL;
+        j->pass.handler(j->pass.context, &part);
+        for (int k = 0; k < FO_SUMS && j->pass.sums; k++)
+            j->step->part_sums[task + (item - j->items)][k] = sums[k];
     }
 }
 
-void fo_for_each_part(fo_step *step, ptrdiff_t task_size, bool backwards, fo_part_handler *handler,
-                      void *context)
+static void add_up_parts(const job *j, fo_item *item)
 {
-    pass p = {step, task_size, handler, context};
-    fo_run_tasks(&step->threads, (step->size + task_size - 1) / task_size, backwards, run_task, &p);
+    const ptrdiff_t start = item->start - j->start, task_size = j->pass.task_size;
+    const ptrdiff_t end = item->source.size ? start + item->source.size : 0;
+    for (int k = 0; k < FO_SUMS; k++)
+        item->sums[k] = 0;
+    for (ptrdiff_t task = start / task_size; task * task_size < end; task++)
+        for (int k = 0; k < FO_SUMS; k++)
+            item->sums[k] += j->step->part_sums[task + (item - j->items)][k];
+}
+
+void fo_run_pass(fo_step *step, fo_pass pass)
+{
+    const ptrdiff_t size = pass.only ? pass.only->source.size : step->size;
+    if (pass.sums)
+        pass.task_size *= size / (pass.task_size * FO_MOST_SUMMED_TASKS) + 1;
+    job j = pass.only ? (job){step, pass, pass.only, 1, pass.only->start}
+                      : (job){step, pass, step->items, step->item_count, 0};
+    const fo_threads threads = fo_threads_for_work(
+        &step->threads, pass.only ? size + pass.only->source.extra_work : step->work);
+    fo_run_tasks(&threads, (size + pass.task_size - 1) / pass.task_size, pass.backwards, run_task,
+                 &j);
+    for (ptrdiff_t i = 0; i < j.item_count && pass.sums; i++)
+        add_up_parts(&j, &j.items[i]);
+}
+
+void fo_walk_part(const fo_part *part, fo_walker walker, const fo_view *view,
+                  fo_row_hook *enter_row)
+{
+    const fo_source *source = &part->item->source;
+    walker.scratch = part->scratch;
+    walker.key = part->item->rounding_key;
+    source->type->walk(source, view, &walker, enter_row, part->begin, part->end);
 }
 
 void fo_read_part(const fo_part *part, unsigned operands,
                   void (*visit)(void *context, const fo_run *run), void *context)
 {
-    const fo_source *source = &part->item->source;
-    const fo_view view = fo_select_operands(&source->tensor->view, operands | 1 << FO_GRADIENT);
-    const fo_walker walker = {.visit = visit, .context = context, .scratch = part->scratch};
-    source->type->walk(source, &view, &walker, NULL, part->begin, part->end);
+    const fo_view view = fo_select_operands(&part->item->tensor->view, operands | 1 << FO_GRADIENT);
+    fo_walk_part(part, (fo_walker){.visit = visit, .context = context}, &view, NULL);
 }

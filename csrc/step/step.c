@@ -4,9 +4,6 @@
 
 #include "step/step.h"
 
-/* A thread must have more work than it costs to wake. */
-enum { ELEMENTS_PER_THREAD = 49152 };
-
 static bool open_sources(fo_step *step, fo_result *result)
 {
     for (ptrdiff_t i = 0; i < step->tensor_count; i++) {
@@ -14,30 +11,32 @@ static bool open_sources(fo_step *step, fo_result *result)
         if (!tensor->settings)
             continue;
         fo_item *item = &step->items[step->item_count];
-        *item = (fo_item){
-            .tensor = tensor,
-            .source = {.type = fo_source_type_of(tensor->gradient.kind), .tensor = tensor},
-            .start = step->size};
+        *item = (fo_item){.tensor = tensor,
+                          .source = {.type = fo_source_type_of(tensor->gradient.kind),
+                                     .tensor = tensor,
+                                     .threads = &step->threads,
+                                     .exponent = FO_NO_EXPONENT},
+                          .start = step->size};
         if (!item->source.type->open(&item->source, result)) {
             result->tensor = i;
             return false;
         }
         step->item_count++;
         step->size += item->source.size;
+        step->work += item->source.size + item->source.extra_work;
     }
     return true;
 }
 
 static bool prepare_threads(fo_step *step, fo_result *result)
 {
-    const ptrdiff_t useful = step->size / ELEMENTS_PER_THREAD, most = step->options->executor.size;
-    step->threads.executor = &step->options->executor;
-    step->threads.count = (int)(useful < 1 ? 1 : useful < most ? useful : most);
-
+    step->threads = fo_threads_for_work(&step->threads, step->work);
     bool needs_scratch = false;
     FO_FOR_EACH_ITEM (item, step)
         needs_scratch |= item->source.needs_scratch;
-    if (needs_scratch && !(step->scratch = fo_borrow_scratch(step->threads.count))) {
+    if (needs_scratch &&
+        !(step->threads.scratch = fo_borrow(FO_THREAD_SCRATCH, (size_t)step->threads.count *
+                                                                   FO_THREAD_SCRATCH_BYTES))) {
         result->outcome = FO_NO_MEMORY;
         return false;
     }
@@ -47,8 +46,9 @@ static bool prepare_threads(fo_step *step, fo_result *result)
 static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
                       fp_mode user_mode, fo_result *result)
 {
+    const size_t each = sizeof(fo_item) + sizeof(fo_shared_plan), sums = FO_SUMS * sizeof(double);
     fo_step *step =
-        malloc(sizeof *step + tensor_count * (sizeof(fo_item) + sizeof(fo_shared_plan)));
+        malloc(sizeof *step + tensor_count * (each + sums) + FO_MOST_SUMMED_TASKS * sums);
     *result = (fo_result){.outcome = step ? FO_OK : FO_NO_MEMORY};
     if (!step)
         return NULL;
@@ -56,8 +56,9 @@ static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_
                       .tensor_count = tensor_count,
                       .options = options,
                       .kernels = fo_current_kernels(),
-                      .threads.user_mode = user_mode,
+                      .threads = {&options->executor, options->executor.size, user_mode},
                       .plans = (fo_shared_plan *)(step->items + tensor_count)};
+    step->part_sums = (void *)(step->plans + tensor_count);
     if (open_sources(step, result) && prepare_threads(step, result))
         return step;
     fo_end(step);
@@ -67,10 +68,10 @@ static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_
 static void measure(fo_step *step, fo_result *result)
 {
     const fo_step_options *options = step->options;
-    result->has_norm = options->clip_norm || options->nonfinite == FO_SKIP;
+    result->has_norm = options->clip_norm || options->nonfinite == FO_SKIP || options->reports;
     if (result->has_norm)
-        result->norm = fo_measure_norm(step);
-    if (options->nonfinite == FO_PROPAGATE)
+        fo_measure_norm(step, result);
+    if (options->nonfinite == FO_PROPAGATE || result->outcome != FO_OK)
         return;
     const fo_item *bad = fo_find_nonfinite(step, result->has_norm ? &result->norm : NULL);
     if (bad) {
@@ -107,8 +108,7 @@ void fo_end(fo_step *step)
     FO_FOR_EACH_ITEM (item, step)
         if (item->source.type->close)
             item->source.type->close(&item->source);
-    if (step->scratch)
-        fo_return_scratch(step->scratch);
+    fo_give_back(FO_THREAD_SCRATCH, step->threads.scratch);
     free(step);
 }
 

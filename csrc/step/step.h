@@ -8,6 +8,8 @@
 #include "kernels/kernels.h"
 #include "threads/tasks.h"
 
+enum { FO_SUMS = 2 };
+
 /* A tensor that has a gradient. Items lie end to end, so that a task is a range of elements. */
 typedef struct {
     fo_tensor *tensor;
@@ -15,7 +17,9 @@ typedef struct {
     ptrdiff_t start;
     const fo_plan *plan;
     uint64_t rounding_key;
-    atomic_bool flagged; /* by the check, for a closer look */
+    double sums[FO_SUMS];     /* of the last summing pass */
+    double known_sum_squares; /* of the gradient, if the source needs no walk for it; else NaN */
+    atomic_bool flagged;      /* by the check, for a closer look */
 } fo_item;
 
 typedef struct {
@@ -29,9 +33,10 @@ struct fo_step {
     const fo_step_options *options;
     const fo_kernels *kernels;
     fo_threads threads;
-    struct fo_scratch *scratch; /* NULL when no source needs it */
-    fo_shared_plan *plans;      /* room for one an item */
-    ptrdiff_t size;             /* of all the items' sources */
+    fo_shared_plan *plans;        /* room for one an item */
+    double (*part_sums)[FO_SUMS]; /* by a part's task plus its item's index */
+    ptrdiff_t size;               /* of all the items' sources */
+    double work;                  /* that size, and the sources' extra work */
     ptrdiff_t item_count;
     fo_item items[];
 };
@@ -39,12 +44,12 @@ struct fo_step {
 #define FO_FOR_EACH_ITEM(item, step)                                                               \
     for (fo_item *item = (step)->items; item < (step)->items + (step)->item_count; item++)
 
-/* scratch.c */
-
-/* FO_SCRATCH_BYTES for each thread, or NULL if there is no memory. */
-struct fo_scratch *fo_borrow_scratch(int thread_count);
-void fo_return_scratch(struct fo_scratch *scratch);
-char *fo_scratch_of(struct fo_scratch *scratch, int thread_index);
+/* A thread must have more work than it costs to wake. `work` counts updates of one element. */
+static inline fo_threads fo_threads_for_work(const fo_threads *threads, double work)
+{
+    const double useful = work * (1.0 / 49152);
+    return fo_at_most(threads, useful < FO_MAX_THREADS ? (ptrdiff_t)useful : FO_MAX_THREADS);
+}
 
 /* parts.c */
 
@@ -54,13 +59,31 @@ typedef struct {
     fo_item *item;
     ptrdiff_t begin, end, task;
     char *scratch;
+    double *sums; /* in a summing pass, FO_SUMS zeros to add to; else NULL */
 } fo_part;
 
 typedef void fo_part_handler(void *context, const fo_part *part);
 
-/* Cuts the items into tasks of `task_size` elements, and runs them on the step's threads. */
-void fo_for_each_part(fo_step *step, ptrdiff_t task_size, bool backwards, fo_part_handler *handler,
-                      void *context);
+/* One pass over some items, which are cut into tasks for the step's threads. */
+typedef struct {
+    fo_part_handler *handler;
+    void *context;
+    fo_item *only;       /* NULL: all items */
+    ptrdiff_t task_size; /* in elements */
+    bool backwards;      /* so that the next pass starts on what is still in the cache */
+    /* Adds up each item's parts, in order, in its `sums`. The tasks then depend on the sizes alone,
+     * so the number of threads changes no bit. */
+    bool sums;
+} fo_pass;
+
+/* A summing pass makes its tasks longer than asked if there would be more than this. */
+enum { FO_MOST_SUMMED_TASKS = 1024 };
+
+void fo_run_pass(fo_step *step, fo_pass pass);
+
+/* Visits the part with the walker's `visit`, `context` and `written`, and the operands given. */
+void fo_walk_part(const fo_part *part, fo_walker walker, const fo_view *view,
+                  fo_row_hook *enter_row);
 
 /* Visits the part's gradient, with the other operands whose bits are set. It writes nothing. */
 void fo_read_part(const fo_part *part, unsigned operands,
@@ -68,7 +91,8 @@ void fo_read_part(const fo_part *part, unsigned operands,
 
 /* norm.c */
 
-fo_norm fo_measure_norm(fo_step *step);
+/* Also fills in the reports' gradient norms. */
+void fo_measure_norm(fo_step *step, fo_result *result);
 
 /* What multiplies the gradients: grad_scale, and clipping by this norm. */
 fo_scale fo_gradient_scale(const fo_step_options *options, fo_norm norm);
@@ -97,5 +121,10 @@ void fo_catch_up_row(const fo_tensor *tensor, const fo_view *row, int64_t id, ch
 /* apply.c */
 
 void fo_update_items(fo_step *step, fo_norm norm);
+/* Visits a part to write it. The visitor's context is `context`, which begins with the part. */
+void fo_write_part(const fo_part **context, const fo_view *view,
+                   void (*visit)(void *context, const fo_run *run));
+/* In a summing pass, the part's sums get the squares of the change and of the new weights. */
+void fo_update_run(const fo_part *part, const fo_plan *plan, const fo_run *run);
 
 #endif

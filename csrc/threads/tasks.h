@@ -7,12 +7,22 @@
 
 #include "fastoptim_threads.h"
 #include "threads/fp_mode.h"
+#include "threads/scratch.h"
 
 typedef struct {
     const fo_executor *executor;
     int count;
-    fp_mode user_mode; /* the calling thread's, before the step changed it */
+    fp_mode user_mode;  /* the calling thread's, before the step changed it */
+    fo_memory *scratch; /* for each thread; NULL unless the step needs it */
 } fo_threads;
+
+/* No more threads than are useful, and at least one. */
+static inline fo_threads fo_at_most(const fo_threads *threads, ptrdiff_t useful)
+{
+    fo_threads some = *threads;
+    some.count = useful < 1 ? 1 : useful < threads->count ? (int)useful : threads->count;
+    return some;
+}
 
 typedef void fo_task(void *context, ptrdiff_t task, int thread_index);
 

@@ -6,8 +6,8 @@ import copy
 import numpy as np
 import pytest
 from array_cases import MATRIX_LAYOUTS, assert_same_bits, bfloat16, widened
-from optimizer_table import each_class, each_precision, each_variant, slots_of
 from observing import refused
+from optimizer_table import each_class, each_precision, each_variant, slots_of
 from reference_optimizer import assert_close
 
 import fastoptim as fo

@@ -47,6 +47,7 @@ def measure():
         "broadcast gradient": growth_in_steps(p, np.broadcast_to(1.0, SHAPE)),
         "sliced parameter": growth_in_steps(p[::-1, ::2], g[:, ::2]),
         **{f"{t} gradient": growth_in_steps(p, g.astype(t)) for t in ("f2", "f8", ">f4", "i1")},
+        "outer": growth_in_steps(p, fo.Outer(g[:16], g[:16]), clip_norm=1.0),
         "rows of a tall table": growth_in_steps(p.ravel(), rows, clip_norm=1.0),
         "reference": peak_growth(lambda: reference.sgd(p, g)),
     }

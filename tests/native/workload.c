@@ -154,7 +154,7 @@ static bool make_gradient(fo_tensor *t, storage *s, bool plain, bool may_spoil, 
     buffer *b = &s->buffers[FO_GRADIENT];
     t->gradient = (fo_gradient){.kind = FO_DENSE};
     if (s->sparse && below(rng, 4)) {
-        t->gradient = (fo_gradient){FO_ROWS, s->row_ids, 1 + below(rng, MOST_ROWS)};
+        t->gradient = (fo_gradient){FO_ROWS, s->row_ids, .row_count = 1 + below(rng, MOST_ROWS)};
         for (ptrdiff_t i = 0; i < t->gradient.row_count; i++)
             s->row_ids[i] = below(rng, (int)s->shape[0]);
         const fo_format format = below(rng, FO_FLOAT16 + 1);

@@ -63,12 +63,20 @@ cdef extern from "fastoptim.h" nogil:
         int64_t *row_until
 
     ctypedef enum fo_gradient_kind:
-        FO_DENSE, FO_ROWS
+        FO_DENSE, FO_ROWS, FO_OUTER
+
+    ctypedef struct fo_matrix:
+        const char *data
+        ptrdiff_t row_step, column_step
+        uint8_t format
 
     ctypedef struct fo_gradient:
         fo_gradient_kind kind
         const int64_t *row_ids
         ptrdiff_t row_count
+        fo_array row_values
+        fo_matrix a, b
+        ptrdiff_t batch
 
     ctypedef struct fo_tensor:
         fo_view view
@@ -82,11 +90,15 @@ cdef extern from "fastoptim.h" nogil:
     ctypedef enum fo_nonfinite:
         FO_RAISE, FO_SKIP, FO_PROPAGATE
 
+    ctypedef struct fo_report:
+        double gradient, update, weight
+
     ctypedef struct fo_step_options:
         double grad_scale, clip_norm
         fo_nonfinite nonfinite
         uint64_t seed
         fo_executor executor
+        fo_report *reports
 
     ctypedef enum fo_outcome:
         FO_OK, FO_NONFINITE, FO_BAD_ROW, FO_NO_MEMORY

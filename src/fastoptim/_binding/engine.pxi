@@ -1,6 +1,7 @@
 # Stepping a table: the step lock, the search for overlap, the native call and its outcome.
 # Needs settings.pxi, arrays.pxi, spans.pxi and table.pxi.
 cimport core
+cimport numpy as cnp
 from libc.math cimport NAN, fabs, isfinite
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, realloc
@@ -51,6 +52,7 @@ cdef class Engine(Table):
         return 0
 
     cdef inline void unlock(self) noexcept:
+        self.factors = None
         atomic_exchange(&self.locked, 0)
 
     cdef region(self, Py_ssize_t i, int operand):
@@ -86,6 +88,22 @@ cdef class Engine(Table):
         self.written_interleave = self.span_count < found
         return 0
 
+    cdef list suspect_factors(self):
+        cdef list regions = []
+        cdef cnp.ndarray array
+        cdef ArrayInfo info
+        cdef ptrdiff_t size
+        for i, arrays in self.factors:
+            for array in arrays:
+                read_ndarray(array, &info)
+                size = cnp.PyArray_SIZE(array)
+                if size and touches(self.spans, self.span_count, span_of_elements(
+                        info.data, info.shape, info.strides, info.ndim, size, info.itemsize)):
+                    regions.append(Region(f"a factor of {self.describe(i, core.FO_GRADIENT)}",
+                                          <uintptr_t>info.data, np.shape(array),
+                                          (<object>array).strides, info.itemsize))
+        return regions
+
     cdef int check_overlaps(self) except -1:
         """Looks only at what has moved since it last passed."""
         cdef Py_ssize_t i
@@ -106,11 +124,14 @@ cdef class Engine(Table):
                 suspects.append(i)
             else:
                 entry.gradient_moved = False
+        cdef list factors = self.suspect_factors() if self.factors else None
+        if factors:
+            suspects = suspects or []
         if suspects is not None:
             refuse_overlap([self.region(i, operand) for i in range(self.tensor_count)
                             for operand in range(core.FO_WEIGHT, self.last_shared_operand + 1)
                             if self.is_written(i, operand)],
-                           [self.region(i, core.FO_GRADIENT) for i in suspects])
+                           [self.region(i, core.FO_GRADIENT) for i in suspects] + (factors or []))
             for i in suspects:
                 self.entries[i].gradient_moved = False
         self.written_moved = False
@@ -126,6 +147,8 @@ cdef class Engine(Table):
         c.executor = options.executor()
         for i in range(self.tensor_count):
             size += self.entries[i].gradient_size
+            if self.factors is not None and self.tensors[i].gradient.kind == core.FO_OUTER:
+                size += self.tensors[i].view.size * (1 + self.tensors[i].gradient.batch // 16)
         if size < ELEMENTS_TO_RELEASE_GIL:
             result = core.fo_run_step(self.tensors, self.tensor_count, &c)
         else:

@@ -9,20 +9,26 @@ cdef struct Span:
     uintptr_t low, high
 
 
-cdef Span span_of(const core.fo_view *view, int operand, ptrdiff_t size) noexcept:
-    cdef const core.fo_array *array = &view.arrays[operand]
-    cdef Span span = Span(<uintptr_t>array.data, <uintptr_t>array.data)
+cdef inline Span span_of_elements(const char *data, const ptrdiff_t *shape, const ptrdiff_t *strides,
+                                  int ndim, ptrdiff_t size, int itemsize) noexcept:
+    cdef Span span = Span(<uintptr_t>data, <uintptr_t>data)
     cdef ptrdiff_t reach
-    cdef int d, itemsize = core.fo_formats[array.format].size
-    if array.strides == NULL:
+    cdef int d
+    if strides == NULL:
         span.high += size * itemsize
         return span
     span.high += itemsize
-    for d in range(view.ndim):
-        reach = array.strides[d] * (view.shape[d] - 1)
+    for d in range(ndim):
+        reach = strides[d] * (shape[d] - 1)
         span.low += min(reach, 0)
         span.high += max(reach, 0)
     return span
+
+
+cdef Span span_of(const core.fo_view *view, int operand, ptrdiff_t size) noexcept:
+    cdef const core.fo_array *array = &view.arrays[operand]
+    return span_of_elements(array.data, view.shape, array.strides, view.ndim, size,
+                            core.fo_formats[array.format].size)
 
 
 cdef int compare_spans(const void *a, const void *b) noexcept nogil:

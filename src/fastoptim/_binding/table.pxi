@@ -26,6 +26,7 @@ cdef class Table:
     cdef Entry *entries
     cdef Py_ssize_t tensor_count
     cdef bint written_moved  # whether a weight or slot has moved since the last search for overlap
+    cdef list factors  # (index, arrays) for each Outer that is bound; None without any
     cdef object tensor_type  # the last that was looked up, and its interface
     cdef const dlpack.DLExchange *exchange
 
@@ -268,28 +269,65 @@ cdef class Table:
 
     cdef inline int bind_gradient(self, Py_ssize_t i, gradient) except -1:
         """Takes what `convert_gradient` returned."""
-        cdef core.fo_tensor *tensor = &self.tensors[i]
-        cdef Entry *entry = &self.entries[i]
         cdef ArrayInfo info
-        cdef ptrdiff_t size = tensor.view.size
+        cdef ptrdiff_t size
         if type(gradient) is ReadableRows:
             size = self.read_rows(i, <ReadableRows>gradient, &info)
-            gradient = (<ReadableRows>gradient).values
-        else:
-            tensor.gradient.kind = core.FO_DENSE
-            self.read(i, core.FO_GRADIENT, gradient, &info)
-            if info.format == NO_FORMAT:
-                raise self.refusal(TypeError, i, core.FO_GRADIENT,
-                                   f"has dtype {gradient.dtype} (it must hold real numbers)")
-            if not self.has_shape(i, &info):
-                raise self.wrong_shape(i, core.FO_GRADIENT, &info)
-        if self.bind(i, core.FO_GRADIENT, &info) or entry.gradient_size != size:
+            self.tensors[i].gradient.kind = core.FO_ROWS
+            return self.bind_stored(i, (<ReadableRows>gradient).values, &info, size)
+        if type(gradient) is ReadableOuter:
+            return self.bind_outer(i, <ReadableOuter>gradient)
+        self.tensors[i].gradient.kind = core.FO_DENSE
+        return self.bind_dense(i, gradient)
+
+    cdef inline int bind_dense(self, Py_ssize_t i, array) except -1:
+        cdef ArrayInfo info
+        self.read(i, core.FO_GRADIENT, array, &info)
+        if info.format == NO_FORMAT:
+            raise self.refusal(TypeError, i, core.FO_GRADIENT,
+                               f"has dtype {array.dtype} (it must hold real numbers)")
+        if not self.has_shape(i, &info):
+            raise self.wrong_shape(i, core.FO_GRADIENT, &info)
+        return self.bind_stored(i, array, &info, self.tensors[i].view.size)
+
+    cdef inline int bind_stored(self, Py_ssize_t i, array, const ArrayInfo *info,
+                                ptrdiff_t size) except -1:
+        cdef Entry *entry = &self.entries[i]
+        if self.bind(i, core.FO_GRADIENT, info) or entry.gradient_size != size:
             entry.gradient_moved = True
             entry.gradient_size = size
         # A new gradient often has the last one's address, so each is checked.
-        if size and not cnp.PyArray_CheckExact(gradient):
-            self.check_memory(i, core.FO_GRADIENT, gradient,
-                              span_of(&tensor.view, core.FO_GRADIENT, size))
+        if size and not cnp.PyArray_CheckExact(array):
+            self.check_memory(i, core.FO_GRADIENT, array,
+                              span_of(&self.tensors[i].view, core.FO_GRADIENT, size))
+        return 0
+
+    cdef int bind_outer(self, Py_ssize_t i, ReadableOuter outer) except -1:
+        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef ArrayInfo info
+        cdef ptrdiff_t a_shape[2]
+        cdef ptrdiff_t b_shape[2]
+        if not (read_factor(outer.a, &tensor.gradient.a, a_shape)
+                and read_factor(outer.b, &tensor.gradient.b, b_shape) and a_shape[0] == b_shape[0]):
+            raise self.refusal(ValueError, i, core.FO_GRADIENT, "has factors that have changed")
+        a_shape[0], a_shape[1], tensor.gradient.batch = a_shape[1], b_shape[1], b_shape[0]
+        info.shape, info.ndim = a_shape, 2
+        if not self.has_shape(i, &info):
+            raise self.wrong_shape(i, core.FO_GRADIENT, &info)
+
+        tensor.gradient.kind = core.FO_OUTER
+        tensor.gradient.row_ids = NULL
+        if outer.rows is not None:
+            self.read_rows(i, outer.rows, &info)
+            tensor.gradient.row_values = core.fo_array(info.data, NULL, info.format, False)
+        if outer.dense is not None:
+            self.bind_dense(i, outer.dense)
+        else:
+            tensor.view.arrays[core.FO_GRADIENT] = NO_ARRAY
+            self.entries[i].gradient_size = 0
+        if self.factors is None:
+            self.factors = []
+        self.factors.append((i, outer.given))
         return 0
 
     cdef ptrdiff_t read_rows(self, Py_ssize_t i, ReadableRows rows, ArrayInfo *values) except -1:
@@ -311,8 +349,8 @@ cdef class Table:
             raise self.refusal(ValueError, i, core.FO_GRADIENT,
                                f"has values of shape {as_tuple(values.shape, values.ndim)} but "
                                f"its ids and its parameter need shape {wanted}")
-        tensor.gradient = core.fo_gradient(core.FO_ROWS, <const int64_t *>ids.data,
-                                           cnp.PyArray_SIZE(rows.ids))
+        tensor.gradient.row_ids = <const int64_t *>ids.data
+        tensor.gradient.row_count = cnp.PyArray_SIZE(rows.ids)
         if not tensor.view.size:
             return 0
         return tensor.gradient.row_count * (tensor.view.size // tensor.view.shape[0])

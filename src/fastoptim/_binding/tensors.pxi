@@ -72,6 +72,14 @@ cdef contiguous_float_tensor(tensor):
     return (tensor if tensor.is_floating_point() else tensor.double()).contiguous()
 
 
+cdef tensor_as_ndarray(tensor):
+    """Shares its memory, unless NumPy lacks its dtype."""
+    if is_truncated(tensor):
+        raise TypeError("cannot be read (its storage is missing, or shorter than its shape)")
+    tensor = tensor.detach()
+    return (tensor.float() if tensor.itemsize < 4 else tensor).numpy()
+
+
 cdef inline bint fits_storage(tensor, Span span, int itemsize) except -1:
     """torch lets a storage shrink or vanish under its tensors. Its strides are never negative."""
     cdef uintptr_t offset = tensor.storage_offset()

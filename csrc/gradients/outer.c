@@ -1,0 +1,107 @@
+#include <float.h>
+#include <stdlib.h>
+
+#include "gradients/outer.h"
+
+/* This many multiply-adds take about as long as the update of one element. */
+enum { MULTIPLY_ADDS_PER_UPDATE = 16 };
+
+bool fo_pack_outer(fo_source *source, fo_format precision)
+{
+    fo_outer *outer = source->data;
+    fo_product product = outer->product;
+    product.precision = precision;
+    char *memory = malloc(fo_packed_bytes(&product));
+    if (!memory)
+        return false;
+    fo_pack_product(&product, memory, source->threads);
+    free(outer->memory);
+    outer->memory = memory;
+    outer->product = product;
+    source->has_float64_range |= precision == FO_FLOAT64;
+    return true;
+}
+
+static bool is_in_fortran_order(const fo_view *view)
+{
+    for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++) {
+        const fo_array *a = &view->arrays[operand];
+        const ptrdiff_t size = fo_format_size(a->format);
+        if (a->data &&
+            !(a->strides && a->strides[0] == size && a->strides[1] == size * view->shape[0]))
+            return false;
+    }
+    return true;
+}
+
+static int compare_ids(const void *a, const void *b)
+{
+    const int64_t x = ((const fo_row *)a)->id, y = ((const fo_row *)b)->id;
+    return (x > y) - (x < y);
+}
+
+static fo_rows *sorted_rows(const fo_tensor *tensor, fo_result *result)
+{
+    fo_tensor with_rows = *tensor;
+    with_rows.view.arrays[FO_GRADIENT] = tensor->gradient.row_values;
+    fo_rows *rows = fo_merge_rows(&with_rows, result);
+    if (rows)
+        qsort(rows->rows, rows->count, sizeof(fo_row), compare_ids);
+    return rows;
+}
+
+static void close_outer(fo_source *source)
+{
+    fo_outer *outer = source->data;
+    if (outer->rows)
+        fo_free_rows(outer->rows);
+    free(outer->memory);
+    free(outer);
+}
+
+/* Float32 is for float32 factors of weights that are not float64, unless it could overflow. */
+static bool pack_in_precision(fo_source *source)
+{
+    const fo_gradient *g = &source->tensor->gradient;
+    const bool wide = source->tensor->view.arrays[FO_WEIGHT].format == FO_FLOAT64 ||
+                      g->a.format == FO_FLOAT64 || g->b.format == FO_FLOAT64;
+    if (!fo_pack_outer(source, wide ? FO_FLOAT64 : FO_FLOAT32))
+        return false;
+    source->exponent = fo_outer_exponent(source);
+    return wide || source->exponent < FLT_MAX_EXP || fo_pack_outer(source, FO_FLOAT64);
+}
+
+static bool open_outer(fo_source *source, fo_result *result)
+{
+    const fo_view *view = &source->tensor->view;
+    const fo_gradient *g = &source->tensor->gradient;
+    fo_outer *outer = source->data = calloc(1, sizeof *outer);
+    if (!outer) {
+        result->outcome = FO_NO_MEMORY;
+        return false;
+    }
+    const bool t = outer->transposed =
+        !source->in_c_order && !g->row_ids && is_in_fortran_order(view);
+    outer->product = (fo_product){.a = t ? g->b : g->a,
+                                  .b = t ? g->a : g->b,
+                                  .depth = g->batch,
+                                  .rows = view->shape[t],
+                                  .columns = view->shape[!t]};
+    source->size = view->size;
+    source->extra_work = (double)view->size * g->batch / MULTIPLY_ADDS_PER_UPDATE;
+    source->needs_scratch = true;
+    if (!g->row_ids || (outer->rows = sorted_rows(source->tensor, result))) {
+        if (pack_in_precision(source))
+            return true;
+        result->outcome = FO_NO_MEMORY;
+    }
+    close_outer(source);
+    return false;
+}
+
+const fo_source_type fo_outer_source = {.open = open_outer,
+                                        .walk = fo_walk_outer,
+                                        .close = close_outer,
+                                        .sum_squares = fo_outer_sum_squares,
+                                        .sharpen = fo_sharpen_outer,
+                                        .covers_all_rows = true};

@@ -1,0 +1,27 @@
+/* A gradient that is a product of two factors, with at most a dense term and some rows added. */
+#ifndef FO_OUTER_H
+#define FO_OUTER_H
+
+#include "gradients/merge_rows.h"
+#include "gradients/source.h"
+#include "product/product.h"
+
+typedef struct {
+    fo_product product;
+    bool transposed; /* the product is formed as B^T A, for weights in Fortran order */
+    char *memory;    /* of the packed factors */
+    fo_rows *rows;   /* sorted by id; may be NULL */
+} fo_outer;
+
+/* outer.c. Packs the factors in this precision. Returns false if there is no memory. */
+bool fo_pack_outer(fo_source *source, fo_format precision);
+
+/* outer_tiles.c */
+fo_walk_source fo_walk_outer;
+
+/* outer_bounds.c */
+int fo_outer_exponent(const fo_source *source);
+double fo_outer_sum_squares(const fo_source *source);
+bool fo_sharpen_outer(fo_source *source, double sum_squares, fo_result *result);
+
+#endif

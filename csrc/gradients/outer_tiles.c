@@ -1,0 +1,191 @@
+/* Forms an outer gradient a tile at a time, and visits each tile while it is in the first-level
+ * cache. Tiles are grouped in blocks, which threads share out. */
+#include <string.h>
+
+#include "gradients/outer.h"
+
+enum {
+    BLOCK_COLUMNS = 4096,
+    SHALLOW_TILE_COLUMNS = 512,
+    CACHED_FACTOR = 65536, /* elements of B that stay in the second-level cache */
+    NARROW = 128           /* rows with fewer columns are joined into one run */
+};
+_Static_assert(FO_SCRATCH_BYTES + FO_TILE_BYTES <= FO_THREAD_SCRATCH_BYTES, "no room for a tile");
+
+static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
+static ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+
+typedef struct {
+    const fo_outer *outer;
+    const fo_walker *walker;
+    fo_array dense; /* the dense term, with both strides in `dense_steps` */
+    ptrdiff_t dense_steps[2];
+    fo_view view; /* the other operands, with the product's shape */
+    ptrdiff_t shape[2];
+    bool flat;
+    fo_walker relay; /* passes the view's runs on to `walker` */
+    /* The gradient of the elements being visited, and the first one's row and column. */
+    char *values;
+    ptrdiff_t row, column;
+} tiling;
+
+static void relay_run(void *context, const fo_run *run)
+{
+    const tiling *t = context;
+    const fo_product *p = &t->outer->product;
+    fo_run whole = *run;
+    if (t->flat) {
+        const ptrdiff_t offset = run->position - (t->row * p->columns + t->column);
+        whole.data[FO_GRADIENT] = t->values + offset * fo_format_size(p->precision);
+        whole.formats[FO_GRADIENT] = p->precision;
+        if (t->outer->transposed) {
+            whole.position = (t->column + offset) * p->rows + t->row;
+            whole.position_step = p->rows;
+        }
+    }
+    t->walker->visit(t->walker->context, &whole);
+}
+
+static void visit(tiling *t, char *values, ptrdiff_t row, ptrdiff_t column, ptrdiff_t length)
+{
+    const ptrdiff_t position = row * t->shape[1] + column;
+    t->values = values, t->row = row, t->column = column;
+    if (t->flat) {
+        fo_walk(&t->relay, &t->view, position, position + length);
+        return;
+    }
+    ptrdiff_t shape[1];
+    const fo_view whole_row = fo_row_view(&t->view, row, t->shape[1]);
+    fo_view part = fo_slice_view(&whole_row, column, length, shape);
+    part.arrays[FO_GRADIENT] = (fo_array){.data = values, .format = t->outer->product.precision};
+    t->relay.position = position;
+    fo_walk(&t->relay, &part, 0, length);
+}
+
+static void visit_tile(tiling *t, const fo_tile *tile)
+{
+    const bool needs_positions = t->outer->transposed && fo_rounds_stochastically(&t->view);
+    if (t->flat && t->shape[1] < NARROW && !needs_positions) {
+        const ptrdiff_t bytes = tile->columns * fo_format_size(t->outer->product.precision);
+        for (ptrdiff_t i = 1; i < tile->rows && bytes != tile->row_step; i++)
+            memmove(tile->data + i * bytes, tile->data + i * tile->row_step, bytes);
+        visit(t, tile->data, tile->row, 0, tile->rows * tile->columns);
+        return;
+    }
+    for (ptrdiff_t i = 0; i < tile->rows; i++)
+        visit(t, tile->data + i * tile->row_step, tile->row + i, tile->column, tile->columns);
+}
+
+static void add_run(void *context, const fo_run *run)
+{
+    const fo_product_kernels *kernels = context;
+    kernels->add(run->data[FO_WEIGHT], run->data[FO_GRADIENT], run->formats[FO_GRADIENT],
+                 run->length);
+}
+
+static void add_dense_term(const tiling *t, const fo_tile *tile)
+{
+    const fo_product *p = &t->outer->product;
+    const ptrdiff_t shape[] = {tile->rows, tile->columns};
+    const ptrdiff_t steps[] = {tile->row_step, fo_format_size(p->precision)};
+    fo_view both = {shape, tile->rows * tile->columns, 2, {t->dense}};
+    both.arrays[FO_GRADIENT].data +=
+        tile->row * t->dense_steps[0] + tile->column * t->dense_steps[1];
+    both.arrays[FO_WEIGHT] =
+        (fo_array){.data = tile->data, .strides = steps, .format = p->precision};
+    const fo_walker adder = {.visit = add_run,
+                             .context = (void *)p->kernels,
+                             .written = 1 << FO_WEIGHT,
+                             .scratch = t->walker->scratch};
+    fo_walk(&adder, &both, 0, both.size);
+}
+
+static void add_rows(const fo_outer *outer, fo_format row_format, const fo_tile *tile)
+{
+    const fo_row *row = outer->rows->rows, *const end = row + outer->rows->count;
+    for (ptrdiff_t count = end - row; count > 1; count -= count / 2)
+        row += row[count / 2].id <= tile->row ? count / 2 : 0;
+    for (; row < end && row->id < tile->row + tile->rows; row++) {
+        const fo_format format = row->summed ? FO_FLOAT64 : row_format;
+        if (row->id >= tile->row)
+            outer->product.kernels->add(tile->data + (row->id - tile->row) * tile->row_step,
+                                        row->gradient + tile->column * fo_format_size(format),
+                                        format, tile->columns);
+    }
+}
+
+static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
+                         const fo_walker *walker)
+{
+    const bool transposed = outer->transposed;
+    *t = (tiling){.outer = outer,
+                  .walker = walker,
+                  .dense = view->arrays[FO_GRADIENT],
+                  .view = fo_select_operands(view, ~(1u << FO_GRADIENT)),
+                  .shape = {outer->product.rows, outer->product.columns},
+                  .relay = *walker};
+    const ptrdiff_t size = fo_format_size(t->dense.format);
+    t->dense_steps[transposed] = t->dense.strides ? t->dense.strides[0] : view->shape[1] * size;
+    t->dense_steps[!transposed] = t->dense.strides ? t->dense.strides[1] : size;
+    t->dense.strides = t->dense_steps;
+    t->view.shape = t->shape;
+    for (int operand = FO_WEIGHT; operand < FO_OPERANDS && transposed; operand++)
+        t->view.arrays[operand].strides = NULL;
+    t->flat = fo_is_flat(&t->view);
+    t->relay.visit = relay_run;
+    t->relay.context = t;
+    t->relay.in_c_order &= !t->flat;
+}
+
+/* A shallow product waits on memory, so its tiles are one micro-tile high, and go along the rows. A
+ * deep one goes down the columns, to use each part of B while it is in the cache. */
+static void walk_block(tiling *t, const fo_source *source, fo_tile block)
+{
+    const fo_product *p = &t->outer->product;
+    const bool tall = p->depth > FO_BLOCK_DEPTH || p->columns < NARROW;
+    const bool along = p->depth * block.columns <= CACHED_FACTOR;
+    const ptrdiff_t rows = tall ? FO_TILE_ROWS : FO_MICRO_ROWS;
+    const ptrdiff_t columns =
+        p->depth * SHALLOW_TILE_COLUMNS <= CACHED_FACTOR ? SHALLOW_TILE_COLUMNS : FO_TILE_COLUMNS;
+    const ptrdiff_t down = divide_up(block.rows, rows), across = divide_up(block.columns, columns);
+    for (ptrdiff_t k = 0; k < down * across; k++) {
+        const ptrdiff_t i = (along ? k / across : k % down) * rows;
+        const ptrdiff_t j = (along ? k % across : k / down) * columns;
+        fo_tile tile = {.row = block.row + i,
+                        .rows = smaller(rows, block.rows - i),
+                        .column = block.column + j,
+                        .columns = smaller(columns, block.columns - j),
+                        .data = t->walker->scratch + FO_SCRATCH_BYTES};
+        fo_form_tile(p, &tile, false, t->flat ? &t->view : NULL);
+        if (t->dense.data)
+            add_dense_term(t, &tile);
+        if (t->outer->rows)
+            add_rows(t->outer, source->tensor->gradient.row_values.format, &tile);
+        visit_tile(t, &tile);
+    }
+}
+
+void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker *walker,
+                   fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end)
+{
+    (void)enter_row;
+    tiling t;
+    start_tiling(&t, source->data, view, walker);
+    const fo_product *p = &t.outer->product;
+    /* Fewer rows in a block would read B more often, and more would leave threads without work. */
+    const ptrdiff_t rows = p->columns < NARROW || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32)
+                               ? FO_TILE_ROWS
+                               : 2 * FO_MICRO_ROWS;
+    const ptrdiff_t columns = source->in_c_order ? p->columns : BLOCK_COLUMNS;
+    const ptrdiff_t across = divide_up(p->columns, columns),
+                    blocks = divide_up(p->rows, rows) * across;
+    /* Block k belongs to the range that holds k * spacing. */
+    const ptrdiff_t spacing = source->size / blocks,
+                    last = smaller(blocks, divide_up(end, spacing));
+    for (ptrdiff_t k = divide_up(begin, spacing); k < last; k++) {
+        fo_tile block = {.row = k / across * rows, .column = k % across * columns};
+        block.rows = smaller(rows, p->rows - block.row);
+        block.columns = smaller(columns, p->columns - block.column);
+        walk_block(&t, source, block);
+    }
+}

@@ -1,0 +1,214 @@
+/* The kernels of multiply.h, compiled once per instruction set and precision. */
+#include "kernels/kernels.h"
+#include "kernels/storage.h"
+
+/* A micro-tile's sums take 24 of 32 registers, or 12 of 16. */
+#if VECTOR_BYTES == 64 || !defined(X86)
+enum { PANEL_VECTORS = 4 };
+#else
+enum { PANEL_VECTORS = 2 };
+#endif
+enum { PANEL_WIDTH = PANEL_VECTORS * LANES, CACHE_LINE = 64 };
+_Static_assert(FO_WIDEST_PANEL % PANEL_WIDTH == 0, "blocks must start at a panel");
+
+/* SSE2 has no fused form, so its products differ from the others' in the last bits. */
+FO_INLINE vec multiply_add(vec a, vec b, vec c)
+{
+#if !defined(X86)
+    return NEON(vfma)(c, a, b);
+#elif VECTOR_BYTES > 16
+    return X86(fmadd)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+FO_INLINE vec load(const void *from)
+{
+    vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+typedef vec tile_sums[FO_MICRO_ROWS][PANEL_VECTORS];
+
+FO_INLINE void add_products(tile_sums sums, int vectors, const char *const a[], ptrdiff_t at,
+                            const real *b)
+{
+    vec row[PANEL_VECTORS];
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; v++)
+        row[v] = load(b + v * LANES);
+#pragma GCC unroll 6
+    for (int i = 0; i < FO_MICRO_ROWS; i++) {
+        const vec x = vec_splat(*(const real *)(a[i] + at));
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++)
+            sums[i][v] = multiply_add(x, row[v], sums[i][v]);
+    }
+}
+
+FO_INLINE void multiply_panel(const fo_micro_tile *s, int vectors, ptrdiff_t column, const real *b)
+{
+    tile_sums sums;
+    const char *a[FO_MICRO_ROWS];
+#pragma GCC unroll 6
+    for (int i = 0; i < FO_MICRO_ROWS; i++) {
+        a[i] = s->a[i];
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++)
+            sums[i][v] = vec_splat(0);
+    }
+    const ptrdiff_t depth = s->depth, a_step = s->a_step;
+    const ptrdiff_t fetches = s->fetch_count < depth ? s->fetch_count : depth;
+    ptrdiff_t k = 0, at = 0;
+    /* One row's lines at each k keeps the memory busy without filling its queue. */
+    for (; k < fetches; k++, at += a_step, b += PANEL_WIDTH) {
+        const uintptr_t row = (uintptr_t)s->fetch[k].data + column * s->fetch[k].size;
+#pragma GCC unroll 4
+        for (int line = 0; line < vectors * VECTOR_BYTES; line += CACHE_LINE)
+            __builtin_prefetch((const void *)(row + line), 1, 2);
+        add_products(sums, vectors, a, at, b);
+    }
+#pragma GCC unroll 2
+    for (; k < depth; k++, at += a_step, b += PANEL_WIDTH)
+        add_products(sums, vectors, a, at, b);
+
+    char *const c = s->c + column * sizeof(real);
+    const ptrdiff_t c_step = s->c_step;
+    const bool adds = s->adds;
+#pragma GCC unroll 6
+    for (int i = 0; i < FO_MICRO_ROWS; i++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) {
+            char *const to = c + i * c_step + v * VECTOR_BYTES;
+            const vec x = adds ? load(to) + sums[i][v] : sums[i][v];
+            memcpy(to, &x, sizeof x);
+        }
+}
+
+static void multiply(const fo_micro_tile *s)
+{
+    const char *b = s->b;
+    for (ptrdiff_t column = 0; column < s->columns; column += PANEL_WIDTH, b += s->panel_step) {
+        const ptrdiff_t left = s->columns - column;
+        if (left > PANEL_WIDTH - LANES)
+            multiply_panel(s, PANEL_VECTORS, column, (const real *)b);
+        else if (left <= LANES)
+            multiply_panel(s, 1, column, (const real *)b);
+        else if (PANEL_VECTORS == 4 && left <= 2 * LANES)
+            multiply_panel(s, 2, column, (const real *)b);
+        else if (PANEL_VECTORS == 4)
+            multiply_panel(s, 3, column, (const real *)b);
+    }
+}
+
+FO_INLINE real read_element(const char *from, fo_format format)
+{
+    return format == FO_FLOAT32 ? *(const float *)from : (real) * (const double *)from;
+}
+
+/* Row by row, for a matrix whose rows are contiguous. */
+FO_INLINE void pack_whole_panels(real *panels, int width, fo_matrix from, ptrdiff_t rows,
+                                 ptrdiff_t count)
+{
+    for (ptrdiff_t row = 0; row < rows; row++)
+        for (ptrdiff_t panel = 0; panel < count; panel++)
+            memcpy(panels + (panel * rows + row) * width,
+                   from.data + row * from.row_step + panel * width * sizeof(real),
+                   width * sizeof(real));
+}
+
+FO_INLINE void pack_any(real *panel, int width, fo_matrix from, fo_format format, ptrdiff_t rows,
+                        ptrdiff_t columns, ptrdiff_t first_row)
+{
+    const ptrdiff_t whole = (columns + LANES - 1) / LANES * LANES;
+    for (ptrdiff_t row = first_row; row < rows; row++) {
+        const char *const source = from.data + row * from.row_step;
+        for (ptrdiff_t column = 0; column < columns; column++)
+            panel[row * width + column] = read_element(source + column * from.column_step, format);
+        for (ptrdiff_t column = columns; column < whole && column < width; column++)
+            panel[row * width + column] = 0;
+    }
+}
+
+fo_transpose_kernel FO_FOR_ISA(fo_transpose);
+
+static void pack(char *to, int width, fo_matrix from, ptrdiff_t rows, ptrdiff_t columns)
+{
+    real *const panels = (real *)to;
+    const bool same_format = from.format == REAL_FORMAT;
+    ptrdiff_t done = 0;
+    if (same_format && from.column_step == sizeof(real)) {
+        done = columns / width * width;
+        if (width == PANEL_WIDTH)
+            pack_whole_panels(panels, PANEL_WIDTH, from, rows, columns / width);
+        else
+            pack_whole_panels(panels, FO_MICRO_ROWS, from, rows, columns / width);
+    }
+    for (; done < columns; done += width) {
+        const ptrdiff_t count = columns - done < width ? columns - done : width;
+        real *const panel = panels + done * rows;
+        fo_matrix part = from;
+        part.data += done * from.column_step;
+        ptrdiff_t row = 0;
+        if (same_format && from.row_step == sizeof(real) && count == PANEL_WIDTH) {
+            row = rows - rows % (FO_STRIP_HEIGHT / sizeof(real));
+            FO_FOR_ISA(fo_transpose)((char *)panel, width * sizeof(real), part.data,
+                                     from.column_step, sizeof(real), count, row);
+        }
+        if (from.format == FO_FLOAT32)
+            pack_any(panel, width, part, FO_FLOAT32, rows, count, row);
+        else
+            pack_any(panel, width, part, FO_FLOAT64, rows, count, row);
+    }
+}
+
+/* Sizes are ordered like their bits, with NaN above infinity. */
+static double largest(const char *x, ptrdiff_t length)
+{
+    const real_bits size_bits = ~((vec_mask)vec_splat(-0.0))[0];
+    real_bits most = 0;
+    for (ptrdiff_t i = 0; i < length; i++) {
+        real_bits bits;
+        memcpy(&bits, x + i * sizeof bits, sizeof bits);
+        most = (bits & size_bits) > most ? bits & size_bits : most;
+    }
+    real value;
+    memcpy(&value, &most, sizeof value);
+    return value;
+}
+
+FO_INLINE void add_as(char *sums, const char *x, fo_format format, ptrdiff_t length)
+{
+    ptrdiff_t at = 0;
+    for (; at + LANES <= length; at += LANES)
+        store_real(sums, at, vec_load(sums, at, REAL_FORMAT) + vec_load(x, at, format));
+    if (at < length) {
+        vec_tail tail;
+        tail_read(&tail, x + at * fo_format_size(format), (length - at) * fo_format_size(format));
+        const vec last = vec_load(tail.bytes, 0, format);
+        for (int lane = 0; at + lane < length; lane++)
+            ((real *)sums)[at + lane] += last[lane];
+    }
+}
+
+static void add(char *sums, const char *x, fo_format format, ptrdiff_t length)
+{
+    if (format == REAL_FORMAT)
+        add_as(sums, x, REAL_FORMAT, length);
+    else
+        add_as(sums, x, format, length);
+}
+
+static void combine(char *out, double gain, const char *x, double keep, const char *y,
+                    ptrdiff_t length)
+{
+    const real g = gain, k = keep;
+    for (ptrdiff_t i = 0; i < length; i++)
+        ((real *)out)[i] =
+            y ? g * ((const real *)x)[i] + k * ((const real *)y)[i] : g * ((const real *)x)[i];
+}
+
+const fo_product_kernels FO_FOR_PRECISION(fo_product_kernels) = {PANEL_WIDTH, multiply, pack,
+                                                                 largest,     add,      combine};

@@ -1,0 +1,57 @@
+/* The micro-kernel of matrix products, and the packing that feeds it.
+ *
+ * A product C[i][j] is the sum over k of A[k][i] * B[k][j]. The micro-kernel forms a micro-tile of
+ * FO_MICRO_ROWS rows of C from a panel of B, whose width depends on the instruction set. Each
+ * element is one chain of fused multiply-adds in the order of k, so the width changes no bit. */
+#ifndef FO_MULTIPLY_H
+#define FO_MULTIPLY_H
+
+#include "fastoptim.h"
+
+enum { FO_MICRO_ROWS = 6, FO_WIDEST_PANEL = 64 };
+
+/* Pointers and steps are in bytes, and all values have the kernel's precision. */
+typedef struct {
+    ptrdiff_t depth, columns;
+    const char *a[FO_MICRO_ROWS]; /* A[0][i] for each row */
+    ptrdiff_t a_step;             /* from k to k + 1 */
+    const char *b;                /* the first panel, at the first k */
+    ptrdiff_t panel_step;
+    char *c; /* has room for whole vectors */
+    ptrdiff_t c_step;
+    bool adds; /* to what C holds */
+    /* Rows that the caller will read next, to be fetched during the arithmetic. */
+    int fetch_count;
+    struct {
+        const char *data;
+        int size; /* of an element */
+    } fetch[FO_MICRO_ROWS * (FO_OPERANDS - 1)];
+} fo_micro_tile;
+
+typedef void fo_multiply_kernel(const fo_micro_tile *micro);
+
+/* Copies `columns` columns of a matrix into panels of `width` columns, each stored row after row.
+ * The last is padded with zeros up to a whole vector. */
+typedef void fo_pack_kernel(char *panels, int width, fo_matrix from, ptrdiff_t rows,
+                            ptrdiff_t columns);
+
+/* The largest size among contiguous values, or NaN if there is one. */
+typedef double fo_largest_kernel(const char *x, ptrdiff_t length);
+
+/* sums += x, where x has any loadable format. */
+typedef void fo_add_kernel(char *sums, const char *x, fo_format format, ptrdiff_t length);
+
+/* out = gain * x + keep * y, where y may be NULL. */
+typedef void fo_combine_kernel(char *out, double gain, const char *x, double keep, const char *y,
+                               ptrdiff_t length);
+
+typedef struct {
+    int panel_width;
+    fo_multiply_kernel *multiply;
+    fo_pack_kernel *pack;
+    fo_largest_kernel *largest;
+    fo_add_kernel *add;
+    fo_combine_kernel *combine;
+} fo_product_kernels;
+
+#endif

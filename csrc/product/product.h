@@ -1,0 +1,42 @@
+/* The product A^T B of two factors, formed a tile at a time. */
+#ifndef FO_PRODUCT_H
+#define FO_PRODUCT_H
+
+#include "kernels/kernels.h"
+#include "threads/tasks.h"
+
+/* A tile starts at a multiple of FO_MICRO_ROWS and of FO_WIDEST_PANEL. One that is no larger than
+ * this fits in FO_TILE_BYTES. */
+enum { FO_TILE_ROWS = 48, FO_TILE_COLUMNS = 256, FO_TILE_BYTES = 128 * 1024 };
+
+/* Sums run over this many k at a time, and those are added in order. */
+enum { FO_BLOCK_DEPTH = 256 };
+
+typedef struct {
+    fo_matrix a, b; /* depth x rows, and depth x columns */
+    ptrdiff_t depth, rows, columns;
+    fo_format precision;
+    /* Set by fo_pack_product. `packed_a` is NULL where A is as good as it is. */
+    const fo_product_kernels *kernels;
+    char *packed_a, *packed_b;
+} fo_product;
+
+/* The memory that packing needs, which follows the factors' sizes. */
+size_t fo_packed_bytes(const fo_product *product);
+void fo_pack_product(fo_product *product, char *memory, const fo_threads *threads);
+
+typedef struct {
+    ptrdiff_t row, rows, column, columns;
+    char *data;
+    ptrdiff_t row_step;
+} fo_tile;
+
+/* Sets the tile's `row_step`, and fills its `data`. If `upper`, it may leave out what lies below
+ * the product's diagonal. `next`, unless NULL, holds flat arrays of the product's shape, whose part
+ * under the tile is fetched meanwhile. */
+void fo_form_tile(const fo_product *product, fo_tile *tile, bool upper, const fo_view *next);
+
+/* The threads that this many multiply-adds deserve. */
+fo_threads fo_threads_for_product(const fo_threads *threads, double multiply_adds);
+
+#endif
