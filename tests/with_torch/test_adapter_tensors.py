@@ -52,6 +52,19 @@ def test_gradients_that_are_lazy_views(view):
     pair.check()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("layout", [lambda t: t, torch.t])
+def test_unaligned_weights_as_safetensors_maps_them(dtype, layout):
+    (p,) = parameters([(70, 33)], dtype)
+    mapped = torch.frombuffer(bytearray(p.nbytes + 1), dtype=dtype, offset=1).view(p.shape)
+    mapped.copy_(p.detach())
+    ends = (
+        snapshot(run(ft.AdamW([Parameter(layout(t))], lr=0.1, nonfinite="raise"), 3))
+        for t in (mapped, p.detach())
+    )
+    assert_same_bits(*ends)
+
+
 def test_large_state_is_staggered_and_still_torchs():
     def make():
         return [Parameter(torch.ones(2048, 2048).T)]

@@ -3,7 +3,7 @@
 cimport core
 cimport cython
 cimport dlpack
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
 cdef enum:  # the fields of a job
@@ -186,6 +186,8 @@ cdef class ListEngine(Engine):
                                        core.fo_reduced_slot *bound) except -1:
         cdef ArrayInfo info
         if self.read_plain(scalar, &info) not in (core.FO_FLOAT32, core.FO_FLOAT64):
+            return False
+        if <uintptr_t>info.data % info.itemsize:  # Unlike arrays, scalars must be aligned.
             return False
         if info.ndim or info.data != bound.data or info.format != bound.format:
             self.bind_scalar(i, place, scalar, bound)

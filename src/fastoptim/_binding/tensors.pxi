@@ -52,8 +52,8 @@ cdef int read_tensor(const dlpack.DLExchange *exchange, tensor, ArrayInfo *out) 
     out.format = tensor_format(&dl)
     out.stride_unit = out.itemsize = dl.bits // 8
     out.swapped = False
-    out.aligned = not out.itemsize or <uintptr_t>out.data % out.itemsize == 0 or not size
-    out.writable = True
+    # Weights mapped from a safetensors file may lie at any address, and the kernels take that.
+    out.aligned = out.writable = True
     return 0
 
 

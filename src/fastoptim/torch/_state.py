@@ -2,7 +2,7 @@
 
 import math
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -120,7 +120,8 @@ def _scalar(value: Any) -> Tensor:
     """In torch's dtype, until a count reaches the value at which float32 would stop."""
     wide = float(value) >= _LAST_FLOAT32_COUNT
     usable = (torch.float64,) if wide else (torch.float32, torch.float64)
-    if isinstance(value, Tensor) and value.is_cpu and value.dtype in usable:
-        return value
+    is_usable = isinstance(value, Tensor) and value.is_cpu and value.dtype in usable
+    if is_usable and value.data_ptr() % value.itemsize == 0:
+        return cast(Tensor, value)
     wide = wide or torch.get_default_dtype() is torch.float64
     return torch.tensor(float(value), dtype=torch.float64 if wide else torch.float32, device="cpu")
