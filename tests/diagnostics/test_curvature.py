@@ -251,6 +251,14 @@ def test_a_flat_direction_among_very_many_is_solved_or_refused(flat):
         assert_allclose(curvature.newton_step(lambda w: diagonal * w, np.ones(2001)), -1, 1e-3)
 
 
+@pytest.mark.parametrize("flat", [1e-9, 1e-11, 1e-12, 3e-13, 1e-13, 1e-14])
+def test_a_small_correction_does_not_pass_for_a_solved_flat_direction(flat):
+    _, grad, centre = quadratic(np.r_[flat, np.linspace(1, 3, MANY - 1)])
+    with contextlib.suppress(ConvergenceError if flat < 1e-9 else ()):
+        step = curvature.newton_step(grad, np.ones(MANY), **NO_COLUMNS)
+        assert_close_in_norm(step, centre - 1, 0.01)
+
+
 @both_dtypes
 @pytest.mark.parametrize("n", [3, MANY, 2000])
 @pytest.mark.parametrize("last", [0.5, -0.5, -1e6])

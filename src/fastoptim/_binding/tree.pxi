@@ -138,13 +138,20 @@ cdef int collect(Node node, tree, str noun, list found) except -1:
         return 0
     cdef bint by_key = (type(tree) is dict and node.keys is not None
                         and len(<dict>tree) == len(node.keys))
-    values = tree if by_key else in_order(node, tree, noun)
+    cdef bint by_position = (type(tree) is list and node.keys is None and node.kind is not None
+                             and len(<list>tree) == len(node.children))
+    values = tree if by_key or by_position else in_order(node, tree, noun)
     for i in range(len(node.children)):
         child = <Node>node.children[i]
-        try:
-            value = (<dict>values)[node.keys[i]] if by_key else values[i]
-        except KeyError:
-            raise mismatch(node, tree, noun) from None
+        if by_position:
+            value = (<list>values)[i]
+        elif by_key:
+            try:
+                value = (<dict>values)[node.keys[i]]
+            except KeyError:
+                raise mismatch(node, tree, noun) from None
+        else:
+            value = values[i]
         if child.children is None:
             found.append(value)
         else:

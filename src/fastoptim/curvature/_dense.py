@@ -113,13 +113,18 @@ class Dense:
         inverse = balanced.inverse()
         offset = -inverse @ gradient.g
         noise = np.hypot(noise, _propagated(balanced.errors, offset))
-        least = gradient.distance(np.maximum(abs(offset) - 4 * _propagated(inverse, noise), 0))
+        least = gradient.distance(np.maximum(abs(offset) - 6 * _propagated(inverse, noise), 0))
+        distance = gradient.distance(offset)
         for pair in balanced.pairs:
-            slope = abs(pair.vector @ gradient.g) - 4 * norm(pair.vector * noise)
-            if slope > 0 and not pair.sign:  # No curvature that could be measured ends this slope.
-                down = pair.vector * (slope / (abs(pair.value) + 3 * pair.error))
-                least = max(least, gradient.distance(down))
-        return offset, gradient.distance(offset), least
+            if pair.sign:
+                continue
+            # No curvature that could be measured ends a slope here.
+            slope, curvature = abs(pair.vector @ gradient.g), abs(pair.value) + 3 * pair.error
+            if (sure := slope - 10 * norm(pair.vector * noise)) > 0:
+                least = max(least, gradient.distance(pair.vector * (sure / curvature)))
+            # A slope within the noise passes for 0 only if a slight curvature would end it.
+            distance = max(distance, gradient.distance(pair.vector * (slope / 1e-3)))
+        return offset, distance, least
 
     def signs(self, beyond: Gradient | None) -> set[float]:
         """The eigenvalues' signs, with 0 for one that is unclear or changes by half at `beyond`."""

@@ -208,29 +208,26 @@ class Gradient:
         self._argument_checked = True
         return best
 
-    def product(self, v: Array, negligible: float = 0) -> tuple[Array, float]:
+    def product(self, v: Array) -> tuple[Array, float]:
         """`H v`, and the norm of its error."""
         total, error = np.zeros_like(v), 0.0
         for _, length, unit in self.parts(v):
             best = self.best_difference(unit)
-            total += length * best.value
-            error += length * best.error
-            # A tiny entry of v does not move its weight, yet a stiff weight makes it count.
-            lost = length * self._lost(unit, best.step)
-            size, floor = norm(lost), max(min(4 * error, 0.01 * norm(total)), negligible)
-            if not 0 < size < length / 2:
-                continue
-            if size * norm(self.difference(lost / size, best.step).value) > floor:
-                rest, rest_error = self.product(lost, floor)
-                total += rest
-                error += rest_error
+            pieces = [(length, best)]
+            if self._has_stiff_tail(unit, best):
+                pieces = [(length * n, self.best_difference(u)) for n, u in _by_size(unit)]
+            for size, piece in pieces:
+                total += size * piece.value
+                error += size * piece.error
         return total, error
 
-    def _lost(self, unit: Array, step: float) -> Array:
-        """The part of `unit` that the rounding of the weights takes from a difference."""
-        ahead, behind = (self.weights.rounded(self.x + s * unit) for s in (step, -step))
-        lost = unit - (ahead - behind) / (2 * step)
-        return np.where(abs(lost) > 1e-3 * abs(unit), lost, 0)
+    def _has_stiff_tail(self, unit: Array, best: Difference) -> bool:
+        """Whether tiny entries, which barely move their weights, have a large share in `H v`."""
+        scale = norm(best.value)
+        return any(
+            norm(self.difference(tail, best.step).value) > scale * max(30, 1e-6 / length)
+            for length, tail in itertools.islice(_by_size(unit), 1, None)
+        )
 
     @functools.cached_property
     def _far_change(self) -> tuple[float, float]:
@@ -274,6 +271,14 @@ class Gradient:
     @property
     def remedy(self) -> str:
         return "; float64 weights and gradients resolve more" if self.weights.eps > 1e-10 else ""
+
+
+def _by_size(v: Array) -> Iterator[tuple[float, Array]]:
+    """Splits `v` into lengths and unit vectors with entries of like size, the largest first."""
+    while peak := abs(v).max():
+        part = np.where(abs(v) >= peak / 256, v, 0)
+        v, length = v - part, norm(part)
+        yield length, part / length
 
 
 def _compared(upper: Difference, lower: Difference) -> Difference:

@@ -161,7 +161,7 @@ class Krylov:
         return self._resolved(Eigenpair(value, math.hypot(residual, error), v.copy()))
 
     def _resolved(self, pair: Eigenpair) -> Eigenpair:
-        if self._strict and pair.error > 0.1 * abs(pair.value):
+        if self._strict and abs(pair.value) <= max(10 * pair.error, self._noise):
             raise ConvergenceError("an eigenvalue is not resolved")
         return pair
 
@@ -199,16 +199,22 @@ class Krylov:
 
         # A small residual can hide a large error in a flat direction. The solution for a random
         # right-hand side shows how large.
-        gain = abs(solved(self._start)).max()
+        response = solved(self._start)
+        # Makes up for a random vector that happens to hold little of the flattest direction.
+        share = abs(self._start @ response) / norm(response) * math.sqrt(b.size)
+        gain = abs(response).max() / min(max(share, 0.03), 1)
         precision = self._noise / (self._scale + damping)
         step = solved(b, min(max(precision, 1e-10), tolerance))
         for _ in range(4):
             product, error = self._gradient.product(step)
-            correction = solved(b - product - damping * step)
+            residual = b - product - damping * step
+            correction = solved(residual)
             step = step + correction
-            if abs(correction).max() <= 1e-3 * abs(step).max():
+            # What this solve left of the residual may all lie in the flattest direction.
+            doubt = max(abs(correction).max(), 0.05 * gain * norm(residual))
+            if doubt <= 1e-3 * abs(step).max():
                 break
-        if not max(abs(correction).max(), 3 * gain * error) <= STEP_ERROR * abs(step).max():
+        if not max(doubt, 3 * gain * error) <= STEP_ERROR * abs(step).max():
             raise self._gradient.singular()
         return step
 
@@ -217,7 +223,7 @@ class Krylov:
 
         The search ends at the distance `far`.
         """
-        gradient, least, allowed = self._gradient, math.inf, 3 * norm(noise)
+        gradient, least, allowed = self._gradient, math.inf, 4 * norm(noise)
         for offset, left in _minres(self._product, -gradient.g, self._noise):
             # An iterate that is not the last may spread the weights' rounding over other weights.
             length = norm(offset) - norm(gradient.resolution)
@@ -238,5 +244,7 @@ class Krylov:
         signs = set()
         for pair in pairs:
             there = pair.value if beyond is None else pair.vector @ beyond.product(pair.vector)[0]
-            signs.add(pair.sign * (abs(there - pair.value) < abs(pair.value) / 2))
+            # Below the noise of MINRES's products, a slope along the eigenvector went unseen.
+            clear = abs(pair.value) > max(2 * abs(there - pair.value), self._noise)
+            signs.add(pair.sign * clear)
         return signs
