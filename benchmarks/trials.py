@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from benchmarks.contenders import Stepper
@@ -71,7 +70,7 @@ class Stepping(Trial):
         moves = (expected - first)[expected != first]
         move = math.sqrt(np.mean(np.square(moves)))
         share = 0.05 if "bfloat16" in (self.workload.dtype, self.workload.state_dtype) else 0.002
-        rounding = self.checked_steps * float(ml_dtypes.finfo(self.workload.dtype).eps)
+        rounding = self.checked_steps * float(np.spacing(np.ones((), self.workload.dtype)))
         error = np.abs(self.sample(arrays) - expected)
         if not np.all(error <= share * move + rounding * np.abs(expected)):
             raise WrongResultError(f"a {what} is off by {error.max():.2g} in a move of {move:.2g}")

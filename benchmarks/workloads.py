@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,6 +41,11 @@ class Workload:
     zero_gradients: int = 0  # The steps that age the state before it is timed.
     batch: int = BATCH
     model: str | None = None  # A torch loop takes its shapes from this.
+
+    def __post_init__(self) -> None:
+        # This teaches NumPy the name. It is slow, and each row starts new processes.
+        if "bfloat16" in (self.dtype, self.state_dtype, self.gradient_dtype):
+            import ml_dtypes  # noqa: F401
 
     @property
     def size(self) -> int:
