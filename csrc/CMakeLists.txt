@@ -35,7 +35,7 @@ add_library(fastoptim_core STATIC
   gradients/dense.c gradients/merge_rows.c gradients/rows.c
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
   kernels/dispatch.c
-  layout/axes.c layout/blocks.c layout/walk.c
+  layout/axes.c layout/blocks.c layout/int8.c layout/walk.c
   product/matmul.c product/product.c
   rules/names.c
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
@@ -61,6 +61,7 @@ function(add_instruction_set isa)
     add_flags(${target} ${common_flags} ${ARGN})
     target_sources(fastoptim_core PRIVATE $<TARGET_OBJECTS:${target}>)
   endforeach()
+  target_sources(kernels_${isa}_float32 PRIVATE kernels/int8.c)
   target_sources(kernels_${isa}_float64 PRIVATE
     kernels/all_below.c kernels/sums.c kernels/table.c kernels/transpose.c)
 endfunction()

@@ -5,6 +5,7 @@
 
 #include "gradients/merge_rows.h"
 #include "kernels/kernels.h"
+#include "layout/walk.h"
 
 /* Up to this many elements, copying every row is free: it hides the wait for the table's rows. */
 enum { SMALL_GRADIENT = 32768 };
@@ -70,6 +71,12 @@ static void find_gradients(fo_rows *merged, const ptrdiff_t *places, const fo_te
     }
 }
 
+static int compare_ids(const void *a, const void *b)
+{
+    const int64_t first = ((const fo_row *)a)->id, second = ((const fo_row *)b)->id;
+    return (first > second) - (first < second);
+}
+
 fo_rows *fo_merge_rows(const fo_tensor *tensor, fo_result *result)
 {
     const ptrdiff_t height = tensor->view.shape[0];
@@ -87,7 +94,8 @@ fo_rows *fo_merge_rows(const fo_tensor *tensor, fo_result *result)
         return NULL;
     }
     *merged = (fo_rows){.width = height ? tensor->view.size / height : 0};
-    merged->all_summed = most * merged->width <= SMALL_GRADIENT;
+    merged->rows_per_group = fo_rows_per_group(&tensor->view);
+    merged->all_summed = most * merged->width <= SMALL_GRADIENT && merged->rows_per_group == 1;
     ptrdiff_t *table = memset(merged->rows + most, 0, buckets * sizeof *table);
     if (!find_distinct(merged, table + buckets, table, bits, tensor, result)) {
         free(merged);
@@ -99,5 +107,7 @@ fo_rows *fo_merge_rows(const fo_tensor *tensor, fo_result *result)
         return NULL;
     }
     find_gradients(merged, table + buckets, tensor);
+    if (merged->rows_per_group > 1)
+        qsort(merged->rows, merged->count, sizeof(fo_row), compare_ids);
     return merged;
 }

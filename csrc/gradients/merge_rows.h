@@ -12,8 +12,9 @@ typedef struct {
 
 typedef struct {
     ptrdiff_t count, width;
-    double *sums; /* the summed rows, in order */
+    double *sums; /* the summed rows, in order if all are */
     bool all_summed;
+    ptrdiff_t rows_per_group; /* see fo_rows_per_group; over 1, the rows are sorted by id */
     fo_row rows[];
 } fo_rows;
 

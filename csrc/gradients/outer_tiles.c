@@ -21,7 +21,7 @@ typedef struct {
     fo_array dense; /* the dense term, with both strides in `dense_steps` */
     ptrdiff_t dense_steps[2];
     fo_view view; /* the other operands, with the product's shape */
-    ptrdiff_t shape[2];
+    ptrdiff_t shape[2], rows_per_group;
     bool flat;
     fo_walker relay; /* passes the view's runs on to `walker` */
     /* The gradient of the elements being visited, and the first one's row and column. */
@@ -72,6 +72,15 @@ static void visit_tile(tiling *t, const fo_tile *tile)
         visit(t, tile->data, tile->row, 0, tile->rows * tile->columns);
         return;
     }
+    if (t->rows_per_group > 1) {
+        const fo_format precision = t->outer->product.precision;
+        ptrdiff_t shape[2], steps[] = {tile->row_step, fo_format_size(precision)};
+        fo_view part = fo_slice_view(&t->view, tile->row, tile->rows, shape);
+        part.arrays[FO_GRADIENT] = (fo_array){tile->data, steps, .format = precision};
+        t->relay.position = tile->row * t->shape[1];
+        fo_walk(&t->relay, &part, 0, part.size);
+        return;
+    }
     for (ptrdiff_t i = 0; i < tile->rows; i++)
         visit(t, tile->data + i * tile->row_step, tile->row + i, tile->column, tile->columns);
 }
@@ -88,7 +97,7 @@ static void add_dense_term(const tiling *t, const fo_tile *tile)
     const fo_product *p = &t->outer->product;
     const ptrdiff_t shape[] = {tile->rows, tile->columns};
     const ptrdiff_t steps[] = {tile->row_step, fo_format_size(p->precision)};
-    fo_view both = {shape, tile->rows * tile->columns, 2, {t->dense}};
+    fo_view both = {shape, tile->rows * tile->columns, 2, .arrays = {t->dense}};
     both.arrays[FO_GRADIENT].data +=
         tile->row * t->dense_steps[0] + tile->column * t->dense_steps[1];
     both.arrays[FO_WEIGHT] =
@@ -123,6 +132,7 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
                   .dense = view->arrays[FO_GRADIENT],
                   .view = fo_select_operands(view, ~(1u << FO_GRADIENT)),
                   .shape = {outer->product.rows, outer->product.columns},
+                  .rows_per_group = fo_rows_per_group(view),
                   .relay = *walker};
     const ptrdiff_t size = fo_format_size(t->dense.format);
     t->dense_steps[transposed] = t->dense.strides ? t->dense.strides[0] : view->shape[1] * size;
@@ -137,6 +147,15 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
     t->relay.in_c_order &= !t->flat;
 }
 
+/* Rows that share int8 blocks stay in one tile. They are so narrow that it still fits. */
+static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
+{
+    ptrdiff_t multiple = rows;
+    while (multiple % t->rows_per_group)
+        multiple += rows;
+    return multiple;
+}
+
 /* A shallow product waits on memory, so its tiles are one micro-tile high, and go along the rows. A
  * deep one goes down the columns, to use each part of B while it is in the cache. */
 static void walk_block(tiling *t, const fo_source *source, fo_tile block)
@@ -144,7 +163,7 @@ static void walk_block(tiling *t, const fo_source *source, fo_tile block)
     const fo_product *p = &t->outer->product;
     const bool tall = p->depth > FO_BLOCK_DEPTH || p->columns < NARROW;
     const bool along = p->depth * block.columns <= CACHED_FACTOR;
-    const ptrdiff_t rows = tall ? FO_TILE_ROWS : FO_MICRO_ROWS;
+    const ptrdiff_t rows = tall ? in_whole_groups(t, FO_TILE_ROWS) : FO_MICRO_ROWS;
     const ptrdiff_t columns =
         p->depth * SHALLOW_TILE_COLUMNS <= CACHED_FACTOR ? SHALLOW_TILE_COLUMNS : FO_TILE_COLUMNS;
     const ptrdiff_t down = divide_up(block.rows, rows), across = divide_up(block.columns, columns);
@@ -174,7 +193,7 @@ void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker
     const fo_product *p = &t.outer->product;
     /* Fewer rows in a block would read B more often, and more would leave threads without work. */
     const ptrdiff_t rows = p->columns < NARROW || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32)
-                               ? FO_TILE_ROWS
+                               ? in_whole_groups(&t, FO_TILE_ROWS)
                                : 2 * FO_MICRO_ROWS;
     const ptrdiff_t columns = source->in_c_order ? p->columns : BLOCK_COLUMNS;
     const ptrdiff_t across = divide_up(p->columns, columns),

@@ -88,6 +88,16 @@ static void walk_packed(const fo_walker *walker, const fo_view *view, const fo_r
     }
 }
 
+/* The first row that starts at `element` or later, and is in another group than the one before. */
+static ptrdiff_t boundary(const fo_rows *merged, ptrdiff_t element)
+{
+    const ptrdiff_t group = merged->rows_per_group;
+    ptrdiff_t k = (element + merged->width - 1) / merged->width;
+    while (k && k < merged->count && merged->rows[k].id / group == merged->rows[k - 1].id / group)
+        k++;
+    return k;
+}
+
 /* Takes the rows that start in the range. Packed rows share a run, in which positions would have to
  * be evenly spaced for stochastic rounding. */
 static void walk_rows(const fo_source *source, const fo_view *view, const fo_walker *walker,
@@ -95,7 +105,7 @@ static void walk_rows(const fo_source *source, const fo_view *view, const fo_wal
 {
     const fo_rows *merged = source->data;
     const ptrdiff_t width = merged->width;
-    const ptrdiff_t first = (begin + width - 1) / width, last = (end + width - 1) / width;
+    const ptrdiff_t first = boundary(merged, begin), last = boundary(merged, end);
     if (width <= PACKED_WIDTH && !enter_row && !walker->in_c_order && fo_is_flat(view) &&
         !fo_rounds_stochastically(view))
         walk_packed(walker, view, merged, first, last);

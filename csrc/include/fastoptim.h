@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "fastoptim_formats.h"
+#include "fastoptim_int8.h"
 #include "fastoptim_threads.h"
 
 enum { FO_MAX_DIMS = 64, FO_MAX_OPTIONS = 8, FO_MAX_SLOTS = 4, FO_MAX_ELEMENT_SLOTS = 3 };
@@ -35,6 +36,7 @@ typedef struct {
     ptrdiff_t size;
     int ndim;
     fo_array arrays[FO_OPERANDS];
+    fo_int8_layout int8; /* that of the whole tensor, if it has FO_INT8_BLOCKS state */
 } fo_view;
 
 /* Rules */

@@ -20,13 +20,14 @@ typedef enum {
     FO_UINT32,
     FO_UINT64,
     FO_BOOL,
+    FO_INT8_BLOCKS, /* state only, and C-contiguous: see fastoptim_int8.h */
     FO_FORMAT_COUNT
 } fo_format;
 
 typedef struct {
     const char *name;
     uint8_t size;
-    uint8_t exponent_bits, mantissa_bits; /* of a loadable format */
+    uint8_t exponent_bits, mantissa_bits; /* of a loadable format; for blocks, a typical number */
     bool loadable;   /* kernels read it; any other is converted to float64 first */
     bool storable;   /* kernels write it, so weights and state may have it */
     bool stochastic; /* it is rounded stochastically when written */
@@ -46,7 +47,8 @@ static const fo_format_info fo_formats[FO_FORMAT_COUNT] = {
     [FO_UINT16] = {"uint16", .size = 2},
     [FO_UINT32] = {"uint32", .size = 4},
     [FO_UINT64] = {"uint64", .size = 8},
-    [FO_BOOL] = {"bool", .size = 1}};
+    [FO_BOOL] = {"bool", .size = 1},
+    [FO_INT8_BLOCKS] = {"int8", .size = 1, .mantissa_bits = 3, .stochastic = true}};
 
 static inline int fo_format_size(fo_format format) { return fo_formats[format].size; }
 

@@ -69,19 +69,25 @@ FO_INLINE pair_u16 in_element_order(pair_u16 x)
 #endif
 }
 
-/* The two halves of the 32-bit product, joined by exclusive or. */
-FO_INLINE pair_u16 folded_product(pair_u16 x, uint16_t factor)
+/* The high half of the 32-bit product. */
+FO_INLINE pair_u16 high_product(pair_u16 x, uint16_t factor)
 {
 #ifdef X86_INT
-    return x * factor ^ X86_INT(mulhi_epu16, x, pair_splat(factor));
+    return X86_INT(mulhi_epu16, x, pair_splat(factor));
 #elif LANES == 4
-    const halves product = split_pair((vec_u32)vmull_n_u16(vget_low_u16((uint16x8_t)x), factor),
-                                      (vec_u32)vmull_high_n_u16((uint16x8_t)x, factor));
-    return product.low ^ product.high;
+    return split_pair((vec_u32)vmull_n_u16(vget_low_u16((uint16x8_t)x), factor),
+                      (vec_u32)vmull_high_n_u16((uint16x8_t)x, factor))
+        .high;
 #else
     const PAIR_OF(uint32_t) product = __builtin_convertvector(x, PAIR_OF(uint32_t)) * factor;
-    return __builtin_convertvector(product ^ product >> 16, pair_u16);
+    return __builtin_convertvector(product >> 16, pair_u16);
 #endif
+}
+
+/* Each bit of the result depends on bits above and below it. */
+FO_INLINE pair_u16 folded_product(pair_u16 x, uint16_t factor)
+{
+    return x * factor ^ high_product(x, factor);
 }
 
 /* The high halves of floats, plus one where the low half is over the threshold. From the largest
@@ -102,4 +108,118 @@ FO_INLINE pair_u16 round_to_high_halves(halves x, pair_u16 threshold)
 #endif
 }
 
+/* The rest serves int8, which needs registers that are full. */
+#if FO_BITS == 32
+
+typedef uint8_t quad_u8 __attribute__((vector_size(VECTOR_BYTES)));
+
+#ifdef X86
+FO_INLINE pair_u16 min_i16(pair_u16 a, pair_u16 b) { return X86_INT(min_epi16, a, b); }
+FO_INLINE pair_u16 max_i16(pair_u16 a, pair_u16 b) { return X86_INT(max_epi16, a, b); }
+FO_INLINE pair_u16 subtract_to_zero(pair_u16 a, pair_u16 b) { return X86_INT(subs_epu16, a, b); }
+
+/* As with split_pair, the lanes are sorted later: by `bytes_in_element_order`. */
+FO_INLINE quad_u8 saturated_u8(pair_u16 a, pair_u16 b)
+{
+    return (quad_u8)X86_INT(packus_epi16, a, b);
+}
+FO_INLINE quad_u8 saturated_i8(pair_u16 a, pair_u16 b)
+{
+    return (quad_u8)X86_INT(packs_epi16, a, b);
+}
+#else
+FO_INLINE pair_u16 min_i16(pair_u16 a, pair_u16 b)
+{
+    return (pair_u16)vminq_s16((int16x8_t)a, (int16x8_t)b);
+}
+FO_INLINE pair_u16 max_i16(pair_u16 a, pair_u16 b)
+{
+    return (pair_u16)vmaxq_s16((int16x8_t)a, (int16x8_t)b);
+}
+FO_INLINE pair_u16 subtract_to_zero(pair_u16 a, pair_u16 b)
+{
+    return (pair_u16)vqsubq_u16((uint16x8_t)a, (uint16x8_t)b);
+}
+
+FO_INLINE quad_u8 saturated_u8(pair_u16 a, pair_u16 b)
+{
+    return (quad_u8)vqmovun_high_s16(vqmovun_s16((int16x8_t)a), (int16x8_t)b);
+}
+
+FO_INLINE quad_u8 saturated_i8(pair_u16 a, pair_u16 b)
+{
+    return (quad_u8)vqmovn_high_s16(vqmovn_s16((int16x8_t)a), (int16x8_t)b);
+}
+#endif
+
+FO_INLINE quad_u8 bytes_in_element_order(quad_u8 x)
+{
+#if LANES == 16
+    return (quad_u8)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), (__m512i)x);
+#else
+    return (quad_u8)in_element_order((pair_u16)x);
+#endif
+}
+
+FO_INLINE pair_u16 sign_extended(const char *bytes)
+{
+#if LANES == 16
+    return (pair_u16)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)bytes));
+#elif LANES == 8
+    return (pair_u16)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)bytes));
+#elif defined(X86)
+    const __m128i x = _mm_loadl_epi64((const void *)bytes);
+    return (pair_u16)((pair_i16)X86_INT(unpacklo_epi8, x, x) >> 8);
+#else
+    return (pair_u16)vmovl_s8(vld1_s8((const int8_t *)bytes));
+#endif
+}
+
+FO_INLINE pair_u16 add_where_nonzero(pair_u16 x, pair_u16 addend, pair_u16 condition)
+{
+#if LANES == 16
+    const __mmask32 nonzero = _mm512_test_epi16_mask((__m512i)condition, (__m512i)condition);
+    return (pair_u16)_mm512_mask_add_epi16((__m512i)x, nonzero, (__m512i)x, (__m512i)addend);
+#else
+    return x + (addend & ~(pair_u16)(condition == 0));
+#endif
+}
+
+FO_INLINE bool any_negative(pair_u16 x)
+{
+#if LANES == 16
+    return _mm512_movepi16_mask((__m512i)x);
+#elif LANES == 8
+    return _mm256_movemask_epi8((__m256i)x) & 0xaaaaaaaa;
+#elif defined(X86)
+    return _mm_movemask_epi8((__m128i)x) & 0xaaaa;
+#else
+    return vminvq_s16((int16x8_t)x) < 0;
+#endif
+}
+
+/* The least lane, as a signed number. */
+FO_INLINE int lowest_i16(pair_u16 x)
+{
+#if LANES >= 8
+#if LANES == 16
+    const __m256i half = _mm256_min_epi16(_mm512_castsi512_si256((__m512i)x),
+                                          _mm512_extracti64x4_epi64((__m512i)x, 1));
+#else
+    const __m256i half = (__m256i)x;
+#endif
+    const __m128i least =
+        _mm_min_epi16(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+    const __m128i as_unsigned = _mm_xor_si128(least, _mm_set1_epi16(INT16_MIN));
+    return (_mm_cvtsi128_si32(_mm_minpos_epu16(as_unsigned)) & 0xffff) + INT16_MIN;
+#elif defined(X86)
+    x = min_i16(x, (pair_u16)_mm_srli_si128((__m128i)x, 8));
+    x = min_i16(x, (pair_u16)_mm_srli_si128((__m128i)x, 4));
+    return (int16_t)min_i16(x, (pair_u16)_mm_srli_si128((__m128i)x, 2))[0];
+#else
+    return vminvq_s16((int16x8_t)x);
+#endif
+}
+
+#endif
 #endif

@@ -57,6 +57,20 @@ typedef void fo_transpose_kernel(char *to, ptrdiff_t row_step, const char *from,
                                  ptrdiff_t column_step, int size, ptrdiff_t columns,
                                  ptrdiff_t rows);
 
+/* Consecutive blocks of one array of int8 state. */
+typedef struct {
+    char *codes, *headers;
+    ptrdiff_t first;  /* the first block's number in its tensor */
+    ptrdiff_t length; /* in elements */
+    ptrdiff_t segment, left_in_segment;
+} fo_block_range;
+
+/* `values` are bfloat16, with room for a block more than the range has. Encoding rounds
+ * stochastically, or to nearest if `key` is NULL. */
+typedef void fo_decode_int8_kernel(uint16_t *values, const fo_block_range *range);
+typedef void fo_encode_int8_kernel(const fo_block_range *range, const uint16_t *values,
+                                   const uint64_t *key);
+
 /* The kernels that are also compiled once per precision. */
 typedef struct {
     fo_plan_kernel *plan;
@@ -72,6 +86,8 @@ typedef struct {
     fo_all_below_kernel *all_below;
     fo_add_row_kernel *add_row;
     fo_transpose_kernel *transpose;
+    fo_decode_int8_kernel *decode_int8;
+    fo_encode_int8_kernel *encode_int8;
 } fo_kernels;
 
 const fo_kernels *fo_current_kernels(void);

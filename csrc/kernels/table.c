@@ -14,6 +14,8 @@ fo_sum_squares_kernel FO_FOR_ISA(fo_sum_squares);
 fo_all_below_kernel FO_FOR_ISA(fo_all_below);
 fo_add_row_kernel FO_FOR_ISA(fo_add_row);
 fo_transpose_kernel FO_FOR_ISA(fo_transpose);
+fo_decode_int8_kernel FO_FOR_ISA(fo_decode_int8);
+fo_encode_int8_kernel FO_FOR_ISA(fo_encode_int8);
 
 const fo_kernels FO_FOR_ISA(fo_kernels) = {
     .name = STRING(FO_ISA),
@@ -24,4 +26,6 @@ const fo_kernels FO_FOR_ISA(fo_kernels) = {
     .sum_squares = FO_FOR_ISA(fo_sum_squares),
     .all_below = FO_FOR_ISA(fo_all_below),
     .add_row = FO_FOR_ISA(fo_add_row),
+    .decode_int8 = FO_FOR_ISA(fo_decode_int8),
+    .encode_int8 = FO_FOR_ISA(fo_encode_int8),
     .transpose = FO_FOR_ISA(fo_transpose)};

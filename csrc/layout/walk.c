@@ -1,6 +1,7 @@
 #include "layout/walk.h"
 #include "layout/axes.h"
 #include "layout/blocks.h"
+#include "layout/int8.h"
 
 enum {
     CACHE_LINE = 64,
@@ -54,8 +55,8 @@ static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
     t->columns = smaller(axes[0].length, area / smaller(least_rows, axes[1].length) / 16 * 16);
     t->rows = smaller(axes[1].length, area / t->columns);
     if (copied_bytes) /* Each row is padded by less than two lines. */
-        t->rows = smaller(t->rows, FO_SCRATCH_BYTES / (t->columns * copied_bytes +
-                                                       copied_arrays * 2 * CACHE_LINE));
+        t->rows = smaller(t->rows, FO_GATHER_BYTES / (t->columns * copied_bytes +
+                                                      copied_arrays * 2 * CACHE_LINE));
 
     for (int operand = 0; operand < FO_OPERANDS; operand++) {
         t->blocks[operand].data = NULL;
@@ -208,6 +209,10 @@ static void walk_rows(fo_walker walker, const fo_view *view, ptrdiff_t first, pt
 
 void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end)
 {
+    if (fo_has_int8_state(view)) {
+        fo_walk_int8(walker, view, begin, end);
+        return;
+    }
     if (walker->in_c_order && view->ndim > 1) {
         const ptrdiff_t width = view->size / view->shape[0];
         begin = divide_up(begin, width) * width;
@@ -223,14 +228,6 @@ void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrd
         walk_tiles(walker, view, begin, end);
         return;
     }
-    fo_run run = {.length = end - begin,
-                  .position = walker->position + begin,
-                  .position_step = 1,
-                  .key = walker->key};
-    for (int operand = 0; operand < FO_OPERANDS; operand++) {
-        const fo_array *a = &view->arrays[operand];
-        run.data[operand] = a->data ? a->data + begin * fo_format_size(a->format) : NULL;
-        run.formats[operand] = a->format;
-    }
+    const fo_run run = fo_flat_run(walker, view, begin, end);
     walker->visit(walker->context, &run);
 }

@@ -4,7 +4,8 @@
 
 #include "kernels/run.h"
 
-enum { FO_SCRATCH_BYTES = 320 * 1024 };
+/* Gathered tiles take the first part of the scratch space, and decoded int8 state the rest. */
+enum { FO_GATHER_BYTES = 320 * 1024, FO_SCRATCH_BYTES = 512 * 1024 };
 
 typedef struct {
     void (*visit)(void *context, const fo_run *run);
@@ -23,6 +24,22 @@ bool fo_is_flat(const fo_view *view);
 
 /* Ranges that partition 0 to view->size visit each element once, though not in C order. */
 void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end);
+
+/* The elements from `begin` to `end` of a flat view. */
+static inline fo_run fo_flat_run(const fo_walker *walker, const fo_view *view, ptrdiff_t begin,
+                                 ptrdiff_t end)
+{
+    fo_run run = {.length = end - begin,
+                  .position = walker->position + begin,
+                  .position_step = 1,
+                  .key = walker->key};
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        const fo_array *a = &view->arrays[operand];
+        run.data[operand] = a->data ? a->data + begin * fo_format_size(a->format) : NULL;
+        run.formats[operand] = a->format;
+    }
+    return run;
+}
 
 /* `count` indices along axis 0, from `first`. The result's shape is kept in `shape`. */
 static inline fo_view fo_slice_view(const fo_view *view, ptrdiff_t first, ptrdiff_t count,
@@ -45,7 +62,7 @@ static inline fo_view fo_slice_view(const fo_view *view, ptrdiff_t first, ptrdif
 /* The view of one index along axis 0. */
 static inline fo_view fo_row_view(const fo_view *view, ptrdiff_t row, ptrdiff_t width)
 {
-    fo_view result = {view->shape + 1, width, view->ndim - 1, {{0}}};
+    fo_view result = {view->shape + 1, width, view->ndim - 1, {{0}}, view->int8};
     for (int operand = 0; operand < FO_OPERANDS; operand++) {
         const fo_array a = view->arrays[operand];
         const ptrdiff_t step = a.strides ? a.strides[0] : width * fo_format_size(a.format);
@@ -59,11 +76,32 @@ static inline fo_view fo_row_view(const fo_view *view, ptrdiff_t row, ptrdiff_t 
 /* The view with only the operands whose bits are set. */
 static inline fo_view fo_select_operands(const fo_view *view, unsigned operands)
 {
-    fo_view result = {view->shape, view->size, view->ndim, {{0}}};
+    fo_view result = {view->shape, view->size, view->ndim, {{0}}, view->int8};
     for (int operand = 0; operand < FO_OPERANDS; operand++)
         if (operands >> operand & 1)
             result.arrays[operand] = view->arrays[operand];
     return result;
+}
+
+static inline bool fo_is_int8(const fo_array *array)
+{
+    return array->format == FO_INT8_BLOCKS && array->data;
+}
+
+static inline bool fo_has_int8_state(const fo_view *view)
+{
+    for (int k = 0; k < FO_MAX_ELEMENT_SLOTS; k++)
+        if (fo_is_int8(&view->arrays[FO_STATE + k]))
+            return true;
+    return false;
+}
+
+/* Rows of axis 0 share blocks of int8 state in groups of this many. One thread takes a group. */
+static inline ptrdiff_t fo_rows_per_group(const fo_view *view)
+{
+    return fo_has_int8_state(view) && view->size
+               ? view->int8.segment / (view->size / view->shape[0])
+               : 1;
 }
 
 static inline bool fo_rounds_stochastically(const fo_view *view)

@@ -5,7 +5,7 @@
 #include <stddef.h>
 
 /* Each thread's scratch space holds a walker's, and then a tile of a product. */
-enum { FO_THREAD_SCRATCH_BYTES = 448 * 1024 };
+enum { FO_THREAD_SCRATCH_BYTES = 640 * 1024 };
 
 typedef struct fo_memory fo_memory;
 

@@ -132,13 +132,18 @@ static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain
     t.key = below(rng, 1 << 30);
     const fo_format weight = below(rng, plain ? FO_FLOAT64 + 1 : FO_BFLOAT16 + 1);
     const fo_format full = weight == FO_FLOAT64 ? FO_FLOAT64 : FO_FLOAT32;
-    const fo_format state = plain || below(rng, 3) ? full : FO_BFLOAT16;
+    const fo_format state =
+        plain ? full : (fo_format[]){full, full, FO_BFLOAT16, FO_INT8_BLOCKS}[below(rng, 4)];
+    t.view.int8 = fo_int8_layout_of(t.view.size, s->shape[0]);
     for (int operand = FO_WEIGHT; operand < (settings->ema ? FO_OPERANDS : FO_AVERAGE); operand++) {
         const fo_format format = operand == FO_WEIGHT    ? weight
                                  : operand == FO_AVERAGE ? full
                                                          : state;
         const layout order = plain ? C_ORDER : any_layout(rng, REVERSED);
-        t.view.arrays[operand] = make_array(&s->buffers[operand], s->shape, format, order);
+        const ptrdiff_t bytes[] = {1, fo_int8_bytes(t.view.int8)};
+        t.view.arrays[operand] = format == FO_INT8_BLOCKS
+                                     ? make_array(&s->buffers[operand], bytes, format, C_ORDER)
+                                     : make_array(&s->buffers[operand], s->shape, format, order);
     }
     fill(&s->buffers[FO_WEIGHT], &t.view.arrays[FO_WEIGHT], rng);
     s->sparse = !plain && !below(rng, 5);
@@ -220,6 +225,10 @@ uint64_t run_scenario(int number)
             stores[i].shape[axis] = largest && !i ? 1900
                                     : large       ? 200 + below(&rng, 120)
                                                   : 1 + below(&rng, 45);
+        if (large && !largest && i == 2) { /* rows that share blocks of int8 state */
+            stores[i].shape[0] *= 30;
+            stores[i].shape[1] /= 30;
+        }
         plain[i] = largest || !below(&rng, 4);
         tensors[i] = make_tensor(&stores[i], &settings, plain[i], &rng);
     }

@@ -5,6 +5,7 @@
 include "runtime.pxi"
 include "signals.pxi"
 include "ewma.pxi"
+include "int8.pxi"
 include "settings.pxi"
 include "tree.pxi"
 include "arrays.pxi"

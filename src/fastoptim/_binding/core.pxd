@@ -1,5 +1,5 @@
 # The declarations of csrc/include/fastoptim.h that the binding uses.
-from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint64_t, uintptr_t
 
 
 cdef extern from "fastoptim.h" nogil:
@@ -8,7 +8,8 @@ cdef extern from "fastoptim.h" nogil:
 
     ctypedef enum fo_format:
         FO_FLOAT32, FO_FLOAT64, FO_BFLOAT16, FO_FLOAT16, FO_LONG_DOUBLE, FO_INT8, FO_INT16
-        FO_INT32, FO_INT64, FO_UINT8, FO_UINT16, FO_UINT32, FO_UINT64, FO_BOOL, FO_FORMAT_COUNT
+        FO_INT32, FO_INT64, FO_UINT8, FO_UINT16, FO_UINT32, FO_UINT64, FO_BOOL, FO_INT8_BLOCKS
+        FO_FORMAT_COUNT
 
     ctypedef struct fo_format_info:
         const char *name
@@ -17,6 +18,14 @@ cdef extern from "fastoptim.h" nogil:
 
     const fo_format_info fo_formats[FO_FORMAT_COUNT]
     int fo_arithmetic_format(int weight)
+
+    ctypedef struct fo_int8_layout:
+        ptrdiff_t size
+
+    fo_int8_layout fo_int8_layout_of(ptrdiff_t size, ptrdiff_t rows)
+    ptrdiff_t fo_int8_bytes(fo_int8_layout layout)
+    void fo_int8_to_bfloat16(uint16_t *values, const char *array, fo_int8_layout layout)
+    void fo_int8_from_bfloat16(char *array, const uint16_t *values, fo_int8_layout layout)
 
     enum:
         FO_GRADIENT, FO_WEIGHT, FO_STATE, FO_AVERAGE, FO_OPERANDS
@@ -32,6 +41,7 @@ cdef extern from "fastoptim.h" nogil:
         ptrdiff_t size
         int ndim
         fo_array arrays[FO_OPERANDS]
+        fo_int8_layout int8
 
     int fo_rule_count()
     const char *fo_rule_name(int rule)

@@ -63,6 +63,8 @@ cdef class Engine(Table):
             shape, strides = as_tuple(view.shape, view.ndim), as_tuple(array.strides, view.ndim)
         else:
             size = self.entries[i].gradient_size if operand == core.FO_GRADIENT else view.size
+            if array.format == core.FO_INT8_BLOCKS:
+                size = core.fo_int8_bytes(view.int8)
             shape, strides = (size,), (itemsize,)
         return Region(self.describe(i, operand), <uintptr_t>array.data, shape, strides, itemsize)
 

@@ -27,6 +27,8 @@ cdef inline Span span_of_elements(const char *data, const ptrdiff_t *shape, cons
 
 cdef Span span_of(const core.fo_view *view, int operand, ptrdiff_t size) noexcept:
     cdef const core.fo_array *array = &view.arrays[operand]
+    if array.format == core.FO_INT8_BLOCKS:
+        size = core.fo_int8_bytes(view.int8)
     return span_of_elements(array.data, view.shape, array.strides, view.ndim, size,
                             core.fo_formats[array.format].size)
 

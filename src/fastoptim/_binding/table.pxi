@@ -123,6 +123,7 @@ cdef class Table:
         for d in range(info.ndim):
             dims[d] = info.shape[d]
             view.size *= dims[d]
+        view.int8 = core.fo_int8_layout_of(view.size, dims[0] if info.ndim else 1)
         for operand in range(core.FO_OPERANDS):
             view.arrays[operand] = NO_ARRAY
         return 0
@@ -168,11 +169,20 @@ cdef class Table:
             raise self.refusal(TypeError, i, core.FO_WEIGHT, f"has dtype {array.dtype} ({remedy})")
         return 0
 
+    cdef int check_int8(self, Py_ssize_t i, int operand, const ArrayInfo *info) except -1:
+        cdef ptrdiff_t length = core.fo_int8_bytes(self.tensors[i].view.int8)
+        if info.ndim != 1 or info.shape[0] != length or info.strides != NULL:
+            raise self.refusal(ValueError, i, operand,
+                               f"is int8, so it must be a contiguous vector of length {length}")
+        return 0
+
     cdef inline int bind_written(self, Py_ssize_t i, int operand, array,
                                  const ArrayInfo *info) except -1:
         cdef core.fo_view *view = &self.tensors[i].view
         cdef Span span
-        if not self.has_shape(i, info):
+        if info.format == core.FO_INT8_BLOCKS:
+            self.check_int8(i, operand, info)
+        elif not self.has_shape(i, info):
             raise self.wrong_shape(i, operand, info)
         problem = why_not_writable(info)
         if problem is not None:
@@ -198,7 +208,7 @@ cdef class Table:
                                Py_ssize_t first, int bfloat16_as) except -1:
         """Binds `arrays[first:]` as the settings' slots. A per-tensor slot may be None.
 
-        Arrays of the format `bfloat16_as` hold bfloat16 state; -1 admits none.
+        Arrays of the format `bfloat16_as` hold bfloat16 state; -1 admits no narrow state.
         """
         cdef core.fo_tensor *tensor = &self.tensors[i]
         cdef ArrayInfo info
@@ -228,6 +238,9 @@ cdef class Table:
         cdef int wanted = core.fo_arithmetic_format(bound[core.FO_WEIGHT].format)
         if info.format == bfloat16_as:
             info.format = core.FO_BFLOAT16
+            wanted = wanted if slot else info.format
+        elif info.format == core.FO_INT8 and bfloat16_as != -1:
+            info.format = core.FO_INT8_BLOCKS
             wanted = wanted if slot else info.format
         if slot and bound[core.FO_STATE].data:
             wanted = bound[core.FO_STATE].format
