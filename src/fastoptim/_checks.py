@@ -97,10 +97,10 @@ def one_of(*choices: str) -> Callable[[str, Any], int]:
 
 
 def state_dtype(value: Any) -> str | None:
-    """The format's name, given that or a dtype of ml_dtypes or torch."""
+    """The format's name, given that or a dtype of NumPy, ml_dtypes or torch."""
     if value is None:
         return None
     name = str(getattr(value, "__name__", value)).removeprefix("torch.")
-    if name != "bfloat16":
-        raise ValueError(f"state_dtype must be None or 'bfloat16', not {value!r}")
+    if name not in ("bfloat16", "int8"):
+        raise ValueError(f"state_dtype must be None, 'bfloat16' or 'int8', not {value!r}")
     return name

@@ -30,7 +30,7 @@ OUT_OF_RANGE = {
     "initial_accumulator_value": [-1, NAN],
     "eps_mode": ["Inside", 0, None],
     "nonfinite": ["ignore", None],
-    "state_dtype": ["float16", np.int8],
+    "state_dtype": ["float16", np.uint8],
     "seed": [-1, 2**64],
 }
 WHOLE_STEP = ("clip_norm", "nonfinite", "seed")

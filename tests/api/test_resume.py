@@ -132,7 +132,7 @@ MISSING = object()
         ("state/b/v_max", np.ones(3), "has an unexpected entry 'v_max'"),
         ("state/b/v", np.ones(1), "'v' of parameter 'b' has shape (1,) but the optimizer's has"),
         ("state/b/v", np.ones(3, "f"), "has dtype float32 but the optimizer's has float64"),
-        ("state/b/v", np.ones(3, np.uint16), "has dtype bfloat16 (as uint16) but"),
+        ("state/b/v", np.ones(3, np.float16), "has dtype float16 but"),
         ("state/b/count", 1.5, "the count of parameter 'b' must be an integer"),
         ("state/b/average_count", -1, "'average_count' of parameter 'b' must be at least 0"),
         ("lr_scale", np.inf, "lr_scale must be finite"),

@@ -52,7 +52,6 @@ SHARED = {
     "maximize": True,
     "clip_value": math.inf,
     "ema": 0.9,
-    "state_dtype": "bfloat16",
     "nonfinite": "skip",
     "seed": 2**64 - 1,
 }

@@ -24,12 +24,12 @@ cdef class ListGroup:
     cdef object params, general_job
     cdef Settings settings
     cdef list keys  # of the slots, in a parameter's state
-    cdef bint narrow
+    cdef bint narrow, int8
 
     def __cinit__(self, params, Settings settings not None, state_dtype, general_job):
         self.params, self.settings, self.general_job = params, settings, general_job
         self.keys = [slot and slot.name for slot in settings.slots]
-        self.narrow = state_dtype is not None
+        self.narrow, self.int8 = state_dtype is not None, state_dtype == "int8"
 
 
 @cython.final
@@ -210,7 +210,7 @@ cdef class ListEngine(Engine):
         cdef core.fo_tensor *tensor = &self.tensors[i]
         cdef ArrayInfo info
         cdef int slot, extent, operand
-        cdef int wanted = (core.FO_BFLOAT16 if group.narrow
+        cdef int wanted = (core.FO_INT8 if group.int8 else core.FO_BFLOAT16 if group.narrow
                            else core.fo_arithmetic_format(weight_format))
         for slot in range(core.FO_MAX_SLOTS):
             extent, operand = group.settings.extents[slot], core.FO_STATE + slot
@@ -218,6 +218,8 @@ cdef class ListEngine(Engine):
             if extent == core.FO_PER_ELEMENT:
                 if self.read_plain(array, &info) != wanted:
                     return False
+                if group.int8:
+                    info.format = core.FO_INT8_BLOCKS
                 self.bind_written(i, operand, array, &info)
                 self.held.append(array)
             elif extent == core.FO_PER_TENSOR:

@@ -50,7 +50,7 @@ class Optimizer:
     - `nonfinite="raise"` raises FloatingPointError, and writes nothing, if a gradient is NaN,
       infinite or large enough to overflow the state. `"skip"` drops that step without raising, and
       `"propagate"` checks nothing.
-    - `state_dtype="bfloat16"` narrows the state, with stochastic rounding that `seed=0` fixes.
+    - `state_dtype="bfloat16"` or `"int8"` narrows the state. `seed=0` fixes its random rounding.
 
     Each hyperparameter is also an attribute, and may be assigned between steps unless that would
     change which state is kept. A group's override stays in force.

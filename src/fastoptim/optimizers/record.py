@@ -81,6 +81,8 @@ def _differences(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]
             shared.setdefault(saved_group[name], []).append(name)
         for g, names in shared.items():
             for key, before in saved["groups"][g]["hyperparameters"].items():
+                if key == "state_dtype":  # Loading converts the state.
+                    continue
                 for text in _difference(key, before, group["hyperparameters"].get(key)):
                     affected.setdefault(text, []).extend(names)
     for text, names in affected.items():

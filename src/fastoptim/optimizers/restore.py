@@ -13,6 +13,7 @@ from fastoptim._checkpoint.archive import Fill
 from fastoptim._checkpoint.npy import BFLOAT16_BITS, Header
 from fastoptim._fastoptim import Tree, subject
 from fastoptim._types import Array
+from fastoptim.optimizers import narrow
 from fastoptim.optimizers.spec import AVERAGE, Slot
 from fastoptim.optimizers.state import MAX_COUNT, State
 
@@ -157,7 +158,7 @@ class Restore:
         for slot in slots:
             if slot.name in entry and self._means_the_same(slot):
                 what = f"{slot.name!r} of {parameter}"
-                if fill := self._slot(slot, entry[slot.name], arrays[slot.name], what):
+                if fill := self._slot(i, slot, entry, what):
                     fills[slot.name] = fill
 
         # A rule's state and count go together: a first moment without the second gives wild steps.
@@ -189,13 +190,44 @@ class Restore:
             for other in (*self._foreign_slots, AVERAGE)
         )
 
-    def _slot(self, slot: Slot, value: Any, live: Array, what: str) -> Fill | None:
+    def _slot(self, i: int, slot: Slot, entry: Mapping[str, Any], what: str) -> Fill | None:
+        value, live = entry[slot.name], self._state.arrays[i][slot.name]
         if slot.extent != "tensor":
-            return self._array(value, live, what)
+            try:
+                return self._source(value, lambda header: _require_like(header, live, what))
+            except _MisfitError:
+                return self._converted(i, slot, entry) or self._array(value, live, what)
         number = _checks.number(what, value)
         if not math.isfinite(number):
             raise ValueError(f"{what} is not finite")
         return lambda array: array.fill(number)
+
+    def _converted(self, i: int, slot: Slot, entry: Mapping[str, Any]) -> Fill | None:
+        """For state of another `state_dtype`. It is converted now, since that takes memory."""
+        shape, dtype = self._state.shapes[i], self._state.arrays[i][slot.name].dtype
+
+        def read(name: str) -> Array:
+            headers: list[Header] = []
+
+            def check(header: Header) -> None:
+                fits = header.shape == narrow.stored_shape(shape, header.dtype)
+                if not (fits and narrow.can_convert(header.dtype.newbyteorder("="), dtype)):
+                    raise _MisfitError
+                headers.append(header)
+
+            fill = self._source(entry[name], check)
+            fill(array := np.empty(headers[0].shape, headers[0].dtype))
+            return array
+
+        if slot is AVERAGE or slot.extent != "element":
+            return None
+        means = (s.name for s in self._state.slots[i] if s.torch_key == slot.mean)
+        try:
+            saved = read(slot.name)
+            mean = next((read(name) for name in means if name in entry), None)
+        except _MisfitError:
+            return None
+        return partial(np.copyto, src=narrow.converted(saved, shape, dtype, mean))
 
     def _array(self, value: Any, live: Array, what: str) -> Fill | None:
         try:

@@ -57,7 +57,7 @@ class RMSprop(Optimizer):
             "eps_mode": one_of("outside", "inside"),
         },
         (
-            Slot("s", "square_avg"),
+            Slot("s", "square_avg", mean="grad_avg"),
             Slot("b", "momentum_buffer", when="momentum"),
             Slot("mean", "grad_avg", when="centered"),
         ),

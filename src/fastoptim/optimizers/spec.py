@@ -18,7 +18,7 @@ class SharedOptions(TypedDict, total=False):
     ema: float | None
     groups: list[Group] | tuple[Group, ...] | None
     nonfinite: Literal["raise", "skip", "propagate"]
-    state_dtype: Literal["bfloat16"] | None
+    state_dtype: Literal["bfloat16", "int8"] | None
     seed: int
 
 
@@ -42,14 +42,16 @@ class Slot(NamedTuple):
         extent: What it holds one value for.
         format: "state" follows `state_dtype`, and "full" is the precision of the arithmetic.
         initial: A number, the option that gives one, or "weights" for a copy of them.
+        mean: The `torch_key` of the mean whose square the rule subtracts from this slot.
     """
 
     name: str
     torch_key: str
     when: str | None = None
     extent: Literal["element", "tensor"] = "element"
-    format: Literal["state", "full", "float64", "bfloat16"] = "state"
+    format: Literal["state", "full", "float64", "bfloat16", "int8"] = "state"
     initial: float | str = 0.0
+    mean: str | None = None
 
 
 AVERAGE = Slot("average", "average", when="ema", format="full")

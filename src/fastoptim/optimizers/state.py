@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastoptim._checkpoint.npy import BFLOAT16_BITS
 from fastoptim._fastoptim import TreeEngine
 from fastoptim._types import Array
-from fastoptim.optimizers import buffers
+from fastoptim.optimizers import buffers, narrow
 from fastoptim.optimizers.spec import AVERAGE, Config, Slot
 
 MAX_COUNT = 2**53
@@ -24,14 +23,12 @@ def _rounding_key(name: str) -> int:
     return int.from_bytes(digest, "little")
 
 
-def _nearest_bfloat16(x: float) -> int:
-    bits = int(np.float32(x).view(np.uint32))
-    return min((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7F7F)
-
-
 def _request(slot: Slot, weights: Array) -> buffers.Request:
+    if slot.format == "int8":
+        length = narrow.stored_shape(weights.shape, narrow.INT8)
+        return np.broadcast_to(_SCALAR, length), narrow.INT8
     if slot.format == "bfloat16":
-        dtype: np.dtype[Any] = BFLOAT16_BITS
+        dtype = narrow.DTYPES[slot.format]
     else:
         dtype = np.dtype(np.float64 if slot.format == "float64" or weights.itemsize == 8 else "f")
     return weights if slot.extent == "element" else _SCALAR, dtype
@@ -52,6 +49,7 @@ class State:
         by_group = [config.state for config in configs]
         in_use = [[slot for slot in slots if slot] for slots in by_group]
         self.slots = [in_use[g] for g in groups]
+        self.shapes = [weights.shape for weights in leaves]
         self.arrays: list[dict[str, Array]] = []
         requests = [
             [slot and _request(slot, weights) for slot in by_group[g]]
@@ -65,8 +63,7 @@ class State:
                     if isinstance(slot.initial, str):
                         array[...] = leaves[i]
                     elif slot.initial:
-                        narrow = slot.format == "bfloat16"
-                        array.fill(_nearest_bfloat16(slot.initial) if narrow else slot.initial)
+                        array[...] = narrow.filled(slot.initial, leaves[i].shape, array.dtype)
             engine.bind_state(
                 i, groups[i], _rounding_key(engine.tree.names[i]), made[:-1], made[-1]
             )

@@ -30,8 +30,8 @@ class Adapter(torch.optim.Optimizer):
         nonfinite: What a gradient does that is NaN or infinite, or would overflow the state.
             `"propagate"` is torch's behaviour. `"skip"` drops the whole step, and `"raise"` then
             also raises `FloatingPointError`.
-        state_dtype: `torch.bfloat16` or `"bfloat16"` halves the state. It may differ by group.
-        seed: Varies the stochastic rounding of bfloat16 weights and state.
+        state_dtype: `"bfloat16"` or `"int8"`, or torch's dtype, narrows the state, group by group.
+        seed: Varies the stochastic rounding of bfloat16 weights and narrow state.
     """
 
     _spec: ClassVar[TorchSpec]
@@ -42,7 +42,7 @@ class Adapter(torch.optim.Optimizer):
         *args: Any,
         clip_norm: float | None = None,
         nonfinite: Literal["propagate", "skip", "raise"] = "propagate",
-        state_dtype: torch.dtype | Literal["bfloat16"] | None = None,
+        state_dtype: torch.dtype | Literal["bfloat16", "int8"] | None = None,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:

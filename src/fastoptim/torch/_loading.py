@@ -30,6 +30,8 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
         group = {key: value for key, value in theirs.items() if key not in EXTRAS}
         kept = {key: ours[key] for key in ("params", "param_names", *EXTRAS) if key in ours}
         loaded.append(deepcopy(group) | kept | given_extras(theirs))
+        if ours.get("state_dtype"):  # The saved state is converted.
+            loaded[-1]["state_dtype"] = ours["state_dtype"]
     return loaded, [i for group in saved for i in group["params"]]
 
 

@@ -29,7 +29,8 @@ def prepare(update: Update) -> None:
     if update.grad.is_sparse:
         update.check_indices()
         grad = update.grad.to(FULL_PRECISION[update.p.dtype])
-        if buffer is None or (buffer.is_sparse and buffer.sparse_dim() == grad.sparse_dim()):
+        sparse = buffer is None or (buffer.is_sparse and buffer.sparse_dim() == grad.sparse_dim())
+        if sparse and update.group["state_dtype"] != "int8":
             update.grad, update.state[_KEY] = _on_shared_indices(grad, buffer)
             return
         update.grad = grad.to_dense()

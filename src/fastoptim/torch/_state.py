@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastoptim.optimizers.buffers import _PAGE, _STAGGER
 from fastoptim.optimizers.spec import Slot
+from fastoptim.torch import _narrow
 from fastoptim.torch._groups import GroupConfig, TorchSpec, plain
 from fastoptim.torch._tensors import FULL_PRECISION, is_aliased, why_unreadable
 
@@ -19,12 +20,12 @@ _LAST_FLOAT32_COUNT = 1 << 24
 
 
 def slot_dtype(config: GroupConfig, p: Tensor) -> torch.dtype:
-    return torch.bfloat16 if config.state_dtype else FULL_PRECISION.get(p.dtype, p.dtype)
+    return _narrow.DTYPES.get(config.state_dtype or "", FULL_PRECISION.get(p.dtype, p.dtype))
 
 
 def completed(spec: TorchSpec, config: GroupConfig, p: Tensor, state: State) -> State:
     """A copy of `state` with all that a step needs, in the dtypes that it needs."""
-    state = dict(state)
+    given, state, dtype = state, dict(state), slot_dtype(config, p)
     # Stochastic rounding draws on the count, even where torch keeps none.
     if spec.count != "none" or config.state_dtype or p.dtype is torch.bfloat16 or "step" in state:
         count = state.get("step", 0)
@@ -34,10 +35,12 @@ def completed(spec: TorchSpec, config: GroupConfig, p: Tensor, state: State) -> 
         value = state.get(slot.name)
         if slot.extent == "tensor":
             state[slot.name] = _scalar(slot.initial if value is None else value)
+        elif value is None and dtype is torch.int8:
+            state[slot.name] = _narrow.filled_int8(p, float(slot.initial))
         elif value is None:
             state[slot.name] = _empty(config, p, slot).fill_(_initial(slot, p))
         else:
-            state[slot.name] = value.to(p.device, slot_dtype(config, p))
+            state[slot.name] = _narrow.convertible(p, given, slot, dtype).to(p.device, dtype)
     return state
 
 
@@ -50,7 +53,8 @@ def loaded(spec: TorchSpec, config: GroupConfig, p: Tensor, saved: State) -> Sta
             state[key] = deepcopy(value)
         elif key == "step" or (slot and slot.extent == "tensor"):
             state[key] = _scalar(value.detach().to("cpu", copy=True))
-        elif slot and not value.is_sparse:
+        elif slot and (not value.is_sparse or slot_dtype(config, p) is torch.int8):
+            value = _narrow.convertible(p, saved, slot, slot_dtype(config, p))
             state[key] = _empty(config, p, slot).copy_(value.detach())
         else:
             dtype = slot_dtype(config, p) if slot else None
@@ -74,7 +78,7 @@ def why_unfit(spec: TorchSpec, p: Tensor, state: State) -> str | None:
             continue
         elif not isinstance(value, Tensor):
             return f"has state {key!r} that is a {type(value).__name__} and not a tensor"
-        elif value.shape != p.shape:
+        elif value.shape != _narrow.stored_shape(p, value.dtype):
             return f"has shape {tuple(p.shape)} but its state {key!r} has {tuple(value.shape)}"
         elif value.is_cpu and (problem := why_unreadable(value)):
             return f"has state {key!r} that {problem}"
@@ -85,7 +89,7 @@ def why_irreplaceable(old: State, new: State) -> str | None:
     """Whoever else sees a tensor's memory would not see the converted copy that replaces it."""
     for key, value in old.items():
         if isinstance(value, Tensor) and new[key] is not value and is_aliased(value):
-            remedy = ", or pass state_dtype" if value.ndim and value.dtype is torch.bfloat16 else ""
+            remedy = ", or pass state_dtype" if value.ndim and value.itemsize < 4 else ""
             return (
                 f"has state {key!r} in shared memory, whose dtype {value.dtype} cannot be updated "
                 f"in place (make it {new[key].dtype}{remedy})"
@@ -107,6 +111,8 @@ def _empty(config: GroupConfig, p: Tensor, slot: Slot) -> Tensor:
     """Laid out like `p`. Large tensors all start at one offset within a page, where their streams
     evict each other from the cache, so large slots are staggered."""
     dtype = slot_dtype(config, p)
+    if dtype is torch.int8:
+        return _narrow.filled_int8(p, 0)
     if p.numel() < _LARGE or why_unreadable(p):
         return torch.empty_like(p, dtype=dtype)
     padded = torch.empty(p.numel() + _PAGE // dtype.itemsize, dtype=dtype, device="cpu")

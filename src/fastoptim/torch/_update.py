@@ -49,7 +49,7 @@ class Update:
             raise self.refusal(TypeError, "gradient", problem)
         if self.group["state_dtype"] and p.is_complex():
             raise self.refusal(
-                TypeError, "parameter", "is complex, so its state cannot be bfloat16"
+                TypeError, "parameter", "is complex, so its state cannot be bfloat16 or int8"
             )
         if self.state and (problem := _state.why_unfit(self.spec, p, self.state)):
             raise self.refusal(ValueError, "parameter", problem)
@@ -102,6 +102,9 @@ class Update:
             values = as_plain(_resolved(sparse_values(grad)))
             return Rows(sparse_indices(grad)[0].numpy(), values), written
         # The engine addresses rows only. Other entries are stepped in a compact copy.
+        if any(tensor.dtype is torch.int8 for tensor in written):
+            problem = "is not sparse by rows, which int8 state needs (use bfloat16 state)"
+            raise self.refusal(RuntimeError, "gradient", problem)
         self.check_indices()
         grad = grad.to(FULL_PRECISION[self.p.dtype]).coalesce()
         return as_plain(_resolved(grad.values())), [
