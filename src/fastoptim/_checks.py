@@ -83,12 +83,39 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     return str(value)
 
 
-def decay_pair(name: str, value: Any) -> tuple[float, float]:
+def pair(name: str, value: Any) -> tuple[Any, Any]:
     try:
         first, second = value
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a pair of numbers, not {value!r}") from None
+    return first, second
+
+
+def decay_pair(name: str, value: Any) -> tuple[float, float]:
+    first, second = pair(name, value)
     return decay(f"{name}[0]", first), decay(f"{name}[1]", second)
+
+
+def interval(name: str, value: Any) -> tuple[float, float]:
+    """None, for the pair or for one end, is no limit."""
+    low, high = (None, None) if value is None else pair(name, value)
+    low = -math.inf if low is None else number(f"{name}[0]", low)
+    high = math.inf if high is None else number(f"{name}[1]", high)
+    if not (low <= high and low < math.inf and high > -math.inf):
+        raise ValueError(f"{name} must be (low, high) around a finite number, not {value!r}")
+    return low, high
+
+
+def within(lowest: float, highest: float) -> Callable[[str, Any], float]:
+    """A check for a finite number in a closed range."""
+    ends = (f"at least {lowest:g}", f"at most {highest:g}")
+    wanted = " and ".join(["finite", *(end for end in ends if not end.endswith("inf"))])
+
+    def check(name: str, value: Any) -> float:
+        x = number(name, value)
+        return _require(math.isfinite(x) and lowest <= x <= highest, name, wanted, x)
+
+    return check
 
 
 def one_of(*choices: str) -> Callable[[str, Any], int]:

@@ -10,7 +10,5 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 ArrayTree: TypeAlias = Any
 """An array, or lists, tuples and dicts of arrays, nested at will."""
 
-Nest: TypeAlias = ArrayTree
-
 Schedule: TypeAlias = Callable[[int], float]
 Rate: TypeAlias = float | Schedule

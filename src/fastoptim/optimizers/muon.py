@@ -1,0 +1,118 @@
+"""Muon for matrices, with AdamW for the other parameters."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack
+
+from fastoptim._checks import decay_pair, flag, fraction, integer, one_of, positive, within
+from fastoptim._types import ArrayTree, Rate
+from fastoptim.optimizers.adam import AdamW
+from fastoptim.optimizers.base import Optimizer
+from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+
+_finite = within(-math.inf, math.inf)
+_adjustment = one_of("original", "match_rms_adamw")
+
+
+def _coefficients(name: str, value: Any) -> tuple[float, ...]:
+    if not hasattr(value, "__len__") or len(value) != 3:
+        raise ValueError(f"{name} must be three numbers, not {value!r}")
+    return tuple(_finite(f"{name}[{i}]", x) for i, x in enumerate(value))
+
+
+# For matrices alone, as torch's class is.
+MATRIX_SPEC = Spec(
+    "muon",
+    {
+        "momentum": fraction,
+        "nesterov": flag,
+        "ns_coefficients": _coefficients,
+        "eps": positive,
+        "ns_steps": lambda name, value: integer(name, value, 0, 99),
+        "adjust_lr_fn": lambda name, value: 0 if value is None else _adjustment(name, value),
+    },
+    (Slot("m", "momentum_buffer"),),
+    decoupled=True,
+    takes_complex=False,
+)
+
+
+def _variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
+    if options["ndim"] == 2 and not options["adamw"]:
+        return MATRIX_SPEC._replace(rule_options=lambda o: {k: o[k] for k in MATRIX_SPEC.options})
+    plain = {"amsgrad": False, "bias_correction": True, "eps_mode": 0}
+    return AdamW._spec._replace(
+        slots=AdamW._spec.slots[:2],
+        uses_count=True,
+        rule_options=lambda o: {"betas": o["adamw_betas"], "eps": o["adamw_eps"], **plain},
+    )
+
+
+class Muon(Optimizer):
+    """Momentum whose singular values are brought near 1 before each step, as in torch.
+
+        m += (1 - momentum)*(g - m)
+        x = g + momentum*(m - g)                # without Nesterov: x = m
+        x /= max(norm(x), eps)
+        ns_steps times:  s = x @ x.T;  x = a*x + (b*s + c*s @ s) @ x
+        p = p*(1 - lr*weight_decay) - lr*adjustment*x
+
+    The products are float32, or float64 for float64 weights; torch's are bfloat16.
+
+    Parameters that are not matrices take `AdamW`, at the same `lr` and `weight_decay`. Give it the
+    embeddings and the output layer too, with `Group(select, adamw=True)`. Such a group may also
+    set their `lr` and `weight_decay`.
+
+    Args:
+        momentum: How much of `m` is kept at a step.
+        nesterov: Looks one step ahead.
+        ns_coefficients: `a`, `b` and `c` of the Newton-Schulz iteration.
+        eps: The least norm to divide by.
+        ns_steps: The number of iterations, below 100.
+        adjust_lr_fn: With None or `"original"`, the adjustment is `sqrt(max(1, rows/columns))`.
+            With `"match_rms_adamw"` it is `0.2*sqrt(max(rows, columns))`, so that one rate suits
+            both rules.
+        adamw: Takes AdamW for matrices too. It is meant for a group.
+        adamw_betas: AdamW's `betas`.
+        adamw_eps: AdamW's `eps`.
+
+    `Optimizer` describes the other arguments.
+
+    ```python
+    opt = fastoptim.Muon(params, lr=1e-3, adjust_lr_fn="match_rms_adamw")
+    opt.step(grads)
+    ```
+
+    From Jordan et al., [Muon: An optimizer for hidden layers in neural
+    networks](https://kellerjordan.github.io/posts/muon/).
+    """
+
+    def __init__(
+        self,
+        params: ArrayTree,
+        lr: Rate = 1e-3,
+        *,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        adamw: bool = False,
+        adamw_betas: tuple[float, float] = (0.9, 0.999),
+        adamw_eps: float = 1e-8,
+        weight_decay: float = 0.1,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        super().__init__(locals())
+
+    _spec = MATRIX_SPEC._replace(
+        options={
+            **MATRIX_SPEC.options,
+            "adamw": flag,
+            "adamw_betas": decay_pair,
+            "adamw_eps": positive,
+        },
+        variant=_variant,
+        by_rank=True,
+    )
