@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.contenders import Contender, Stepper
 from benchmarks.timing import Trial
-from benchmarks.trials import Dense, Import, NumpyLoop, Sparse
+from benchmarks.trials import Dense, Factored, Import, NumpyLoop, Sparse
 from benchmarks.workloads import Workload
 
 
@@ -26,7 +26,7 @@ def build(contender: Contender, workload: Workload) -> Trial:
 
         trial = TorchLoop(workload, factory)
     else:
-        kinds = {"dense": Dense, "sparse": Sparse, "numpy loop": NumpyLoop}
+        kinds = {"dense": Dense, "sparse": Sparse, "factors": Factored, "numpy loop": NumpyLoop}
         trial = kinds[workload.kind](workload, factory)
     trial.check()
     return trial

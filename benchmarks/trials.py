@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.contenders import Stepper
 from benchmarks.contenders.with_numpy import update_rows
 from benchmarks.timing import Trial, WrongResultError
-from benchmarks.workloads import CLIP_NORM, EMA, Array, Workload
+from benchmarks.workloads import CLIP_NORM, EMA, Array, Factors, Workload
 from fastoptim import reference
 
 BATCHES = 64  # More samples than a model can fit, so its gradients never vanish.
@@ -42,6 +42,7 @@ class Stepping(Trial):
         return np.concatenate(parts).astype(np.float64)
 
     def follow(self, p: Array, gradients: list[Any], state: list[Array], **options: Any) -> None:
+        gradients = [g.a.T @ g.b if isinstance(g, Factors) else g for g in gradients]
         g = self.sample(gradients)
         if self.workload.clip_and_average:
             norm = math.sqrt(sum(np.square(x).sum(dtype=np.float64) for x in gradients))
@@ -98,6 +99,15 @@ class Dense(Stepping):
                 self.step()
 
 
+class Factored(Dense):
+    """The step includes the product of the gradient's factors."""
+
+    def next_gradients(self, step: int) -> list[Any]:
+        gradients = self.workload.factors(step)
+        self.stepper.feed(gradients)
+        return gradients
+
+
 class Sparse(Stepping):
     def __init__(self, workload: Workload, factory: Factory) -> None:
         super().__init__(workload, factory(workload, workload.parameters()))
@@ -125,10 +135,11 @@ class NumpyLoop(Stepping):
         self.batches = itertools.cycle(np.random.default_rng(2).standard_normal(shape, np.float32))
         self.prepare = self.next_gradients
 
-    def next_gradients(self, step: int = 0) -> list[Array]:
+    def next_gradients(self, step: int = 0) -> list[Any]:
         x, target = next(self.batches)
         (w,) = self.stepper.weights()
-        gradients = [x.T @ ((x @ w - target) / len(x))]
+        delta = (x @ w - target) / len(x)
+        gradients = [Factors(x, delta) if self.stepper.takes_factors else x.T @ delta]
         self.stepper.feed(gradients)
         return gradients
 

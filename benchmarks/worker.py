@@ -130,7 +130,7 @@ class _Server:
             gc.freeze()  # Or each `drop` would search all of the library's objects.
         memory = memory and sys.platform == "linux"
         if memory:  # What a library loads on first use is not the cost of these weights.
-            build(contender, replace(workload, shapes=((1000,),)))
+            build(contender, replace(workload, shapes=((100,) * len(workload.shapes[0]),)))
         before = memory and _memory("VmRSS")
         trial = self.trials[contender.name] = build(contender, workload)
         details: dict[str, Any] = {"note": trial.note} if trial.note else {}

@@ -27,11 +27,18 @@ class SparseGradient(NamedTuple):
     values: Array
 
 
+class Factors(NamedTuple):
+    """The gradient `a.T @ b`."""
+
+    a: Array
+    b: Array
+
+
 @dataclass(frozen=True)
 class Workload:
     shapes: tuple[Shape, ...] = ()
     rule: str = "adam"  # The name of a function in fastoptim.reference.
-    kind: Literal["dense", "sparse", "numpy loop", "torch loop", "import"] = "dense"
+    kind: Literal["dense", "sparse", "factors", "numpy loop", "torch loop", "import"] = "dense"
     options: dict[str, Any] = field(default_factory=dict)  # Those that are not the default.
     dtype: str = "float32"
     state_dtype: str | None = None  # None is full precision.
@@ -76,6 +83,17 @@ class Workload:
         scale, dtype = (0.03, 0.01)[step % 2], self.gradient_dtype or self.dtype
         arrays = (_normal(rng, shape, scale, dtype) for shape in self.shapes)
         return [np.asarray(array, order=self.gradient_order) for array in arrays]
+
+    def factors(self, step: int) -> list[Factors]:
+        """The product is small, so that Adam's eps hides the rounding of a sum that cancels."""
+        rng, scale = np.random.default_rng([1, step]), 1e-4 / math.sqrt(self.batch)
+        return [
+            Factors(
+                _normal(rng, (self.batch, m), 1, self.dtype),
+                _normal(rng, (self.batch, n), scale, self.dtype),
+            )
+            for m, n in self.shapes
+        ]
 
     def sparse_gradient(self, rng: np.random.Generator) -> SparseGradient:
         """A third of the ids repeat one of the others."""

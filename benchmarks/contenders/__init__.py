@@ -13,6 +13,10 @@ class Stepper:
 
     step: Callable[[], object]
     eps_mode: str | None = None  # Set where the library's formula is not the reference's default.
+    takes_factors = False  # Whether a NumPy loop leaves the gradient's product to the step.
+
+    def attach(self, model: Any) -> None:
+        """Is given the model of a torch loop, before its first forward pass."""
 
     def feed(self, gradients: list[Any]) -> None:
         """Sets the gradients of the steps that follow."""
@@ -55,7 +59,10 @@ def _in(module: str) -> str:
 OURS = Contender("fastoptim", _in("ours"), "Ours", own_process=True)
 PROPAGATE = replace(OURS, name="fastoptim, propagate", options={"nonfinite": "propagate"})
 ONE_THREAD = replace(PROPAGATE, name="fastoptim, propagate, 1 thread", threads=1)
+OUTER = replace(OURS, name="fastoptim Outer", factory="WithOuter")
+MATMUL = replace(OURS, name="matmul + fastoptim", factory="AfterMatmul")
 ADAPTER = Contender("fastoptim.torch", _in("adapter"), "Adapter")
+DEFERRED = replace(ADAPTER, name="fastoptim.torch deferred", factory="Deferred")
 LIMIT = Contender("limit", _in("limit"), "Limit", tunes_itself=True)
 PYTHON = Contender("pure Python", _in("pure_python"), "PurePython")
 REFERENCE = Contender("fo.reference", _in("with_numpy"), "Reference")

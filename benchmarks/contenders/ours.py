@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 import fastoptim as fo
 from benchmarks.contenders import Stepper
 from benchmarks.workloads import CLIP_NORM, EMA, Array, SparseGradient, Workload, class_for
@@ -29,3 +31,25 @@ class Ours(Stepper):
     def averages(self) -> list[Array]:
         with self.optimizer.averaged():
             return [p.copy() for p in self.params]
+
+
+class WithOuter(Ours):
+    takes_factors = True
+
+    def step(self) -> None:
+        self.optimizer.step([fo.Outer(a, b) for a, b in self.gradients])
+
+
+class AfterMatmul(Ours):
+    """The product goes to a buffer that every step reuses."""
+
+    takes_factors = True
+
+    def __init__(self, workload: Workload, params: list[Array]) -> None:
+        super().__init__(workload, params)
+        self.products = [np.empty_like(p) for p in params]
+
+    def step(self) -> None:
+        for (a, b), product in zip(self.gradients, self.products, strict=True):
+            np.matmul(a.T, b, out=product)
+        self.optimizer.step(self.products)

@@ -12,7 +12,7 @@ import fastoptim as fo
 from benchmarks import contenders, tables, trials
 from benchmarks.builder import build
 from benchmarks.contenders import OURS, PROPAGATE, Contender
-from benchmarks.contenders.ours import Ours
+from benchmarks.contenders.ours import Ours, WithOuter
 from benchmarks.race import judge, needs_more, run_row
 from benchmarks.rows import ROWS, Row, Target, with_baseline
 from benchmarks.timing import WrongResultError
@@ -70,6 +70,20 @@ def test_a_wrong_result_is_caught_where_the_right_one_passes(contender, workload
     build(OURS, workload)
     with pytest.raises(WrongResultError):
         build(contender, workload)
+
+
+class SkipsASample(WithOuter):
+    def feed(self, gradients):
+        super().feed([(a[1:], b[1:]) for a, b in gradients])
+
+
+@pytest.mark.parametrize("kind", ["factors", "numpy loop"])
+def test_a_wrong_product_is_caught_where_the_right_ones_pass(kind):
+    workload = Workload(((32, 32),), kind=kind, batch=8)
+    build(contenders.OUTER, workload)
+    build(contenders.MATMUL, workload)
+    with pytest.raises(WrongResultError):
+        build(fake("SkipsASample"), workload)
 
 
 def test_a_row_survives_wrong_missing_and_dying_contenders(monkeypatch):
