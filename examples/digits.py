@@ -1,4 +1,4 @@
-"""Trains an MLP of a million weights on digits: with the NumPy reference, then with fastoptim."""
+"""Trains an MLP of a million weights on digits: with NumPy, with fastoptim, and with `Outer`."""
 
 import time
 from itertools import pairwise
@@ -37,15 +37,20 @@ def forward(layers, x):
     return values
 
 
-def gradients(layers, x, y):
+def backward(layers, x, y):
+    """Each layer's input, and the gradient at its output."""
     *inputs, logits = forward(layers, x)
     _, delta = fo.training.softmax_cross_entropy(logits, y)
-    grads = []
+    factors = []
     for layer, h in zip(layers[::-1], inputs[::-1], strict=True):
-        grads.insert(0, {"W": h.T @ delta, "b": delta.sum(0)})
+        factors.insert(0, (h, delta))
         if layer is not layers[0]:
             delta = (delta @ layer["W"].T) * (h > 0)
-    return grads
+    return factors
+
+
+def stored(h, delta):
+    return h.T @ delta
 
 
 class ReferenceAdam:
@@ -61,26 +66,30 @@ class ReferenceAdam:
             fo.reference.adam(p, g, m, v, step=self.t, lr=self.lr)
 
 
-def train(name, optimizer):
-    """Returns the held-out accuracy, the seconds in the optimizer, and the seconds in all."""
+def train(name, optimizer, product):
+    """Returns the held-out accuracy, the seconds in products and steps, and the seconds in all."""
     rng = np.random.default_rng(0)
     layers = initial_layers(rng)
     opt = optimizer(layers, lr=LR)
     stepping, start = 0.0, time.perf_counter()
     for _ in tqdm(range(EPOCHS), desc=f"{name:16}", unit="epoch"):
         for x, y in fo.training.minibatches(x_train, y_train, batch_size=BATCH, rng=rng):
-            grads = gradients(layers, x, y)
+            factors = backward(layers, x, y)
             before = time.perf_counter()
-            opt.step(grads)
+            opt.step([{"W": product(h, delta), "b": delta.sum(0)} for h, delta in factors])
             stepping += time.perf_counter() - before
     total = time.perf_counter() - start
     return np.mean(forward(layers, x_test)[-1].argmax(1) == y_test), stepping, total
 
 
 if __name__ == "__main__":
-    contenders = {"NumPy reference": ReferenceAdam, "fastoptim": fo.Adam}
-    results = {name: train(name, optimizer) for name, optimizer in contenders.items()}
-    print(f"\n{'':16} held-out accuracy  in the optimizer   in all")
+    contenders = {
+        "NumPy reference": (ReferenceAdam, stored),
+        "fastoptim": (fo.Adam, stored),
+        "fastoptim, Outer": (fo.Adam, fo.Outer),  # The step forms the product, and never stores it.
+    }
+    results = {name: train(name, *contender) for name, contender in contenders.items()}
+    print(f"\n{'':16} held-out accuracy  product and step   in all")
     for name, (accuracy, stepping, total) in results.items():
         print(f"{name:16} {accuracy:17.1%} {stepping:15.2f} s {total:6.2f} s")
     print("\ninstruction set: {isa}, threads: {threads}".format(**fo.info()))
