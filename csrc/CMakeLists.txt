@@ -36,10 +36,11 @@ add_library(fastoptim_core STATIC
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
   kernels/dispatch.c
   layout/axes.c layout/blocks.c layout/int8.c layout/walk.c
+  methods/adafactor.c methods/lamb.c methods/method.c methods/muon.c methods/newton_schulz.c
+  methods/rowwise_adagrad.c methods/sum.c
   product/matmul.c product/product.c
-  rules/names.c
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
-  step/rounding_key.c step/step.c
+  step/rounding_key.c step/rules.c step/step.c
   threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c)
 target_include_directories(fastoptim_core PUBLIC include PRIVATE .)
 add_flags(fastoptim_core ${common_flags})
@@ -55,7 +56,8 @@ endif()
 function(add_instruction_set isa)
   foreach(bits 32 64)
     set(target kernels_${isa}_float${bits})
-    add_library(${target} OBJECT kernels/catch_up.c kernels/loop.c kernels/multiply.c)
+    add_library(${target} OBJECT kernels/catch_up.c kernels/loop.c kernels/multiply.c
+      kernels/reduce.c)
     target_include_directories(${target} PRIVATE include .)
     target_compile_definitions(${target} PRIVATE FO_ISA=${isa} FO_BITS=${bits})
     add_flags(${target} ${common_flags} ${ARGN})

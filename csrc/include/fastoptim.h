@@ -56,9 +56,16 @@ typedef struct {
 /* Tensors */
 
 /* What a slot of state holds one value for. */
-typedef enum { FO_PER_ELEMENT, FO_PER_TENSOR } fo_extent;
+typedef enum {
+    FO_PER_ELEMENT,
+    FO_PER_TENSOR,
+    FO_PER_ROW,          /* each index of axis 0 */
+    FO_PER_MATRIX_ROW,   /* each index of all axes but the last */
+    FO_PER_MATRIX_COLUMN /* each index of all axes but the one before the last */
+} fo_extent;
 
-/* A slot with fewer values than the weight has elements. */
+/* A slot with fewer values than the weight has elements. Unless it is per tensor, it has the
+ * arithmetic's format. */
 typedef struct {
     char *data; /* contiguous; NULL: not in use */
     uint8_t format, extent;
@@ -99,10 +106,14 @@ typedef struct {
     const fo_settings *settings; /* NULL: no gradient in this step */
     int64_t updates;             /* so far; the step advances it */
     uint64_t key;                /* tells this tensor's random bits from those of others */
+    int replicas; /* if over 1, its share of the norm is divided by this; see fo_apply */
     fo_average_clock average;
     fo_reduced_slot reduced[FO_MAX_SLOTS];
     fo_gradient gradient;
 } fo_tensor;
+
+/* Why the tensor's rule cannot step it, as the end of a sentence about it, or NULL. */
+const char *fo_why_unfit(const fo_tensor *tensor);
 
 /* The step */
 
@@ -158,8 +169,11 @@ void fo_end(fo_step *step);
 
 /* Averages */
 
-/* Replaces the weights of each tensor that has settings and an average by that average, rounded to
- * nearest. Returns false, with nothing written, if there is no memory. */
+/* Whether the rule keeps an average of its own, in its state. */
+bool fo_rule_averages(const fo_settings *settings);
+
+/* Replaces the weights of each tensor that has settings and either kind of average by it, rounded
+ * to nearest. Returns false, with nothing written, if there is no memory. */
 bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count);
 
 /* Averages a C-contiguous (outer, length, inner) array along its middle axis, in place, passing

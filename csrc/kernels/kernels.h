@@ -3,6 +3,7 @@
 #define FO_KERNELS_H
 
 #include "kernels/multiply.h"
+#include "kernels/reduce.h"
 #include "kernels/run.h"
 
 /* The gradients' factor. One beyond the normal range is applied as two halves. */
@@ -77,6 +78,7 @@ typedef struct {
     fo_catch_up_kernel *catch_up;
     fo_load_real_kernel *load_real;
     const fo_product_kernels *product;
+    const fo_reduce_kernels *reduce;
 } fo_precision_kernels;
 
 typedef struct {

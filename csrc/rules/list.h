@@ -1,8 +1,9 @@
-/* Every rule. */
+/* Every elementwise rule. */
 #ifndef FO_RULES_LIST_H
 #define FO_RULES_LIST_H
 
 #include "adadelta.h"
+#include "adafactor_vector.h"
 #include "adagrad.h"
 #include "adam.h"
 #include "adamax.h"
@@ -11,10 +12,21 @@
 #include "nadam.h"
 #include "radam.h"
 #include "rmsprop.h"
+#include "schedule_free_adamw.h"
 #include "sgd.h"
 
 #define FO_RULES(X)                                                                                \
-    X(sgd) X(momentum) X(adagrad) X(rmsprop) X(adam) X(adamax) X(nadam) X(radam) X(adadelta) X(lion)
+    X(sgd)                                                                                         \
+    X(momentum)                                                                                    \
+    X(adagrad) X(rmsprop) X(adam) X(adamax) X(nadam) X(radam) X(adadelta) X(lion)                  \
+        X(schedule_free_adamw) X(adafactor_vector)
+
+/* Those whose move a method measures before it is made. */
+#define FO_MEASURED_RULES(X) X(adam) X(adafactor_vector)
+
+/* Those that are evaluated at another point than their weights: one on the line from the slot
+ * x_average_slot to the weights, x_average_share(options) of the way along. */
+#define FO_AVERAGING_RULES(X) X(schedule_free_adamw)
 
 #define FO_RULE_NUMBER(name) RULE_##name,
 enum { FO_RULES(FO_RULE_NUMBER) RULE_COUNT };

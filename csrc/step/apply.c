@@ -55,10 +55,16 @@ static void update_run(void *context, const fo_run *run)
     fo_update_run(part, part->item->plan, run);
 }
 
-static void update_part(void *context, const fo_part *part)
+void fo_update_part(const fo_part *part)
+{
+    fo_write_part(&part, &part->item->tensor->view, update_run);
+}
+
+static void update_elementwise_part(void *context, const fo_part *part)
 {
     (void)context;
-    fo_write_part(&part, &part->item->tensor->view, update_run);
+    if (!part->item->method)
+        fo_update_part(part);
 }
 
 static void report(const fo_step *step, const fo_item *item)
@@ -87,21 +93,31 @@ static void advance_counts(fo_step *step)
     FO_FOR_EACH_ITEM (item, step) {
         item->tensor->updates++;
         item->tensor->average.until = item->tensor->average.steps;
-        fo_store_scalars(item);
+        if (!item->method)
+            fo_store_scalars(item);
     }
 }
 
 void fo_update_items(fo_step *step, fo_norm norm)
 {
-    fo_plan_items(step, fo_gradient_scale(step->options, norm));
-    FO_FOR_EACH_ITEM (item, step)
+    const fo_scale scale = fo_gradient_scale(step->options, norm);
+    const bool reports = step->options->reports;
+    bool any_elementwise = false;
+    fo_plan_items(step, scale);
+    FO_FOR_EACH_ITEM (item, step) {
+        any_elementwise |= !item->method;
         if (fo_rounds_stochastically(&item->tensor->view))
             item->rounding_key = fo_rounding_key(item->tensor, step->options->seed);
+    }
     fo_catch_up_averages(step);
-    const bool reports = step->options->reports;
-    fo_run_pass(step, (fo_pass){update_part, .task_size = task_size(step), .sums = reports});
-    if (reports)
-        FO_FOR_EACH_ITEM (item, step)
+    if (any_elementwise)
+        fo_run_pass(step, (fo_pass){update_elementwise_part, .task_size = task_size(step),
+                                    .sums = reports});
+    FO_FOR_EACH_ITEM (item, step) {
+        if (item->method && item->source.size)
+            item->method->apply(step, item, scale);
+        if (reports)
             report(step, item);
+    }
     advance_counts(step);
 }

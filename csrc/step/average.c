@@ -83,9 +83,18 @@ void fo_catch_up_averages(fo_step *step)
 /* Not inlined, or its arithmetic could move across the change of mode. */
 __attribute__((noinline)) static void copy_average(const fo_tensor *tensor, char *scratch)
 {
-    const fo_view *view = &tensor->view;
-    if (tensor->settings && view->arrays[FO_AVERAGE].data && tensor->average.steps && view->size)
-        catch_up_range(tensor, FO_WEIGHT, scratch, 0, view->size);
+    if (!tensor->settings || !tensor->view.size)
+        return;
+    const fo_own_average own = fo_own_average_of(tensor->settings);
+    if (own.slot >= 0 && tensor->updates) {
+        fo_view view = fo_select_operands(&tensor->view, 1 << FO_WEIGHT);
+        view.arrays[FO_AVERAGE] = tensor->view.arrays[FO_STATE + own.slot];
+        catch_up c = {.share = own.share, .target = FO_WEIGHT};
+        const fo_walker walker = {catch_up_run, &c, .written = 1 << FO_WEIGHT, .scratch = scratch};
+        fo_walk(&walker, &view, 0, view.size);
+    } else if (tensor->view.arrays[FO_AVERAGE].data && tensor->average.steps) {
+        catch_up_range(tensor, FO_WEIGHT, scratch, 0, tensor->view.size);
+    }
 }
 
 bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count)

@@ -2,7 +2,7 @@
  *
  * An ordinary gradient is so small that its square is lost in the rounding of the largest finite
  * number, so no state can overflow. One read, or the norm, shows that. Any other gradient gets a
- * dry run: the real update, on copies. */
+ * dry run: the real update, on copies. A method has none, and refuses such a gradient. */
 #include <math.h>
 #include <string.h>
 
@@ -71,6 +71,8 @@ static void flag_unusual(void *scale_exponent, const fo_part *part)
     const int ordinary = ordinary_exponent(part->item->tensor);
     if (ordinary <= 0) /* The rate itself may overflow. */
         part->item->flagged = true;
+    else if (part->item->tensor->settings->clip_value < 0x1p40 && ordinary > 40)
+        flag_unless_below(part, FO_ANY_FINITE);
     else
         flag_unless_below(part, ordinary - *(const int *)scale_exponent);
 }
@@ -164,7 +166,7 @@ const fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm)
     fo_run_pass(
         step, (fo_pass){flag_unusual, &scale_exponent, .task_size = TASK_SIZE, .backwards = true});
     FO_FOR_EACH_ITEM (item, step)
-        if (item->flagged && fails_dry_run(step, item, scale))
+        if (item->flagged && (item->method || fails_dry_run(step, item, scale)))
             return item;
     return NULL;
 }

@@ -32,7 +32,7 @@ static double sum_squares(fo_step *step, double factor)
                                 .sums = true});
     double sum = 0;
     FO_FOR_EACH_ITEM (item, step)
-        sum += item->sums[0];
+        sum += item->tensor->replicas > 1 ? item->sums[0] / item->tensor->replicas : item->sums[0];
     return sum;
 }
 

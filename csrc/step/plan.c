@@ -51,6 +51,8 @@ void fo_plan_items(fo_step *step, fo_scale scale)
 {
     fo_shared_plan *unused = step->plans;
     FO_FOR_EACH_ITEM (item, step) {
+        if (item->method)
+            continue;
         unused->request = fo_request_plan(item->tensor, scale);
         fo_shared_plan *found = unused;
         for (int age = 1; found == unused && age <= PLANS_SEARCHED && age <= unused - step->plans;

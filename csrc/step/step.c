@@ -16,7 +16,9 @@ static bool open_sources(fo_step *step, fo_result *result)
                                      .tensor = tensor,
                                      .threads = &step->threads,
                                      .exponent = FO_NO_EXPONENT},
-                          .start = step->size};
+                          .start = step->size,
+                          .method = fo_method_of(tensor->settings->rule)};
+        item->source.in_c_order = item->method && item->method->in_c_order;
         if (!item->source.type->open(&item->source, result)) {
             result->tensor = i;
             return false;
@@ -28,10 +30,28 @@ static bool open_sources(fo_step *step, fo_result *result)
     return true;
 }
 
+static bool prepare_methods(fo_step *step, fo_result *result)
+{
+    size_t most = 0;
+    FO_FOR_EACH_ITEM (item, step) {
+        const fo_method *method = item->source.size ? item->method : NULL;
+        if (method && method->extra_work)
+            step->work += method->extra_work(item->tensor);
+        const size_t bytes =
+            method && method->workspace_bytes ? method->workspace_bytes(item->tensor) : 0;
+        most = bytes > most ? bytes : most;
+    }
+    if (most && !(step->workspace = fo_borrow(FO_WORKSPACE, most))) {
+        result->outcome = FO_NO_MEMORY;
+        return false;
+    }
+    return true;
+}
+
 static bool prepare_threads(fo_step *step, fo_result *result)
 {
     step->threads = fo_threads_for_work(&step->threads, step->work);
-    bool needs_scratch = false;
+    bool needs_scratch = step->workspace;
     FO_FOR_EACH_ITEM (item, step)
         needs_scratch |= item->source.needs_scratch;
     if (needs_scratch &&
@@ -59,7 +79,8 @@ static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_
                       .threads = {&options->executor, options->executor.size, user_mode},
                       .plans = (fo_shared_plan *)(step->items + tensor_count)};
     step->part_sums = (void *)(step->plans + tensor_count);
-    if (open_sources(step, result) && prepare_threads(step, result))
+    if (open_sources(step, result) && prepare_methods(step, result) &&
+        prepare_threads(step, result))
         return step;
     fo_end(step);
     return NULL;
@@ -109,6 +130,7 @@ void fo_end(fo_step *step)
         if (item->source.type->close)
             item->source.type->close(&item->source);
     fo_give_back(FO_THREAD_SCRATCH, step->threads.scratch);
+    fo_give_back(FO_WORKSPACE, step->workspace);
     free(step);
 }
 

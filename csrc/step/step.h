@@ -10,12 +10,15 @@
 
 enum { FO_SUMS = 2 };
 
+typedef struct fo_method fo_method;
+
 /* A tensor that has a gradient. Items lie end to end, so that a task is a range of elements. */
 typedef struct {
     fo_tensor *tensor;
     fo_source source;
     ptrdiff_t start;
-    const fo_plan *plan;
+    const fo_method *method; /* NULL for an elementwise rule, */
+    const fo_plan *plan;     /* which has this instead */
     uint64_t rounding_key;
     double sums[FO_SUMS];     /* of the last summing pass */
     double known_sum_squares; /* of the gradient, if the source needs no walk for it; else NaN */
@@ -33,6 +36,7 @@ struct fo_step {
     const fo_step_options *options;
     const fo_kernels *kernels;
     fo_threads threads;
+    fo_memory *workspace;         /* for one method at a time; may be NULL */
     fo_shared_plan *plans;        /* room for one an item */
     double (*part_sums)[FO_SUMS]; /* by a part's task plus its item's index */
     ptrdiff_t size;               /* of all the items' sources */
@@ -50,6 +54,28 @@ static inline fo_threads fo_threads_for_work(const fo_threads *threads, double w
     const double useful = work * (1.0 / 49152);
     return fo_at_most(threads, useful < FO_MAX_THREADS ? (ptrdiff_t)useful : FO_MAX_THREADS);
 }
+
+/* A rule that needs sums over a tensor; see methods/method.h. Its functions after the first may be
+ * NULL. None but the last is called for an empty tensor. */
+struct fo_method {
+    const char *name, *options;
+    void (*apply)(fo_step *step, fo_item *item, fo_scale scale);
+    size_t (*workspace_bytes)(const fo_tensor *tensor);
+    double (*extra_work)(const fo_tensor *tensor); /* as for a source */
+    const char *(*why_unfit)(const fo_tensor *tensor);
+    bool in_c_order, takes_rows;
+};
+
+/* rules.c */
+
+const fo_method *fo_method_of(int rule); /* NULL for an elementwise rule */
+
+/* The point `share` of the way from a slot to the weights. `slot` is -1 for most rules. */
+typedef struct {
+    int slot;
+    double share;
+} fo_own_average;
+fo_own_average fo_own_average_of(const fo_settings *settings);
 
 /* parts.c */
 
@@ -121,6 +147,7 @@ void fo_catch_up_row(const fo_tensor *tensor, const fo_view *row, int64_t id, ch
 /* apply.c */
 
 void fo_update_items(fo_step *step, fo_norm norm);
+void fo_update_part(const fo_part *part); /* with its item's plan */
 /* Visits a part to write it. The visitor's context is `context`, which begins with the part. */
 void fo_write_part(const fo_part **context, const fo_view *view,
                    void (*visit)(void *context, const fo_run *run));

@@ -62,6 +62,7 @@ class StepOptions:
         seed: int = 0,
         threads: int = 0,
         openmp: tuple[int, int] | None = None,
+        all_reduce: Callable[[NDArray[Any]], object] | None = None,
     ) -> None: ...
 
 @final

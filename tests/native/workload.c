@@ -212,7 +212,7 @@ uint64_t run_scenario(int number)
 {
     uint64_t rng = mix(1, number + 2);
     const bool large = number >= FIRST_LARGE, largest = number == SCENARIOS - 1;
-    const fo_settings settings = any_settings(number % fo_rule_count(), &rng);
+    const fo_settings settings = any_settings(number % 10, &rng);
     fo_step_options options = {.seed = number, .grad_scale = below(&rng, 2) ? 1 : 0.3};
     options.clip_norm = number % 3 ? 0 : 2;
     options.nonfinite = below(&rng, FO_PROPAGATE + 1);

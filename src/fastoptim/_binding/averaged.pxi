@@ -32,7 +32,8 @@ cdef class Averaged:
             engine.load_settings(self.settings, None)
             engine.bind_parameters(arrays)
             self.weights = {i: np.array(arrays[i]) for i in range(engine.tensor_count)
-                            if engine.averages[i] is not None}
+                            if engine.averages[i] is not None
+                            or core.fo_rule_averages(&engine.settings[engine.groups[i]])}
             for i in range(engine.tensor_count):
                 engine.tensors[i].settings = &engine.settings[engine.groups[i]]
             with nogil:

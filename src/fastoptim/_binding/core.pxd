@@ -62,7 +62,7 @@ cdef extern from "fastoptim.h" nogil:
     void fastoptim_set_num_threads(int threads)
 
     enum:
-        FO_PER_ELEMENT, FO_PER_TENSOR
+        FO_PER_ELEMENT, FO_PER_TENSOR, FO_PER_ROW, FO_PER_MATRIX_ROW, FO_PER_MATRIX_COLUMN
 
     ctypedef struct fo_reduced_slot:
         char *data
@@ -94,8 +94,11 @@ cdef extern from "fastoptim.h" nogil:
         fo_gradient gradient
         int64_t updates
         uint64_t key
+        int replicas
         fo_average_clock average
         fo_reduced_slot reduced[FO_MAX_SLOTS]
+
+    const char *fo_why_unfit(const fo_tensor *tensor)
 
     ctypedef enum fo_nonfinite:
         FO_RAISE, FO_SKIP, FO_PROPAGATE
@@ -125,6 +128,14 @@ cdef extern from "fastoptim.h" nogil:
 
     fo_result fo_run_step(fo_tensor *tensors, ptrdiff_t tensor_count,
                           const fo_step_options *options)
+    ctypedef struct fo_step
+    fo_step *fo_begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
+                      fo_result *result)
+    void fo_measure(fo_step *step, fo_result *result)
+    void fo_apply(fo_step *step, fo_norm norm)
+    void fo_end(fo_step *step)
+
+    bint fo_rule_averages(const fo_settings *settings)
     bint fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count)
     void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
                  bint bias_correction, double *weights)

@@ -1,5 +1,5 @@
 # Stepping a table: the step lock, the search for overlap, the native call and its outcome.
-# Needs settings.pxi, arrays.pxi, spans.pxi and table.pxi.
+# Needs settings.pxi, arrays.pxi, spans.pxi, table.pxi and processes.pxi.
 cimport core
 cimport numpy as cnp
 from libc.math cimport NAN, fabs, isfinite
@@ -71,11 +71,30 @@ cdef class Engine(Table):
     cdef inline bint is_written(self, Py_ssize_t i, int operand) noexcept:
         return self.tensors[i].view.size and self.tensors[i].view.arrays[operand].data != NULL
 
+    cdef inline bint has_shared_lines(self, Py_ssize_t i, int slot) noexcept:
+        """Whether the slot is the caller's, with a value for each row or column."""
+        cdef const core.fo_reduced_slot *reduced = &self.tensors[i].reduced[slot]
+        return (reduced.data != NULL and reduced.extent != core.FO_PER_TENSOR
+                and self.tensors[i].view.size and self.last_shared_operand > core.FO_WEIGHT)
+
+    cdef list written_regions(self):
+        cdef Span span
+        cdef list regions = [self.region(i, operand) for i in range(self.tensor_count)
+                             for operand in range(core.FO_WEIGHT, self.last_shared_operand + 1)
+                             if self.is_written(i, operand)]
+        for i in range(self.tensor_count):
+            for slot in range(core.FO_MAX_SLOTS):
+                if self.has_shared_lines(i, slot):
+                    span = span_of_reduced(&self.tensors[i], slot)
+                    regions.append(Region(self.describe(i, core.FO_STATE + slot), span.low,
+                                          (span.high - span.low,), (1,), 1))
+        return regions
+
     cdef int index_written(self) except -1:
         cdef Py_ssize_t i, found = 0
-        cdef int operand
+        cdef int operand, slot
         cdef Span *spans = <Span *>realloc(
-            self.spans, (self.tensor_count * self.last_shared_operand + 1) * sizeof(Span))
+            self.spans, (self.tensor_count * (core.FO_MAX_SLOTS + 1) + 1) * sizeof(Span))
         if spans == NULL:
             raise MemoryError()
         self.spans = spans
@@ -85,6 +104,10 @@ cdef class Engine(Table):
                 if self.is_written(i, operand):
                     spans[found] = span_of(&self.tensors[i].view, operand,
                                            self.tensors[i].view.size)
+                    found += 1
+            for slot in range(core.FO_MAX_SLOTS):
+                if self.has_shared_lines(i, slot):
+                    spans[found] = span_of_reduced(&self.tensors[i], slot)
                     found += 1
         self.span_count = merge_spans(spans, found)
         self.written_interleave = self.span_count < found
@@ -130,9 +153,7 @@ cdef class Engine(Table):
         if factors:
             suspects = suspects or []
         if suspects is not None:
-            refuse_overlap([self.region(i, operand) for i in range(self.tensor_count)
-                            for operand in range(core.FO_WEIGHT, self.last_shared_operand + 1)
-                            if self.is_written(i, operand)],
+            refuse_overlap(self.written_regions(),
                            [self.region(i, core.FO_GRADIENT) for i in suspects] + (factors or []))
             for i in suspects:
                 self.entries[i].gradient_moved = False
@@ -144,14 +165,22 @@ cdef class Engine(Table):
         cdef core.fo_step_options c = options.c
         cdef core.fo_result result
         cdef Py_ssize_t i, size = 0
+        cdef const char *problem
         self.check_overlaps()
         c.grad_scale = grad_scale
         c.executor = options.executor()
         for i in range(self.tensor_count):
+            if self.tensors[i].settings == NULL:
+                continue
+            problem = core.fo_why_unfit(&self.tensors[i])
+            if problem:
+                raise self.refusal(ValueError, i, core.FO_WEIGHT, problem.decode())
             size += self.entries[i].gradient_size
             if self.factors is not None and self.tensors[i].gradient.kind == core.FO_OUTER:
                 size += self.tensors[i].view.size * (1 + self.tensors[i].gradient.batch // 16)
-        if size < ELEMENTS_TO_RELEASE_GIL:
+        if options.all_reduce is not None:
+            result = run_across_processes(self.tensors, self.tensor_count, &c, options.all_reduce)
+        elif size < ELEMENTS_TO_RELEASE_GIL:
             result = core.fo_run_step(self.tensors, self.tensor_count, &c)
         else:
             with nogil:
@@ -166,6 +195,11 @@ cdef class Engine(Table):
         raise self.error_for(&result)
 
     cdef error_for(self, const core.fo_result *result):
+        if result.tensor == ANOTHER_PROCESS:
+            if result.outcome != core.FO_NONFINITE:
+                return RuntimeError("the step failed in another process; nothing was updated")
+            return FloatingPointError("a gradient in another process has elements that are NaN, "
+                                      "infinite or too large; nothing was updated")
         if result.outcome == core.FO_NO_MEMORY:
             return MemoryError("no memory for the step's scratch space; nothing was updated")
         if result.outcome == core.FO_BAD_ROW:

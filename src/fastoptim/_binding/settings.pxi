@@ -9,7 +9,10 @@ cdef dict RULES_BY_NAME = {
     core.fo_rule_name(i).decode(): (i, core.fo_rule_options(i).decode().split(", "))
     for i in range(core.fo_rule_count())
 }
-cdef dict EXTENTS = {"element": core.FO_PER_ELEMENT, "tensor": core.FO_PER_TENSOR}
+cdef dict EXTENTS = {
+    "element": core.FO_PER_ELEMENT, "tensor": core.FO_PER_TENSOR, "row": core.FO_PER_ROW,
+    "matrix_row": core.FO_PER_MATRIX_ROW, "matrix_column": core.FO_PER_MATRIX_COLUMN,
+}
 RULES = tuple(RULES_BY_NAME)
 NONFINITE_MODES = ("raise", "skip", "propagate")
 
@@ -21,11 +24,12 @@ cdef enum:
 cdef class Settings:
     """What one group of parameters is updated with.
 
-    `slots` has, in the rule's order, None or an object with a `name` and an `extent`.
+    `slots` has, in the rule's order, None or an object with a `name`, an `extent` and a `format`.
     """
 
     cdef core.fo_settings c
     cdef int extents[core.FO_MAX_SLOTS]
+    cdef bint follows_state_dtype[core.FO_MAX_SLOTS]
     cdef readonly tuple slots
 
     def __cinit__(self, rule, options, slots, double lr=0, double weight_decay=0,
@@ -41,6 +45,7 @@ cdef class Settings:
         for k in range(core.FO_MAX_SLOTS):
             slot = self.slots[k] if k < len(self.slots) else None
             self.extents[k] = UNUSED if slot is None else EXTENTS[slot.extent]
+            self.follows_state_dtype[k] = slot is not None and slot.format == "state"
             if self.extents[k] == core.FO_PER_ELEMENT and k >= core.FO_MAX_ELEMENT_SLOTS:
                 raise TypeError(f"slot {k} cannot be per element")
         self.c.lr = lr
@@ -55,17 +60,23 @@ cdef class Settings:
 
 @cython.final
 cdef class StepOptions:
-    """What applies to a step as a whole. `openmp` is (GOMP_parallel, omp_get_thread_num)."""
+    """What applies to a step as a whole. `openmp` is (GOMP_parallel, omp_get_thread_num).
+
+    `all_reduce(values)` sums a float64 array in place over the processes that share the model.
+    """
 
     cdef core.fo_step_options c
+    cdef object all_reduce
     cdef int threads
     cdef uintptr_t gomp_parallel, omp_get_thread_num
 
     def __cinit__(self, clip_norm=None, nonfinite="raise", uint64_t seed=0, int threads=0,
-                  openmp=None):
+                  openmp=None, all_reduce=None):
         self.c.clip_norm = clip_norm or 0
         self.c.nonfinite = NONFINITE_MODES.index(nonfinite)
         self.c.seed = seed
+        if self.c.clip_norm or self.c.nonfinite != core.FO_PROPAGATE:
+            self.all_reduce = all_reduce
         self.threads = min(threads, core.FO_MAX_THREADS)
         if openmp is not None:
             self.gomp_parallel, self.omp_get_thread_num = openmp

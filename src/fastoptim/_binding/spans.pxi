@@ -57,3 +57,26 @@ cdef bint touches(const Span *spans, Py_ssize_t count, Span span) noexcept:
         spans += count // 2 if spans[count // 2].low < span.high else 0
         count -= count // 2
     return spans.low < span.high and span.low < spans.high
+
+
+cdef int reduced_shape(const core.fo_view *view, int extent, ptrdiff_t *shape) noexcept:
+    """Fills in the shape of a slot with this extent, and returns its number of axes."""
+    cdef int d, summed = view.ndim - (1 if extent == core.FO_PER_MATRIX_ROW else 2)
+    if extent == core.FO_PER_TENSOR or not view.ndim:
+        return 0
+    if extent == core.FO_PER_ROW:
+        shape[0] = view.shape[0]
+        return 1
+    for d in range(view.ndim):
+        shape[d] = 1 if d == summed else view.shape[d]
+    return view.ndim
+
+
+cdef Span span_of_reduced(const core.fo_tensor *tensor, int slot) noexcept:
+    cdef const core.fo_reduced_slot *reduced = &tensor.reduced[slot]
+    cdef ptrdiff_t shape[core.FO_MAX_DIMS]
+    cdef ptrdiff_t size = core.fo_formats[reduced.format].size
+    cdef int d
+    for d in range(reduced_shape(&tensor.view, reduced.extent, shape)):
+        size *= shape[d]
+    return Span(<uintptr_t>reduced.data, <uintptr_t>reduced.data + size)

@@ -216,19 +216,26 @@ cdef class Table:
         for slot in range(core.FO_MAX_SLOTS):
             extent = settings.extents[slot]
             array = arrays[first + slot] if first + slot < len(arrays) else None
+            if array is None and extent not in (UNUSED, core.FO_PER_TENSOR):
+                raise self.refusal(TypeError, i, core.FO_STATE + slot,
+                                   "is needed with these options but is missing")
             if extent == core.FO_PER_ELEMENT:
-                if array is None:
-                    raise self.refusal(TypeError, i, core.FO_STATE + slot,
-                                       "is needed with these options but is missing")
                 self.read(i, core.FO_STATE + slot, array, &info)
-                self.bind_element_slot(i, slot, array, &info, bfloat16_as)
+                if settings.follows_state_dtype[slot]:
+                    self.bind_element_slot(i, slot, array, &info, bfloat16_as)
+                else:
+                    self.check_full_precision(i, slot, array, &info)
+                    self.bind_written(i, core.FO_STATE + slot, array, &info)
             elif slot < core.FO_MAX_ELEMENT_SLOTS and tensor.view.arrays[core.FO_STATE + slot].data:
                 tensor.view.arrays[core.FO_STATE + slot] = NO_ARRAY
                 self.written_moved = True
             if extent == core.FO_PER_TENSOR and array is not None:
                 self.bind_scalar(i, core.FO_STATE + slot, array, &tensor.reduced[slot])
+            elif extent not in (UNUSED, core.FO_PER_ELEMENT, core.FO_PER_TENSOR):
+                self.bind_reduced(i, slot, extent, array)
             elif tensor.reduced[slot].data:
                 tensor.reduced[slot].data = NULL
+                self.written_moved = True
         return 0
 
     cdef inline int bind_element_slot(self, Py_ssize_t i, int slot, array, ArrayInfo *info,
@@ -248,6 +255,38 @@ cdef class Table:
             raise self.refusal(TypeError, i, core.FO_STATE + slot,
                                f"has dtype {array.dtype} but must have {format_name(wanted)}")
         return self.bind_written(i, core.FO_STATE + slot, array, info)
+
+    cdef int check_full_precision(self, Py_ssize_t i, int slot, array,
+                                  const ArrayInfo *info) except -1:
+        cdef int full = core.fo_arithmetic_format(
+            self.tensors[i].view.arrays[core.FO_WEIGHT].format)
+        if info.format != full:
+            raise self.refusal(TypeError, i, core.FO_STATE + slot,
+                               f"has dtype {array.dtype} but must have {format_name(full)}")
+        return 0
+
+    cdef int bind_reduced(self, Py_ssize_t i, int slot, int extent, array) except -1:
+        """Binds a slot with a value for each row or column."""
+        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef core.fo_reduced_slot *bound = &tensor.reduced[slot]
+        cdef ArrayInfo info
+        cdef ptrdiff_t shape[core.FO_MAX_DIMS]
+        cdef int place = core.FO_STATE + slot, ndim = reduced_shape(&tensor.view, extent, shape)
+        if tensor.view.ndim < 2:
+            raise self.refusal(ValueError, i, place, "is for parameters with two axes or more")
+        self.read(i, place, array, &info)
+        self.check_full_precision(i, slot, array, &info)
+        if info.ndim != ndim or not same_values(info.shape, shape, ndim):
+            raise self.refusal(ValueError, i, place, f"has shape {as_tuple(info.shape, info.ndim)} "
+                                                     f"but must have {as_tuple(shape, ndim)}")
+        problem = why_not_writable(&info)
+        if info.strides != NULL or <uintptr_t>info.data % info.itemsize and tensor.view.size:
+            problem = "is not contiguous and aligned (use a copy)"
+        if problem is not None:
+            raise self.refusal(ValueError, i, place, problem)
+        self.written_moved |= bound.data != info.data
+        bound[0] = core.fo_reduced_slot(info.data, info.format, extent)
+        return self.check_memory(i, place, array, span_of_reduced(tensor, slot))
 
     cdef int bind_scalar(self, Py_ssize_t i, int place, array,
                          core.fo_reduced_slot *bound) except -1:

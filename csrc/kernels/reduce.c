@@ -1,0 +1,214 @@
+/* The kernels of reduce.h, compiled once per instruction set and precision. */
+#include "kernels/plan.h"
+#include "kernels/storage.h"
+
+fo_load_real_kernel FO_FOR_PRECISION(fo_load_real);
+
+enum { VECTORS = FO_PARTIALS / LANES };
+
+FO_INLINE vec load(const real *x, ptrdiff_t at)
+{
+    return vec_load((const char *)x, at, REAL_FORMAT);
+}
+FO_INLINE void store(real *x, ptrdiff_t at, vec value) { store_real((char *)x, at, value); }
+
+static const real *operand_of(const fo_run *run, int operand, fo_chunk *buffer)
+{
+    return FO_FOR_PRECISION(fo_load_real)(run, operand, buffer->bytes);
+}
+
+/* Adds halves in a fixed order, which every vector width can follow. */
+FO_INLINE real total(const vec sums[VECTORS])
+{
+    typedef real four __attribute__((vector_size(4 * sizeof(real))));
+    four x[FO_PARTIALS / 4];
+    memcpy(x, sums, sizeof x);
+    const four sum = (x[0] + x[2]) + (x[1] + x[3]);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+static void gradient(const fo_plan *plan, const fo_run *run, fo_chunk *chunk)
+{
+    const stages s = body_of(plan)->stages;
+    real *const g = (real *)chunk->bytes;
+    const ptrdiff_t length = run->length, padded = (length + FO_PARTIALS - 1) & -FO_PARTIALS;
+    if (FO_BITS == 32 && run->formats[FO_GRADIENT] == FO_FLOAT64) {
+        /* Scale first: that may be what brings the value into float32's range. */
+        const char *const wide = run->data[FO_GRADIENT];
+        for (ptrdiff_t i = 0; i < length; i++) {
+            double x;
+            memcpy(&x, wide + 8 * i, sizeof x);
+            g[i] = x * s.wide_scale.first * s.wide_scale.second;
+        }
+        for (ptrdiff_t i = length; i < padded; i++)
+            g[i] = 0;
+    } else {
+        const real *const given = operand_of(run, FO_GRADIENT, chunk);
+        for (ptrdiff_t at = 0; at < padded; at += LANES)
+            store(g, at,
+                  s.changes_gradient ? load(given, at) * s.scale * s.second_scale
+                                     : load(given, at) * s.scale);
+    }
+    if (!s.changes_gradient)
+        return;
+    fo_chunk buffer;
+    const real *const p = s.has_coupled_decay ? operand_of(run, FO_WEIGHT, &buffer) : g;
+    for (ptrdiff_t at = 0; at < padded; at += LANES)
+        store(g, at, change_gradient(&s, load(g, at), load(p, at)));
+}
+
+FO_INLINE void measure_as(int rule, int slots, const void *coefficients, const fo_plan *plan,
+                          const fo_run *run, double sums[2])
+{
+    const stages s = body_of(plan)->stages;
+    fo_chunk buffers[2 + FO_MAX_ELEMENT_SLOTS];
+    const bool as_given = !s.changes_gradient && run->formats[FO_GRADIENT] == REAL_FORMAT;
+    const real *g = (const real *)buffers[0].bytes, scale = as_given ? s.scale : 1;
+    if (as_given)
+        g = operand_of(run, FO_GRADIENT, &buffers[0]);
+    else
+        gradient(plan, run, &buffers[0]);
+    const real *const p = operand_of(run, FO_WEIGHT, &buffers[1]), *state[FO_MAX_ELEMENT_SLOTS];
+    for (int k = 0; k < slots; k++)
+        state[k] = operand_of(run, FO_STATE + k, &buffers[2 + k]);
+
+    vec weights[VECTORS] = {0}, moves[VECTORS] = {0};
+    for (ptrdiff_t start = 0; start < run->length; start += FO_PARTIALS)
+#pragma GCC unroll 8
+        for (int v = 0; v < VECTORS; v++) {
+            const ptrdiff_t at = start + v * LANES;
+            element e = {.p = load(p, at), .g = load(g, at) * scale};
+            for (int k = 0; k < slots; k++)
+                e.state[k] = load(state[k], at);
+            const vec move = apply_rule(rule, coefficients, &e) + s.decoupled_decay.share * e.p;
+            weights[v] += e.p * e.p;
+            moves[v] += move * move;
+        }
+    sums[0] += total(weights);
+    sums[1] += total(moves);
+}
+
+static void measure_move(const fo_plan *plan, int rule, const fo_run *run, double sums[2])
+{
+#define MEASURE(name)                                                                              \
+    if (rule == RULE_##name) {                                                                     \
+        const name##_coefficients c = body_of(plan)->name;                                         \
+        measure_as(RULE_##name, name##_usual_slots, &c, plan, run, sums);                          \
+    }
+    FO_MEASURED_RULES(MEASURE)
+}
+
+/* The part of a span that lies in one row. */
+typedef struct {
+    ptrdiff_t at, length;              /* in the chunk */
+    ptrdiff_t row, column;             /* counted through all matrices */
+    ptrdiff_t first_column, rows_left; /* of its matrix */
+} segment;
+
+FO_INLINE segment first_segment(fo_matrix_span span)
+{
+    const ptrdiff_t row = span.position / span.columns,
+                    skipped = span.position - row * span.columns;
+    const ptrdiff_t matrix = row < span.rows ? 0 : row / span.rows, rest = span.columns - skipped;
+    return (segment){.length = rest < span.length ? rest : span.length,
+                     .row = row,
+                     .column = matrix * span.columns + skipped,
+                     .first_column = matrix * span.columns,
+                     .rows_left = (matrix + 1) * span.rows - row};
+}
+
+FO_INLINE void next_segment(segment *s, fo_matrix_span span)
+{
+    s->at += s->length;
+    s->length = span.columns < span.length - s->at ? span.columns : span.length - s->at;
+    s->row++;
+    if (!--s->rows_left) {
+        s->rows_left = span.rows;
+        s->first_column += span.columns;
+    }
+    s->column = s->first_column;
+}
+
+#define FOR_EACH_SEGMENT(s, span)                                                                  \
+    for (segment s = first_segment(span); s.length; next_segment(&s, span))
+
+FO_INLINE real add_segment_squares(const real *g, ptrdiff_t length, real *columns)
+{
+    vec sums[VECTORS] = {0};
+    ptrdiff_t at = 0;
+    while (at + FO_PARTIALS <= length)
+#pragma GCC unroll 8
+        for (int v = 0; v < VECTORS; v++, at += LANES) {
+            const vec square = load(g, at) * load(g, at);
+            sums[v] += square;
+            if (columns)
+                store(columns, at, load(columns, at) + square);
+        }
+    real sum = at ? total(sums) : 0;
+    for (; at < length; at++) {
+        sum += g[at] * g[at];
+        if (columns)
+            columns[at] += g[at] * g[at];
+    }
+    return sum;
+}
+
+static void add_squares(const fo_chunk *chunk, fo_matrix_span span, double gain, char *by_row,
+                        char *by_column)
+{
+    const real *const g = (const real *)chunk->bytes;
+    FOR_EACH_SEGMENT (s, span) {
+        const real sum = by_column
+                             ? add_segment_squares(g + s.at, s.length, (real *)by_column + s.column)
+                             : add_segment_squares(g + s.at, s.length, NULL);
+        ((real *)by_row)[s.row] += (real)gain * sum;
+    }
+}
+
+static double scale_factored(fo_chunk *chunk, fo_matrix_span span, const char *by_row,
+                             const char *by_column, double most)
+{
+    const real limit = most;
+    double all = 0;
+    FOR_EACH_SEGMENT (s, span) {
+        real *const g = (real *)chunk->bytes + s.at;
+        const real row = ((const real *)by_row)[s.row],
+                   *columns = (const real *)by_column + s.column;
+        vec sums[VECTORS] = {0};
+        ptrdiff_t at = 0;
+        while (at + FO_PARTIALS <= s.length)
+#pragma GCC unroll 8
+            for (int v = 0; v < VECTORS; v++, at += LANES) {
+                const vec x = load(g, at) * vec_min(vec_splat(limit), row * load(columns, at));
+                store(g, at, x);
+                sums[v] += x * x;
+            }
+        real sum = at ? total(sums) : 0;
+        for (; at < s.length; at++) {
+            const real factor = row * columns[at];
+            g[at] *= limit < factor ? limit : factor;
+            sum += g[at] * g[at];
+        }
+        all += sum;
+    }
+    return all;
+}
+
+static void divide_by_root(fo_chunk *chunk, fo_matrix_span span, const char *by_row, double inside,
+                           double outside)
+{
+    const epsilon eps = inside ? epsilon_of(inside, EPS_INSIDE) : epsilon_of(outside, EPS_OUTSIDE);
+    FOR_EACH_SEGMENT (s, span) {
+        real *const g = (real *)chunk->bytes + s.at;
+        const real sum = ((const real *)by_row)[s.row] + eps.inside;
+        const real factor = 1 / ((FO_BITS == 32 ? sqrtf(sum) : (real)sqrt(sum)) + eps.outside);
+        ptrdiff_t at = 0;
+        for (; at + LANES <= s.length; at += LANES)
+            store(g, at, load(g, at) * factor);
+        for (; at < s.length; at++)
+            g[at] *= factor;
+    }
+}
+
+const fo_reduce_kernels FO_FOR_PRECISION(fo_reduce_kernels) = {gradient, measure_move, add_squares,
+                                                               scale_factored, divide_by_root};

@@ -1,0 +1,41 @@
+/* The kernels of rules with reductions. They work on chunks: short arrays in the arithmetic's
+ * format, which stay in the first-level cache from one kernel to the next. */
+#ifndef FO_REDUCE_H
+#define FO_REDUCE_H
+
+#include "kernels/run.h"
+
+enum { FO_CHUNK = 1024 };
+
+/* It has room for the zeros that pad it to a multiple of FO_PARTIALS. */
+typedef struct {
+    _Alignas(64) char bytes[(FO_CHUNK + FO_PARTIALS) * sizeof(double)];
+} fo_chunk;
+
+struct fo_plan;
+
+/* Where the elements of a run lie among matrices of `rows` by `columns`, in C order. */
+typedef struct {
+    ptrdiff_t position, length, rows, columns;
+} fo_matrix_span;
+
+typedef struct {
+    /* The run's gradient as the plan's rule would receive it. */
+    void (*gradient)(const struct fo_plan *plan, const fo_run *run, fo_chunk *g);
+    /* Adds the squares of the weights to sums[0], and those of the moves that the plan would make
+     * to sums[1]. It writes nothing. The rule is one of FO_MEASURED_RULES. */
+    void (*measure_move)(const struct fo_plan *plan, int rule, const fo_run *run, double sums[2]);
+    /* Adds `gain` times each row's squares to its entry in `by_row`, and each column's squares to
+     * `by_column` unless that is NULL. Both cover all matrices, and have the arithmetic's format.
+     */
+    void (*add_squares)(const fo_chunk *g, fo_matrix_span span, double gain, char *by_row,
+                        char *by_column);
+    /* g *= min(by_row * by_column, most). Returns the sum of the new squares. */
+    double (*scale_factored)(fo_chunk *g, fo_matrix_span span, const char *by_row,
+                             const char *by_column, double most);
+    /* g /= sqrt(by_row + inside) + outside. */
+    void (*divide_by_root)(fo_chunk *g, fo_matrix_span span, const char *by_row, double inside,
+                           double outside);
+} fo_reduce_kernels;
+
+#endif

@@ -1,0 +1,240 @@
+/* Adafactor, as in torch. A matrix takes three passes: the sums of its squared gradients by row and
+ * by column, the norms of its weights and its move, and the update. */
+#include <float.h>
+
+#include "methods/method.h"
+
+FO_METHOD_OPTIONS(adafactor, beta2_decay, eps1, eps2, d)
+
+enum { ROW_VARIANCE = 1, COLUMN_VARIANCE };
+
+/* Each task of a lone matrix has column sums of its own, so it takes at least this many rows. */
+enum { ROWS_PER_TASK = 64 };
+
+typedef struct {
+    const fo_part *part;
+    const fo_reduce_kernels *kernels;
+    const fo_plan *stages, *descent;
+    fo_format format;
+    ptrdiff_t matrices, rows, columns;
+    ptrdiff_t task_size, column_copies;
+    /* First the sums of squares, and then the factors whose product multiplies the gradient. */
+    char *by_row, *by_column;
+    double most; /* of that product */
+} factored;
+
+static factored measure_shape(const fo_tensor *tensor)
+{
+    const fo_view *view = &tensor->view;
+    factored f = {.format = fo_arithmetic_format(view->arrays[FO_WEIGHT].format),
+                  .rows = view->shape[view->ndim - 2],
+                  .columns = view->shape[view->ndim - 1],
+                  .task_size = FO_METHOD_TASK,
+                  .column_copies = 1};
+    f.matrices = view->size / (f.rows * f.columns);
+    if (view->ndim == 2) {
+        f.task_size += ROWS_PER_TASK * f.columns - FO_METHOD_TASK % f.columns;
+        f.column_copies = (view->size + f.task_size - 1) / f.task_size;
+    }
+    return f;
+}
+
+static size_t workspace_bytes(const fo_tensor *tensor)
+{
+    if (tensor->view.ndim < 2)
+        return 0;
+    const factored f = measure_shape(tensor);
+    return f.matrices * (f.rows + f.column_copies * f.columns) * fo_format_size(f.format) + 64;
+}
+
+static fo_matrix_span span_of(const factored *f, const fo_run *run)
+{
+    return (fo_matrix_span){run->position, run->length, f->rows, f->columns};
+}
+
+static void sum_run(void *context, const fo_run *run)
+{
+    const factored *f = context;
+    const ptrdiff_t copy = f->column_copies > 1 ? f->part->task : 0;
+    char *const by_column = f->by_column + copy * f->columns * fo_format_size(f->format);
+    fo_chunk g;
+    for (ptrdiff_t at = 0; at < run->length; at += FO_CHUNK) {
+        const fo_run chunk = fo_slice_run(run, at, FO_CHUNK);
+        f->kernels->gradient(f->stages, &chunk, &g);
+        f->kernels->add_squares(&g, span_of(f, &chunk), 1, f->by_row, by_column);
+    }
+}
+
+static void measure_run(void *context, const fo_run *run)
+{
+    const factored *f = context;
+    fo_chunk g;
+    for (ptrdiff_t at = 0; at < run->length; at += FO_CHUNK) {
+        const fo_run chunk = fo_slice_run(run, at, FO_CHUNK);
+        f->kernels->gradient(f->stages, &chunk, &g);
+        f->part->sums[0] += f->part->step->kernels->sum_squares(
+            chunk.data[FO_WEIGHT], chunk.formats[FO_WEIGHT], chunk.length, 1);
+        f->part->sums[1] +=
+            f->kernels->scale_factored(&g, span_of(f, &chunk), f->by_row, f->by_column, f->most);
+    }
+}
+
+static void update_run(void *context, const fo_run *run)
+{
+    const factored *f = context;
+    fo_chunk g;
+    for (ptrdiff_t at = 0; at < run->length; at += FO_CHUNK) {
+        const fo_run chunk = fo_slice_run(run, at, FO_CHUNK);
+        f->kernels->gradient(f->stages, &chunk, &g);
+        f->kernels->scale_factored(&g, span_of(f, &chunk), f->by_row, f->by_column, f->most);
+        fo_descend(f->part, f->descent, chunk, &g);
+    }
+}
+
+static void read_in_c_order(const factored *shared, const fo_part *part, unsigned operands,
+                            void (*visit)(void *context, const fo_run *run))
+{
+    factored f = *shared;
+    f.part = part;
+    const fo_view view = fo_select_operands(&part->item->tensor->view, operands | 1 << FO_GRADIENT);
+    fo_walk_part(part, (fo_walker){.visit = visit, .context = &f, .in_c_order = true}, &view, NULL);
+}
+
+static void sum_part(void *context, const fo_part *part)
+{
+    read_in_c_order(context, part, 0, sum_run);
+}
+
+static void measure_part(void *context, const fo_part *part)
+{
+    read_in_c_order(context, part, 1 << FO_WEIGHT, measure_run);
+}
+
+static void update_part(void *context, const fo_part *part)
+{
+    factored f = *(const factored *)context;
+    f.part = part;
+    fo_write_part(&f.part, &part->item->tensor->view, update_run);
+}
+
+FO_INLINE double get(const char *x, fo_format format, ptrdiff_t i)
+{
+    return format == FO_FLOAT64 ? ((const double *)x)[i] : ((const float *)x)[i];
+}
+
+/* Returns what was stored. */
+FO_INLINE double put(char *x, fo_format format, ptrdiff_t i, double value)
+{
+    return format == FO_FLOAT64 ? (((double *)x)[i] = value) : (((float *)x)[i] = (float)value);
+}
+
+/* An infinite factor would turn a zero one into NaN. */
+FO_INLINE double inverse_root(double x, fo_format format)
+{
+    const double least = format == FO_FLOAT64 ? DBL_MIN : (double)FLT_MIN * FLT_MIN;
+    return 1 / sqrt(x < least ? least : x);
+}
+
+/* Advances the variances by the sums, and replaces the sums by the factors. */
+FO_INLINE void update_variances(const factored *f, fo_format format, const fo_tensor *tensor,
+                                double gain, double eps1)
+{
+    char *const rows = tensor->reduced[ROW_VARIANCE].data;
+    char *const columns = tensor->reduced[COLUMN_VARIANCE].data;
+    const double row_gain = gain / f->columns, column_gain = gain / f->rows;
+    for (ptrdiff_t first = 0; first < f->matrices * f->rows; first += f->rows) {
+        double sum = 0;
+        for (ptrdiff_t i = first; i < first + f->rows; i++)
+            sum += put(rows, format, i,
+                       (1 - gain) * get(rows, format, i) + row_gain * get(f->by_row, format, i));
+        const double mean = sum / f->rows, per_mean = 1 / (mean < eps1      ? eps1
+                                                           : mean < DBL_MIN ? DBL_MIN
+                                                                            : mean);
+        for (ptrdiff_t i = first; i < first + f->rows; i++)
+            put(f->by_row, format, i, inverse_root(get(rows, format, i) * per_mean, format));
+    }
+    for (ptrdiff_t copy = 1; copy < f->column_copies; copy++)
+        for (ptrdiff_t j = 0; j < f->columns; j++)
+            put(f->by_column, format, j,
+                get(f->by_column, format, j) + get(f->by_column, format, copy * f->columns + j));
+    for (ptrdiff_t j = 0; j < f->matrices * f->columns; j++) {
+        const double variance =
+            (1 - gain) * get(columns, format, j) + column_gain * get(f->by_column, format, j);
+        put(f->by_column, format, j, inverse_root(put(columns, format, j, variance), format));
+    }
+}
+
+/* From item->sums: the weights' size sets the rate, and a large move is scaled down. */
+static double rate_of(const fo_item *item, adafactor_options o)
+{
+    const fo_tensor *tensor = item->tensor;
+    const double weights = sqrt(item->sums[0] / tensor->view.size);
+    const double move = sqrt(item->sums[1] / tensor->view.size);
+    const double relative = fmin(tensor->settings->lr, 1 / sqrt(tensor->updates + 1));
+    return fmax(o.eps2, weights) * relative / fmax(1, move / o.d);
+}
+
+static void apply_to_matrices(fo_step *step, fo_item *item, fo_scale scale, adafactor_options o,
+                              double gain)
+{
+    const fo_tensor *tensor = item->tensor;
+    fo_settings settings = FO_SETTINGS_FOR(tensor, sgd, 0);
+    settings.weight_decay = 0;
+    fo_plan stages, descent;
+    fo_plan_with(step, &stages, tensor, &settings, scale);
+
+    factored f = measure_shape(tensor);
+    f.kernels = fo_kernels_for(step, tensor)->reduce;
+    f.stages = &stages;
+    f.descent = &descent;
+    f.most = 1 / fmax(o.eps1, f.format == FO_FLOAT64 ? sqrt(DBL_MIN) : sqrt(FLT_MIN));
+    f.by_row = memset(fo_bytes_of(step->workspace), 0, workspace_bytes(tensor));
+    f.by_column = f.by_row + (f.matrices * f.rows * fo_format_size(f.format) + 63) / 64 * 64;
+
+    fo_run_pass(step, (fo_pass){sum_part, &f, item, f.task_size, .backwards = false});
+    if (f.format == FO_FLOAT64)
+        update_variances(&f, FO_FLOAT64, tensor, gain, o.eps1);
+    else
+        update_variances(&f, FO_FLOAT32, tensor, gain, o.eps1);
+    fo_run_pass(step,
+                (fo_pass){measure_part, &f, item, FO_METHOD_TASK, .backwards = true, .sums = true});
+    fo_plan_descent(step, &descent, tensor, rate_of(item, o), true);
+    fo_run_last_pass(step, item, update_part, &f);
+}
+
+static void apply_to_vector(fo_step *step, fo_item *item, fo_scale scale, adafactor_options o,
+                            double gain)
+{
+    const fo_tensor *tensor = item->tensor;
+    fo_settings settings = FO_SETTINGS_FOR(tensor, adafactor_vector, 1 - gain, o.eps1);
+    fo_settings undecayed = settings;
+    undecayed.lr = 1;
+    undecayed.weight_decay = 0;
+    fo_plan plan;
+    fo_plan_with(step, &plan, tensor, &undecayed, scale);
+    fo_measure_move(step, item, &plan, RULE_adafactor_vector);
+    fo_set_move_rate(&settings, rate_of(item, o));
+    fo_plan_with(step, &plan, tensor, &settings, scale);
+    fo_update_with(step, item, &plan);
+}
+
+static void apply(fo_step *step, fo_item *item, fo_scale scale)
+{
+    const fo_tensor *tensor = item->tensor;
+    adafactor_options o = adafactor_options_of(tensor);
+    if (o.eps1 < 0)
+        o.eps1 = tensor->view.arrays[FO_WEIGHT].format == FO_FLOAT64 ? DBL_EPSILON : FLT_EPSILON;
+    const double gain = power(tensor->updates + 1, o.beta2_decay);
+    (tensor->view.ndim < 2 ? apply_to_vector : apply_to_matrices)(step, item, scale, o, gain);
+}
+
+static const char *why_unfit(const fo_tensor *tensor)
+{
+    const bool factors =
+        tensor->reduced[ROW_VARIANCE].data && tensor->reduced[COLUMN_VARIANCE].data;
+    const bool has_state = tensor->view.ndim < 2 ? !!tensor->view.arrays[FO_STATE].data : factors;
+    return has_state ? NULL : "has state that does not suit its number of axes";
+}
+
+const fo_method fo_adafactor = {"adafactor",     adafactor_option_names, apply,
+                                workspace_bytes, .why_unfit = why_unfit, .in_c_order = true};

@@ -1,0 +1,88 @@
+/* The plans and passes that methods share. */
+#include "methods/method.h"
+
+fo_settings fo_settings_for(const fo_tensor *tensor, int rule, const void *options, size_t size)
+{
+    fo_settings settings = *tensor->settings;
+    settings.rule = rule;
+    memcpy(settings.options, options, size);
+    return settings;
+}
+
+void fo_set_move_rate(fo_settings *settings, double rate)
+{
+    /* The loop multiplies the decay by the rate, so a rate of 0 must not take the decay away. */
+    const double decay = settings->lr * settings->weight_decay;
+    settings->lr = rate == 0 && decay ? 0x1p-200 : rate;
+    settings->weight_decay = decay ? decay / settings->lr : 0;
+    settings->decoupled = true;
+}
+
+void fo_plan_with(const fo_step *step, fo_plan *plan, const fo_tensor *tensor,
+                  const fo_settings *settings, fo_scale scale)
+{
+    fo_plan_request request = fo_request_plan(tensor, scale);
+    request.settings = settings;
+    request.lr = settings->lr;
+    fo_make_plan(step, plan, &request);
+}
+
+void fo_plan_descent(const fo_step *step, fo_plan *plan, const fo_tensor *tensor, double rate,
+                     bool decays)
+{
+    fo_settings settings = FO_SETTINGS_FOR(tensor, sgd, 0);
+    settings.weight_decay *= decays;
+    settings.clip_value = INFINITY;
+    settings.maximize = false;
+    fo_set_move_rate(&settings, rate);
+    fo_plan_with(step, plan, tensor, &settings, (fo_scale){1, 1});
+}
+
+typedef struct {
+    const fo_part *part;
+    const fo_plan *plan;
+    int rule;
+} measurement;
+
+static void measure_run(void *context, const fo_run *run)
+{
+    const measurement *m = context;
+    const fo_reduce_kernels *kernels = fo_kernels_for(m->part->step, m->part->item->tensor)->reduce;
+    for (ptrdiff_t at = 0; at < run->length; at += FO_CHUNK) {
+        const fo_run chunk = fo_slice_run(run, at, FO_CHUNK);
+        kernels->measure_move(m->plan, m->rule, &chunk, m->part->sums);
+    }
+}
+
+static void measure_part(void *context, const fo_part *part)
+{
+    measurement m = *(const measurement *)context;
+    m.part = part;
+    fo_read_part(part, ~(1u << FO_AVERAGE), measure_run, &m);
+}
+
+void fo_measure_move(fo_step *step, fo_item *item, const fo_plan *plan, int rule)
+{
+    measurement m = {.plan = plan, .rule = rule};
+    fo_run_pass(step,
+                (fo_pass){measure_part, &m, item, FO_METHOD_TASK, .backwards = true, .sums = true});
+}
+
+void fo_run_last_pass(fo_step *step, fo_item *item, fo_part_handler *handler, void *context)
+{
+    fo_run_pass(step,
+                (fo_pass){handler, context, item, FO_METHOD_TASK, .sums = step->options->reports});
+}
+
+static void update_part(void *context, const fo_part *part)
+{
+    (void)context;
+    fo_update_part(part);
+}
+
+void fo_update_with(fo_step *step, fo_item *item, const fo_plan *plan)
+{
+    item->plan = plan;
+    fo_run_last_pass(step, item, update_part, NULL);
+    item->plan = NULL;
+}

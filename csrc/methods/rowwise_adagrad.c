@@ -1,0 +1,78 @@
+/* Adagrad with one sum for each index of axis 0, of the mean of that row's squared gradients. */
+#include "methods/method.h"
+
+FO_METHOD_OPTIONS(rowwise_adagrad, eps, lr_decay, eps_mode)
+
+typedef struct {
+    const fo_part *part;
+    const fo_reduce_kernels *kernels;
+    const fo_plan *stages, *descent;
+    char *sums;
+    ptrdiff_t height, width;
+    double inside, outside; /* eps, in its place */
+    bool adds, updates;     /* what a visit does */
+} by_rows;
+
+static void visit_run(void *context, const fo_run *run)
+{
+    const by_rows *r = context;
+    const ptrdiff_t most = r->width > FO_CHUNK ? FO_CHUNK : FO_CHUNK - FO_CHUNK % r->width;
+    fo_chunk g;
+    for (ptrdiff_t at = 0; at < run->length; at += most) {
+        const fo_run chunk = fo_slice_run(run, at, most);
+        const fo_matrix_span span = {chunk.position, chunk.length, r->height, r->width};
+        r->kernels->gradient(r->stages, &chunk, &g);
+        if (r->adds)
+            r->kernels->add_squares(&g, span, 1.0 / r->width, r->sums, NULL);
+        if (r->updates) {
+            r->kernels->divide_by_root(&g, span, r->sums, r->inside, r->outside);
+            fo_descend(r->part, r->descent, chunk, &g);
+        }
+    }
+}
+
+/* A part holds whole rows. One walk is enough if each chunk does too. */
+static void update_part(void *context, const fo_part *part)
+{
+    by_rows r = *(const by_rows *)context;
+    const fo_tensor *tensor = part->item->tensor;
+    r.part = part;
+    r.adds = true;
+    if (r.width > FO_CHUNK || !fo_is_flat(&tensor->view) || tensor->gradient.kind == FO_OUTER) {
+        const fo_view read = fo_select_operands(&tensor->view, 1 << FO_GRADIENT | 1 << FO_WEIGHT);
+        fo_walk_part(part, (fo_walker){.visit = visit_run, .context = &r, .in_c_order = true},
+                     &read, NULL);
+        r.adds = false;
+    }
+    r.updates = true;
+    fo_write_part(&r.part, &tensor->view, visit_run);
+}
+
+static void apply(fo_step *step, fo_item *item, fo_scale scale)
+{
+    const fo_tensor *tensor = item->tensor;
+    const rowwise_adagrad_options o = rowwise_adagrad_options_of(tensor);
+    const fo_settings settings = FO_SETTINGS_FOR(tensor, sgd, 0);
+    fo_plan stages, descent;
+    fo_plan_with(step, &stages, tensor, &settings, scale);
+    fo_plan_descent(step, &descent, tensor, settings.lr / (1 + tensor->updates * o.lr_decay),
+                    false);
+    by_rows r = {.kernels = fo_kernels_for(step, tensor)->reduce,
+                 .stages = &stages,
+                 .descent = &descent,
+                 .sums = tensor->reduced[0].data,
+                 .height = tensor->view.shape[0],
+                 .width = tensor->view.size / tensor->view.shape[0]};
+    *(o.eps_mode == EPS_INSIDE ? &r.inside : &r.outside) = o.eps;
+    fo_run_last_pass(step, item, update_part, &r);
+}
+
+static const char *why_unfit(const fo_tensor *tensor)
+{
+    return tensor->view.ndim < 2 || !tensor->reduced[0].data ? "has no rows, or no sum for each"
+                                                             : NULL;
+}
+
+const fo_method fo_rowwise_adagrad = {
+    "rowwise_adagrad",      rowwise_adagrad_option_names, apply,
+    .why_unfit = why_unfit, .in_c_order = true,           .takes_rows = true};

@@ -1,0 +1,39 @@
+/* Adds the gradient to the weights, or copies it there. It accumulates micro-batches. */
+#include "methods/method.h"
+
+FO_METHOD_OPTIONS(sum, overwrite)
+
+static void add_run(void *context, const fo_run *run)
+{
+    const fo_part *part = *(const fo_part **)context;
+    const fo_tensor *tensor = part->item->tensor;
+    const fo_product_kernels *kernels = fo_kernels_for(part->step, tensor)->product;
+    for (ptrdiff_t at = 0; at < run->length; at += 2 * FO_CHUNK) {
+        const fo_run chunk = fo_slice_run(run, at, 2 * FO_CHUNK);
+        if (sum_options_of(tensor).overwrite)
+            memset(chunk.data[FO_WEIGHT], 0,
+                   chunk.length * fo_format_size(chunk.formats[FO_WEIGHT]));
+        kernels->add(chunk.data[FO_WEIGHT], chunk.data[FO_GRADIENT], chunk.formats[FO_GRADIENT],
+                     chunk.length);
+    }
+}
+
+static void add_part(void *context, const fo_part *part)
+{
+    (void)context;
+    fo_write_part(&part, &part->item->tensor->view, add_run);
+}
+
+static void apply(fo_step *step, fo_item *item, fo_scale scale)
+{
+    (void)scale;
+    fo_run_last_pass(step, item, add_part, NULL);
+}
+
+static const char *why_unfit(const fo_tensor *tensor)
+{
+    return fo_formats[tensor->view.arrays[FO_WEIGHT].format].stochastic ? "is too narrow for a sum"
+                                                                        : NULL;
+}
+
+const fo_method fo_sum = {"sum", sum_option_names, apply, .why_unfit = why_unfit};
