@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc src -type f -not -name '*.pyc')
-DOCUMENTED := fastoptim fastoptim.torch
+DOCUMENTED := fastoptim fastoptim.sklearn fastoptim.torch
 export PATH := $(BIN):$(PATH)
 # Packages are installed without bytecode, so each new process would compile all of torch again.
 unexport PYTHONDONTWRITEBYTECODE
