@@ -2,10 +2,12 @@
  *
  * A code stands for the bfloat16 whose bits are base + (code << shift), and 0 for zero. Each block
  * takes the smallest shift that reaches from its least size to its greatest. */
-#include "kernels/halves.h"
 #include "kernels/kernels.h"
+#include "kernels/storage.h"
 
-enum { PAIR = 2 * LANES, PAIRS = FO_BLOCK_LENGTH / PAIR };
+enum { PAIR = 2 * LANES, PAIRS = FO_BLOCK_LENGTH / PAIR, CODES_AHEAD = 2048 };
+
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 /* The fields of a header. The top bit of a signed block's codes is their sign. */
 enum { SHIFT = 0x7, SIGNED = 0x8, EXTREME = 0x10, BASE = 0x7fe0 };
@@ -25,41 +27,15 @@ typedef struct {
     _Alignas(VECTOR_BYTES) char bytes[FO_BLOCK_LENGTH];
 } block_codes;
 
-/* The block's elements are `at` to `at + length` of the range. */
-typedef struct {
-    ptrdiff_t number, at, length, left_in_segment;
-} cursor;
-
-FO_INLINE cursor cursor_at(const fo_block_range *range, ptrdiff_t number, ptrdiff_t at,
-                           ptrdiff_t left_in_segment)
-{
-    ptrdiff_t length = left_in_segment < FO_BLOCK_LENGTH ? left_in_segment : FO_BLOCK_LENGTH;
-    length = length < range->length - at ? length : range->length - at;
-    return (cursor){number, at, length, left_in_segment};
-}
-
-FO_INLINE cursor next_block(const fo_block_range *range, cursor c)
-{
-    const ptrdiff_t left = c.left_in_segment - c.length;
-    return cursor_at(range, c.number + 1, c.at + c.length, left ? left : range->segment);
-}
-
-#define EACH_BLOCK(c, range)                                                                       \
-    for (cursor c = cursor_at(range, 0, 0, (range)->left_in_segment); c.length;                    \
-         c = next_block(range, c))
 #define EACH_PAIR(k) _Pragma("GCC unroll 8") for (int k = 0; k < PAIRS; k++)
 
-FO_INLINE unsigned load_header(const fo_block_range *range, cursor c)
+FO_INLINE int length_of(const fo_block_range *range, int number)
 {
-    uint16_t header;
-    memcpy(&header, range->headers + FO_HEADER_BYTES * c.number, sizeof header);
-    return header;
+    return range->starts[number + 1] - range->starts[number];
 }
 
-FO_INLINE void store_header(const fo_block_range *range, cursor c, uint16_t header)
-{
-    memcpy(range->headers + FO_HEADER_BYTES * c.number, &header, sizeof header);
-}
+/* The address may lie beyond its array, so it is not a pointer. */
+FO_INLINE void fetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 FO_INLINE int top_code(unsigned header) { return header & SIGNED ? TOP_SIGNED : TOP_UNSIGNED; }
 
@@ -77,24 +53,27 @@ static void decode_nonfinite(uint16_t *values, const char *codes, unsigned heade
 void FO_FOR_ISA(fo_decode_int8)(uint16_t *values, const fo_block_range *blocks)
 {
     const fo_block_range range = *blocks;
-    EACH_BLOCK (c, &range) {
-        const char *codes = range.codes + c.at;
+    for (int number = 0; number < range.count; number++) {
+        const char *codes = range.codes + range.starts[number];
+        uint16_t *const to = values + range.starts[number], header;
+        fetch((uintptr_t)codes + CODES_AHEAD);
         block_codes padded;
-        if (c.length < FO_BLOCK_LENGTH) {
+        if (RARELY(length_of(&range, number) < FO_BLOCK_LENGTH)) {
             padded = (block_codes){0};
-            read_bytes(padded.bytes, codes, c.length);
+            read_bytes(padded.bytes, codes, length_of(&range, number));
             codes = padded.bytes;
         }
-        const unsigned header = load_header(&range, c), shift = header & SHIFT;
-        const uint16_t base = header & BASE;
+        memcpy(&header, range.headers + FO_HEADER_BYTES * number, sizeof header);
+        const unsigned shift = header & SHIFT;
         const uint16_t kept = header & SIGNED ? SIGN | 0x7f << shift : 0xff << shift;
         EACH_PAIR (k) {
             const pair_u16 code = sign_extended(codes + k * PAIR);
-            const pair_u16 x = add_where_nonzero(code << shift & kept, pair_splat(base), code);
-            memcpy(values + c.at + k * PAIR, &x, sizeof x);
+            const pair_u16 x =
+                add_where_nonzero(code << shift & kept, pair_splat(header & BASE), code);
+            memcpy(to + k * PAIR, &x, sizeof x);
         }
-        if (header & EXTREME)
-            decode_nonfinite(values + c.at, codes, header);
+        if (RARELY(header & EXTREME))
+            decode_nonfinite(to, codes, header);
     }
 }
 
@@ -106,14 +85,28 @@ FO_INLINE block load_block(const uint16_t *values, ptrdiff_t length)
     block b;
     EACH_PAIR (k)
         memcpy(&b.pairs[k], values + k * PAIR, sizeof b.pairs[k]);
-    if (length < FO_BLOCK_LENGTH)
+    if (RARELY(length < FO_BLOCK_LENGTH))
         EACH_PAIR (k)
             b.pairs[k] &= (pair_u16)((pair_i16)pair_lane_numbers() < (int16_t)(length - k * PAIR));
     return b;
 }
 
-/* Returns just EXTREME if a size is over LARGEST. */
-FO_INLINE unsigned choose_header(const block *b)
+typedef union {
+    pair_u16 all;
+    uint16_t each[PAIR];
+} lanes;
+
+/* Of some blocks, one in each lane: their greatest size, their least but for zero, and SIGNED. */
+typedef struct {
+    lanes greatest, least, is_signed;
+} extents;
+
+FO_INLINE void clear(extents *e)
+{
+    e->greatest.all = e->least.all = e->is_signed.all = pair_splat(0);
+}
+
+FO_INLINE void measure(extents *e, int lane, const block *b)
 {
     /* Adding SIZE keeps the order as signed numbers, but puts zero last. */
     pair_u16 signs = b->pairs[0], greatest = signs & SIZE, least = greatest + SIZE;
@@ -123,32 +116,47 @@ FO_INLINE unsigned choose_header(const block *b)
             greatest = max_i16(greatest, b->pairs[k] & SIZE);
             least = min_i16(least, (b->pairs[k] & SIZE) + SIZE);
         }
-    const int high = ~lowest_i16(~greatest), low = (lowest_i16(least) + 1) & SIZE;
-    if (high > LARGEST)
-        return EXTREME;
+    e->greatest.each[lane] = ~lowest_i16(~greatest);
+    e->least.each[lane] = lowest_i16(least) - SIZE;
+    e->is_signed.each[lane] = any_negative(signs) * SIGNED;
+}
 
-    const unsigned is_signed = any_negative(signs) ? SIGNED : 0;
-    const int reach = top_code(is_signed) * COARSEST, ceiling = (high + COARSEST - 1) & BASE;
-    int base = (low & BASE) - COARSEST;
-    base = base > ceiling - reach ? base : ceiling - reach;
-    base = base > 0 ? base : 0;
-    const unsigned span = high > base ? high - base - 1 : 0;
-    const unsigned excess = is_signed ? span / TOP_SIGNED : span / TOP_UNSIGNED;
-    return base | is_signed | (31 - __builtin_clz(2 * excess + 1));
+/* A header with EXTREME, for a size over LARGEST, is to be chosen again. */
+FO_INLINE pair_u16 choose_headers(const extents *e)
+{
+    const pair_u16 greatest = e->greatest.all, is_signed = e->is_signed.all;
+    const pair_u16 top = TOP_UNSIGNED - is_signed * ((TOP_UNSIGNED - TOP_SIGNED) / SIGNED);
+    const pair_u16 ceiling = (greatest + (COARSEST - 1)) & BASE;
+    const pair_u16 base = max_i16(subtract_to_zero(e->least.all & BASE, pair_splat(COARSEST)),
+                                  ceiling - top * COARSEST);
+    pair_u16 header = base | is_signed | ((pair_u16)((pair_i16)greatest > LARGEST) & EXTREME);
+#pragma GCC unroll 5
+    for (int shift = 0; shift < MAX_SHIFT; shift++)
+        header -= (pair_u16)((pair_i16)(greatest - base) > (pair_i16)(top << shift));
+    return header;
+}
+
+/* Each place in a block has an odd factor, and its random bits are that times the block's draw. */
+FO_INLINE block random_factors(void)
+{
+    block b;
+    EACH_PAIR (k)
+        b.pairs[k] =
+            folded_product((pair_lane_numbers() + (uint16_t)(k * PAIR + 1)) * 0x9e37, 0xa3b5) | 1;
+    return b;
 }
 
 /* A size below the lowest code becomes zero in a signed block. In an unsigned block it becomes that
  * code, because a second moment divides: too large a one only shortens the step. */
-FO_INLINE void encode_block(char *codes, const block *b, const block *random, unsigned header,
-                            bool is_signed)
+FO_INLINE void encode_block(char *codes, const block *b, const block *factors, uint16_t draw,
+                            unsigned header, bool is_signed)
 {
     const unsigned shift = header & SHIFT;
-    const pair_u16 base = pair_splat(header & BASE);
     pair_u16 sizes[PAIRS];
     EACH_PAIR (k) {
         const pair_u16 size = is_signed ? b->pairs[k] & SIZE : b->pairs[k];
-        sizes[k] =
-            subtract_to_zero(size + high_product(random->pairs[k], 1 << shift), base) >> shift;
+        const pair_u16 rounding = high_product(factors->pairs[k] * draw, 1 << shift);
+        sizes[k] = subtract_to_zero(size + rounding, pair_splat(header & BASE)) >> shift;
     }
     EACH_PAIR (k)
         if (k % 2) {
@@ -161,74 +169,74 @@ FO_INLINE void encode_block(char *codes, const block *b, const block *random, un
         }
 }
 
-/* A NaN loses its sign, which differs between CPUs. */
-static unsigned encode_extreme(char *codes, const block *b, const block *random)
+/* Returns the header. A NaN loses its sign, which differs between CPUs. */
+__attribute__((noinline)) static uint16_t encode_extreme(char *codes, const uint16_t *values,
+                                                         int length, uint16_t draw)
 {
-    uint16_t values[FO_BLOCK_LENGTH], tamed[FO_BLOCK_LENGTH];
-    memcpy(values, b, sizeof values);
-    for (int i = 0; i < FO_BLOCK_LENGTH; i++) {
+    uint16_t tamed[FO_BLOCK_LENGTH] = {0};
+    for (int i = 0; i < length; i++) {
         const int size = values[i] & SIZE, sign = size > INFINITE ? 0 : values[i] & SIGN;
         tamed[i] = sign | (size >= INFINITE ? 0 : size > LARGEST ? LARGEST : size);
     }
-    const block finite = load_block(tamed, FO_BLOCK_LENGTH);
-    const unsigned header = choose_header(&finite);
-    encode_block(codes, &finite, random, header, header & SIGNED);
-    for (int i = 0; i < FO_BLOCK_LENGTH; i++)
+    const block finite = load_block(tamed, FO_BLOCK_LENGTH), factors = random_factors();
+    extents e;
+    clear(&e);
+    measure(&e, 0, &finite);
+    const unsigned header = choose_headers(&e)[0];
+    encode_block(codes, &finite, &factors, draw, header, header & SIGNED);
+    for (int i = 0; i < length; i++)
         if ((values[i] & SIZE) >= INFINITE)
             codes[i] =
                 (char)(tamed[i] >> 8 | (top_code(header) + 1 + ((values[i] & SIZE) > INFINITE)));
     return header | EXTREME;
 }
 
-/* Each place in a block has an odd number, and its random bits are that times the block's own.
- * One half stays one half under an odd factor, which gives rounding to nearest. */
-FO_INLINE block multipliers(bool nearest)
+/* The draws of some blocks, one in each lane. One half stays one half under any odd factor, and so
+ * rounds to nearest. */
+FO_INLINE pair_u16 draws_from(const uint64_t *key, ptrdiff_t first)
 {
-    block b;
-    EACH_PAIR (k) {
-        const pair_u16 place = pair_lane_numbers() + (uint16_t)(k * PAIR + 1);
-        b.pairs[k] = nearest ? pair_splat(0x8000) : folded_product(place * 0x9e37, 0xa3b5) | 1;
-    }
-    return b;
+    if (!key)
+        return pair_splat(0x8000);
+    const rng r = rng_start(*key, (uint32_t)first, 1);
+    return in_element_order(hash_pair(r.counter, r.counter + r.advance));
 }
 
-FO_INLINE uint16_t odd_draw(uint64_t key, ptrdiff_t number)
-{
-    const uint64_t x = key + number * 0x9e3779b97f4a7c15u;
-    return (x ^ x >> 32) * 0xbf58476d1ce4e5b9u >> 48 | 1;
-}
-
-/* The headers come first, in a pass of their own, so that no block waits for its header. */
+/* Blocks go in batches, with a lane each for their headers. Meanwhile memory would be idle, so each
+ * block fetches two lines of what `ahead` points to, in each pass. */
 void FO_FOR_ISA(fo_encode_int8)(const fo_block_range *blocks, const uint16_t *values,
                                 const uint64_t *key)
 {
     const fo_block_range range = *blocks;
-    EACH_BLOCK (c, &range) {
-        const block b = load_block(values + c.at, c.length);
-        store_header(&range, c, choose_header(&b));
-    }
-
-    const block factors = multipliers(!key);
-    const uint64_t own_key = key ? *key : 0;
-    EACH_BLOCK (c, &range) {
-        const unsigned header = load_header(&range, c);
-        const uint16_t draw = odd_draw(own_key, range.first + c.number);
-        const block b = load_block(values + c.at, c.length);
-        block random;
-        EACH_PAIR (k)
-            random.pairs[k] = factors.pairs[k] * draw;
-        block_codes padded;
-        char *codes = c.length < FO_BLOCK_LENGTH ? padded.bytes : range.codes + c.at;
-        if (header & EXTREME) {
-            /* Copies, so that the originals can stay in registers. */
-            const block copies[] = {b, random};
-            store_header(&range, c, encode_extreme(codes, &copies[0], &copies[1]));
-        } else if (header & SIGNED) {
-            encode_block(codes, &b, &random, header, true);
-        } else {
-            encode_block(codes, &b, &random, header, false);
+    const block factors = random_factors();
+    for (int first = 0; first < range.count; first += PAIR) {
+        const int count = range.count - first < PAIR ? range.count - first : PAIR;
+        extents e;
+        clear(&e);
+        for (int i = 0, number = first; i < count; i++, number++) {
+            fetch(range.ahead[0] + number * FO_FETCHED_BYTES);
+            fetch(range.ahead[0] + number * FO_FETCHED_BYTES + 64);
+            const block b = load_block(values + range.starts[number], length_of(&range, number));
+            measure(&e, i, &b);
         }
-        if (c.length < FO_BLOCK_LENGTH)
-            write_bytes(padded.bytes, range.codes + c.at, c.length);
+
+        const lanes headers = {choose_headers(&e)}, draws = {draws_from(key, range.first + first)};
+        for (int i = 0, number = first; i < count; i++, number++) {
+            fetch(range.ahead[1] + number * FO_FETCHED_BYTES);
+            fetch(range.ahead[1] + number * FO_FETCHED_BYTES + 64);
+            const int at = range.starts[number], length = length_of(&range, number);
+            const block b = load_block(values + at, FO_BLOCK_LENGTH);
+            block_codes padded;
+            char *codes = length < FO_BLOCK_LENGTH ? padded.bytes : range.codes + at;
+            uint16_t header = headers.each[i];
+            if (RARELY(header & EXTREME))
+                header = encode_extreme(codes, values + at, length, draws.each[i]);
+            else if (header & SIGNED)
+                encode_block(codes, &b, &factors, draws.each[i], header, true);
+            else
+                encode_block(codes, &b, &factors, draws.each[i], header, false);
+            memcpy(range.headers + FO_HEADER_BYTES * number, &header, sizeof header);
+            if (RARELY(length < FO_BLOCK_LENGTH))
+                write_bytes(padded.bytes, range.codes + at, length);
+        }
     }
 }

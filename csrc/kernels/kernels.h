@@ -61,10 +61,12 @@ typedef void fo_transpose_kernel(char *to, ptrdiff_t row_step, const char *from,
 /* Consecutive blocks of one array of int8 state. */
 typedef struct {
     char *codes, *headers;
-    ptrdiff_t first;  /* the first block's number in its tensor */
-    ptrdiff_t length; /* in elements */
-    ptrdiff_t segment, left_in_segment;
+    ptrdiff_t first; /* the first block's number in its tensor */
+    int count;
+    const uint16_t *starts; /* each block's offset in `codes`, and then their length */
+    uintptr_t ahead[2];     /* Encoding fetches FO_FETCHED_BYTES a block from each. */
 } fo_block_range;
+enum { FO_FETCHED_BYTES = 128 };
 
 /* `values` are bfloat16, with room for a block more than the range has. Encoding rounds
  * stochastically, or to nearest if `key` is NULL. */

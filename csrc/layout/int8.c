@@ -24,23 +24,53 @@ static ptrdiff_t start_of(fo_int8_layout layout, ptrdiff_t block)
 
 /* The blocks from `first` to `last`, which hold the elements from `begin` to `end`. */
 typedef struct {
-    ptrdiff_t first, last, begin, end;
+    ptrdiff_t first, last, begin, end, segment_end;
+    uint16_t starts[STRIDED_BLOCKS + 1];
 } chunk;
 
-static chunk chunk_after(chunk c, fo_int8_layout layout, ptrdiff_t most, ptrdiff_t limit)
+/* An empty chunk, before the block that holds an element. */
+static void start_at(chunk *c, fo_int8_layout layout, ptrdiff_t position)
 {
-    const ptrdiff_t last = smaller(c.last + most, limit);
-    return (chunk){c.last, last, c.end, start_of(layout, last)};
+    const ptrdiff_t segment = position / layout.segment, in_segment = position % layout.segment;
+    c->last = segment * fo_blocks_per_segment(layout) + in_segment / FO_BLOCK_LENGTH;
+    c->end = position - in_segment % FO_BLOCK_LENGTH;
+    c->segment_end = smaller(layout.size, (segment + 1) * layout.segment);
 }
 
-static fo_block_range range_of(char *array, fo_int8_layout layout, chunk c)
+/* Moves on to at most `most` blocks that start before `limit`. Returns false if there are none. */
+static bool advance(chunk *c, fo_int8_layout layout, int most, ptrdiff_t limit)
 {
-    return (fo_block_range){.codes = array + c.begin,
-                            .headers = array + layout.size + FO_HEADER_BYTES * c.first,
-                            .first = c.first,
-                            .length = c.end - c.begin,
-                            .segment = layout.segment,
-                            .left_in_segment = layout.segment - c.begin % layout.segment};
+    const ptrdiff_t begin = c->end;
+    ptrdiff_t end = begin, segment_end = c->segment_end;
+    int count = 0;
+    for (c->starts[0] = 0; count < most && end < limit; c->starts[++count] = end - begin)
+        if ((end += FO_BLOCK_LENGTH) >= segment_end) {
+            end = segment_end;
+            segment_end = smaller(layout.size, end + layout.segment);
+        }
+    c->first = c->last, c->last += count;
+    c->begin = begin, c->end = end, c->segment_end = segment_end;
+    return count;
+}
+
+static fo_block_range range_of(char *array, fo_int8_layout layout, const chunk *c)
+{
+    return (fo_block_range){.codes = array + c->begin,
+                            .headers = array + layout.size + FO_HEADER_BYTES * c->first,
+                            .first = c->first,
+                            .count = (int)(c->last - c->first),
+                            .starts = c->starts,
+                            .ahead = {(uintptr_t)array + c->begin, (uintptr_t)array + c->begin}};
+}
+
+/* Slot k fetches its share of the gradient and weights that follow a run. */
+static void look_ahead(fo_block_range *range, const fo_run *run, int k)
+{
+    for (int operand = FO_GRADIENT; operand <= FO_WEIGHT; operand++)
+        if (run->data[operand])
+            range->ahead[operand] = (uintptr_t)run->data[operand] +
+                                    run->length * fo_format_size(run->formats[operand]) +
+                                    k * range->count * FO_FETCHED_BYTES;
 }
 
 typedef struct {
@@ -108,21 +138,19 @@ void fo_walk_int8(const fo_walker *walker, const fo_view *view, ptrdiff_t begin,
 
     _Alignas(64) uint16_t near[FO_MAX_ELEMENT_SLOTS * BUFFER_LENGTH(FLAT_BLOCKS)];
     const bool flat = fo_is_flat(view);
-    const ptrdiff_t most = flat ? FLAT_BLOCKS : STRIDED_BLOCKS;
+    const int most = flat ? FLAT_BLOCKS : STRIDED_BLOCKS;
     uint16_t *const buffers = flat ? near : (uint16_t *)(walker->scratch + FO_GATHER_BYTES);
     decoded d = {0};
     for (int k = 0; k < FO_MAX_ELEMENT_SLOTS; k++)
         if (fo_is_int8(&view->arrays[FO_STATE + k]))
             d.slots[k] = buffers + k * BUFFER_LENGTH(most);
 
-    const ptrdiff_t first = fo_blocks_before(layout, begin + 1) - 1;
-    const ptrdiff_t last = fo_blocks_before(layout, end);
-    for (chunk c = {.last = first, .end = start_of(layout, first)}; c.last < last;) {
-        c = chunk_after(c, layout, most, last);
+    chunk c;
+    for (start_at(&c, layout, begin); advance(&c, layout, most, end);) {
         fo_block_range ranges[FO_MAX_ELEMENT_SLOTS];
         for (int k = 0; k < FO_MAX_ELEMENT_SLOTS; k++)
             if (d.slots[k]) {
-                ranges[k] = range_of(view->arrays[FO_STATE + k].data - origin, layout, c);
+                ranges[k] = range_of(view->arrays[FO_STATE + k].data - origin, layout, &c);
                 kernels->decode_int8(d.slots[k], &ranges[k]);
             }
 
@@ -134,6 +162,7 @@ void fo_walk_int8(const fo_walker *walker, const fo_view *view, ptrdiff_t begin,
                 if (d.slots[k]) {
                     run.data[FO_STATE + k] = (char *)(d.slots[k] + (from - c.begin));
                     run.formats[FO_STATE + k] = FO_BFLOAT16;
+                    look_ahead(&ranges[k], &run, k);
                 }
             walker->visit(walker->context, &run);
         } else {
@@ -151,23 +180,21 @@ void fo_walk_int8(const fo_walker *walker, const fo_view *view, ptrdiff_t begin,
 void fo_int8_to_bfloat16(uint16_t *values, const char *array, fo_int8_layout layout)
 {
     uint16_t buffer[BUFFER_LENGTH(FLAT_BLOCKS)];
-    const ptrdiff_t blocks = fo_blocks_before(layout, layout.size);
-    for (chunk c = {0}; c.last < blocks;) {
-        c = chunk_after(c, layout, FLAT_BLOCKS, blocks);
-        const fo_block_range range = range_of((char *)array, layout, c);
+    chunk c;
+    for (start_at(&c, layout, 0); advance(&c, layout, FLAT_BLOCKS, layout.size);) {
+        const fo_block_range range = range_of((char *)array, layout, &c);
         fo_current_kernels()->decode_int8(buffer, &range);
-        memcpy(values + c.begin, buffer, range.length * sizeof *buffer);
+        memcpy(values + c.begin, buffer, (c.end - c.begin) * sizeof *buffer);
     }
 }
 
 void fo_int8_from_bfloat16(char *array, const uint16_t *values, fo_int8_layout layout)
 {
     uint16_t buffer[BUFFER_LENGTH(FLAT_BLOCKS)] = {0};
-    const ptrdiff_t blocks = fo_blocks_before(layout, layout.size);
-    for (chunk c = {0}; c.last < blocks;) {
-        c = chunk_after(c, layout, FLAT_BLOCKS, blocks);
-        const fo_block_range range = range_of(array, layout, c);
-        memcpy(buffer, values + c.begin, range.length * sizeof *buffer);
+    chunk c;
+    for (start_at(&c, layout, 0); advance(&c, layout, FLAT_BLOCKS, layout.size);) {
+        const fo_block_range range = range_of(array, layout, &c);
+        memcpy(buffer, values + c.begin, (c.end - c.begin) * sizeof *buffer);
         fo_current_kernels()->encode_int8(&range, buffer, NULL);
     }
 }
