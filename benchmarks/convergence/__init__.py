@@ -1,0 +1,1 @@
+"""Does training with narrow storage reach the loss of float32?"""
