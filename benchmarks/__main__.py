@@ -16,11 +16,11 @@ from pathlib import Path
 import fastoptim as fo
 from benchmarks import avx2, chart, tables
 from benchmarks.race import Result, run_row
-from benchmarks.rows import ROWS, Row, with_baseline
+from benchmarks.rows import ROWS, Row, with_baseline, without_avx512
 from benchmarks.worker import Workers
 
 ROOT = Path(__file__).parent.parent
-_PACKAGES = ("fastoptim", "numpy", "torch", "deepspeed", "jax", "optax", "numba")
+_PACKAGES = ("fastoptim", "numpy", "torch", "deepspeed", "jax", "optax", "numba", "bitsandbytes")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -111,6 +111,8 @@ def main() -> None:
         if options.isa not in fo.info()["available_isas"]:
             parser.error(f"this CPU cannot run {options.isa}")
         avx2.hold()
+    if (options.isa or fo.info()["isa"]) != "avx512":
+        rows = [without_avx512(row) for row in rows]
     if options.baseline:
         if not (options.baseline / "fastoptim").is_dir():
             parser.error(f"{options.baseline} holds no fastoptim; use pip install --target")

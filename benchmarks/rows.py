@@ -23,6 +23,7 @@ class Target:
     at_most: bool = False
     measure: str = "step"
     subject: Contender = c.PROPAGATE
+    without_avx512: float | None = None  # The factor there, if it differs.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ def with_baseline(row: Row, install: str) -> Row:
     )
     target = Target("baseline", twins[-1:], 1.05, True, row.measure, row.ours[-1])
     return replace(row, contenders=(*row.contenders, *twins), targets=(*row.targets, target))
+
+
+def without_avx512(row: Row) -> Row:
+    targets = (replace(t, factor=t.without_avx512 or t.factor) for t in row.targets)
+    return replace(row, targets=tuple(targets))
 
 
 _BOTH = (c.OURS, c.PROPAGATE)
@@ -182,15 +188,26 @@ def _torch_loop(name: str, title: str, model: str, factor: float, **options: obj
 
 
 def _narrow(
-    name: str, title: str, workload: Workload, factor: float | None, *equal: Contender
+    name: str, title: str, workload: Workload, factors: tuple[float, ...], *equal: Contender
 ) -> Row:
-    """`equal` store as many bytes as ours does."""
+    """`factors` are with AVX-512 and without. `equal` store as many bytes as ours does."""
     full = {"dtype": "float32", "state_dtype": None}
     peers = tuple(p.on("float32", **full) for p in (c.DEEPSPEED, c.TORCH_FUSED, c.OPTAX))
-    targets = (Target("float32 peer", peers, factor),) if factor else ()
+    targets = (
+        (Target("float32 peer", peers, factors[0], without_avx512=factors[1]),) if factors else ()
+    )
     targets += (Target("equal storage", equal, 1),) * bool(equal)
     contenders = (*_BOTH, c.LIMIT, *equal, *peers, c.PROPAGATE.on("float32", **full))
     return Row(name, title, workload, contenders, targets, (*equal, *peers), memory=True)
+
+
+def _narrow_in_cache(
+    name: str, title: str, factor: float, *peers: Contender, **options: object
+) -> Row:
+    full = c.PROPAGATE.on("float32", dtype="float32", state_dtype=None, gradient_dtype=None)
+    workload = _flat(MILLION, **options)
+    row = _against_itself(f"narrow-{name}", f"1M, {title}", workload, full, factor, *peers)
+    return replace(row, targets=(*row.targets, *(Target(p.name, (p,), 15) for p in peers)))
 
 
 def _outer(m: int, n: int, batch: int, factor: float, memory: bool = False) -> Row:
@@ -237,22 +254,36 @@ ROWS = (
     _past_cache("large-33m", "33M", _flat(LARGE), memory=True),
     _past_cache("large-gpt2", "GPT-2 small, 124M in 148 tensors", Workload(gpt2_small())),
     _clip_and_average(),
-    _narrow("bf16-state", "33M, bfloat16 state", _flat(LARGE, state_dtype="bfloat16"), 1.25),
+    _narrow("bf16-state", "33M, bfloat16 state", _flat(LARGE, state_dtype="bfloat16"), (1.3, 1.15)),
     _narrow(
         "bf16-weights",
         "33M, bfloat16 weights and gradients",
         _flat(LARGE, dtype="bfloat16"),
-        None,
+        (),
         c.DEEPSPEED,
     ),
     _narrow(
         "bf16-all",
         "33M, all in bfloat16",
         _flat(LARGE, dtype="bfloat16", state_dtype="bfloat16"),
-        1.7,
+        (1.7, 1.3),
         c.DEEPSPEED,
         c.TORCH_FUSED,
     ),
+    _narrow("int8-state", "33M, int8 state", _flat(LARGE, state_dtype="int8"), (1.3, 1)),
+    _narrow_in_cache("state", "bfloat16 state", 1.3, state_dtype="bfloat16"),
+    _narrow_in_cache("all", "all in bfloat16", 1.5, dtype="bfloat16", state_dtype="bfloat16"),
+    _narrow_in_cache("gradient", "bfloat16 gradient", 1.3, gradient_dtype="bfloat16"),
+    _narrow_in_cache(
+        "stages",
+        "bfloat16 state with decay, clipping and an average",
+        1.3,
+        state_dtype="bfloat16",
+        rule="adamw",
+        options={"weight_decay": 0.1},
+        clip_and_average=True,
+    ),
+    _narrow_in_cache("int8", "int8 state", 2, c.BITSANDBYTES, state_dtype="int8"),
     *_sparse("adagrad"),
     *_sparse("adam"),
     *(_numpy_loop(n, 2 if n in (512, 1024) else None) for n in (256, 384, 512, 1024, 2048)),

@@ -71,6 +71,7 @@ class Stepping(Trial):
         moves = (expected - first)[expected != first]
         move = math.sqrt(np.mean(np.square(moves)))
         share = 0.05 if "bfloat16" in (self.workload.dtype, self.workload.state_dtype) else 0.002
+        share = 0.25 if self.workload.state_dtype == "int8" else share
         rounding = self.checked_steps * float(np.spacing(np.ones((), self.workload.dtype)))
         error = np.abs(self.sample(arrays) - expected)
         if not np.all(error <= share * move + rounding * np.abs(expected)):

@@ -50,7 +50,8 @@ def train_digits(storage: Storage, seed: int) -> Losses:
     train, held_out = (digits.x_train, digits.y_train), (digits.x_test, digits.y_test)
     for _ in range(digits.EPOCHS):
         for x, y in fo.training.minibatches(*train, batch_size=digits.BATCH, rng=rng):
-            opt.step(cast(digits.gradients(cast(layers, np.float32), x, y), dtype))
+            factors = digits.backward(cast(layers, np.float32), x, y)
+            opt.step(cast([{"W": h.T @ delta, "b": delta.sum(0)} for h, delta in factors], dtype))
             if storage.nearest_weights:
                 layers[:] = cast(cast(layers, bfloat16), np.float32)
 
@@ -144,7 +145,7 @@ def train_transformer(storage: Storage, seed: int) -> Losses:
 
 
 def train_embeddings(storage: Storage, seed: int) -> Losses:
-    """Skip-gram with negative sampling. Most words are rare, so most rows seldom have a gradient."""
+    """Skip-gram with negative sampling. Most words are rare, so most rows are seldom updated."""
     torch.manual_seed(seed)
     words, codes = np.unique(TEXT.lower().split(), return_inverse=True)
     tables = nn.ModuleList(nn.Embedding(len(words), WIDTH, sparse=True) for _ in range(2))
