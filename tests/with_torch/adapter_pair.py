@@ -10,10 +10,11 @@ from torch.nn import Parameter
 import fastoptim.torch as ft
 
 SHAPES = [(5, 7), (33,), (), (0, 3)]
-DENSE = [name for name in ft.__all__ if name != "SparseAdam"]
+CLASSES = [name for name in ft.__all__ if name != "defer_gradients"]
+DENSE = [name for name in CLASSES if name != "SparseAdam"]
 
 # Each class with its defaults, and with every option that it has.
-CASES = [(name, {}) for name in ft.__all__] + [
+CASES = [(name, {}) for name in CLASSES] + [
     ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
     ("SGD", {"momentum": 0.8, "nesterov": True}),
     ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.3, "weight_decay": 0.1}),

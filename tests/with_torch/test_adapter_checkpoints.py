@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from adapter_pair import (
+    CLASSES,
     Pair,
     assert_same_bits,
     every_case,
@@ -139,7 +140,7 @@ def test_load_hooks_see_the_real_state():
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))])
-@pytest.mark.parametrize("name", ft.__all__)
+@pytest.mark.parametrize("name", CLASSES)
 def test_copies_work_and_are_independent(name, clone):
     original = getattr(ft, name)(parameters(dtype=torch.bfloat16), clip_norm=1.0, seed=5)
     twin = clone(run(original, 2))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from adapter_pair import assert_same_bits, parameters, params_of, run, snapshot
+from adapter_pair import CLASSES, assert_same_bits, parameters, params_of, run, snapshot
 from torch.nn import Parameter
 
 import fastoptim.torch as ft
@@ -15,7 +15,7 @@ EXTRAS = {"clip_norm": 0.5, "nonfinite": "skip", "seed": 7}
 NARROW = {"state_dtype": "bfloat16"}
 
 # The class, the weights' dtype, and the keywords.
-RUNS = {name: (name, torch.float32, EXTRAS) for name in ft.__all__ if name != "SGD"} | {
+RUNS = {name: (name, torch.float32, EXTRAS) for name in CLASSES if name != "SGD"} | {
     "no extras": ("AdamW", torch.float64, {"amsgrad": True}),
     "SGD": ("SGD", torch.float32, {"momentum": 0.9, "dampening": 0.5, **EXTRAS}),
     "bfloat16 state": ("AdamW", torch.float32, EXTRAS | NARROW),

@@ -85,7 +85,7 @@ def in_a_child(work):
 def first_steps():
     import fastoptim.torch as ft
 
-    for name in ft.__all__:
+    for name in set(ft.__all__) - {"defer_gradients"}:
         p.grad = sparse if name in ("SparseAdam", "Adagrad") else dense
         optimizer, before = getattr(ft, name)([p]), p[-1, -1].item()
         optimizer.step()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from adapter_pair import assert_same_bits, every_case, parameters, params_of, run, snapshot
+from adapter_pair import CLASSES, assert_same_bits, every_case, parameters, params_of, run, snapshot
 
 import fastoptim.torch as ft
 
@@ -71,7 +71,7 @@ def test_large_state_of_our_own_follows_a_new_dtype():
     assert snapshot(optimizer)[1][0]["square_avg"].dtype is torch.bfloat16
 
 
-@pytest.mark.parametrize("name", ft.__all__)
+@pytest.mark.parametrize("name", CLASSES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("start", [2**24 - 2, 2**24])
 def test_the_count_passes_float32s_limit(name, dtype, start):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from adapter_pair import (
+    CLASSES,
     DENSE,
     Pair,
     assert_same_bits,
@@ -32,10 +33,10 @@ EXTRAS = {"clip_norm": None, "nonfinite": "propagate", "state_dtype": None, "see
 
 def test_every_rule_that_torch_has_is_replaced():
     shared = {name for name in fo.optimizers.__all__ if hasattr(torch.optim, name)} - {"Optimizer"}
-    assert set(ft.__all__) == shared | {"SparseAdam", "Lion"}
+    assert set(CLASSES) == shared | {"SparseAdam", "Lion"}
 
 
-@pytest.mark.parametrize("name", sorted(set(ft.__all__) - {"Lion"}))
+@pytest.mark.parametrize("name", sorted(set(CLASSES) - {"Lion"}))
 def test_signature_and_defaults_are_torchs(name):
     ours, theirs = (getattr(module, name) for module in (ft, torch.optim))
     declared = list(inspect.signature(ours).parameters.values())

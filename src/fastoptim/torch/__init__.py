@@ -20,6 +20,7 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         f"API, but this is torch {torch.__version__}"
     )
 
+from fastoptim.torch._defer import defer_gradients
 from fastoptim.torch._optimizers import (
     SGD,
     Adadelta,
@@ -46,4 +47,5 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "SparseAdam",
+    "defer_gradients",
 ]

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastoptim._binding.gradients import Rows
+from fastoptim._binding.gradients import Rows, Sum
 from fastoptim._fastoptim import subject
 from fastoptim.torch import _state
+from fastoptim.torch._deferred_gradient import DeferredGradient
 from fastoptim.torch._groups import Group, TorchSpec, rate_of
 from fastoptim.torch._private import is_zero_tensor, sparse_indices, sparse_values
 from fastoptim.torch._state import State
@@ -45,7 +46,7 @@ class Update:
         p, grad = self.p, self.grad
         if problem := why_unwritable(p):
             raise self.refusal(TypeError, "parameter", problem)
-        if problem := why_unreadable(grad):
+        if not isinstance(grad, DeferredGradient) and (problem := why_unreadable(grad)):
             raise self.refusal(TypeError, "gradient", problem)
         if self.group["state_dtype"] and p.is_complex():
             raise self.refusal(
@@ -91,9 +92,11 @@ class Update:
         settings = config.settings(rate_of(self.group))
         return settings, as_plain(weight), gradient, count, *slots
 
-    def _operands(self, written: list[Any]) -> tuple[Tensor | Rows, list[Tensor]]:
+    def _operands(self, written: list[Any]) -> tuple[Tensor | Rows | Sum, list[Tensor]]:
         """The gradient as the engine reads it, and the tensors that it writes for that one."""
         grad = self.grad
+        if isinstance(grad, DeferredGradient):
+            return grad.for_step(), written
         if is_zero_tensor(grad):
             return as_plain(torch.zeros(grad.shape, dtype=grad.dtype, device="cpu")), written
         if not grad.is_sparse:

@@ -1,0 +1,135 @@
+"""`defer_gradients`: a backward pass for linear layers that leaves the weight's gradient unformed.
+
+It works through a forward hook, which leaves the layer's class and `forward` as they are. So a copy
+of a layer, however it is made, computes with its own weights.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastoptim.torch import _private_autograd as _private
+from fastoptim.torch._deferred_gradient import DeferredGradient, Terms, factors_pay
+
+SMALLEST_LAYER = 1 << 20  # weights; below this, the Python calls cost more than the gradient
+
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
+_LINEAR_FORWARD = nn.Linear.forward
+
+
+class DeferHandle:
+    """What `defer_gradients` returns."""
+
+    def __init__(self, layers: list[nn.Linear]) -> None:
+        self._layers = layers
+
+    def remove(self) -> None:
+        """Later forward passes are ordinary. Gradients that exist keep their values."""
+        for layer in self._layers:
+            _private.remove_forward_hook(layer, defer_output)
+        self._layers = []
+
+
+def defer_gradients(model: nn.Module) -> DeferHandle:
+    """Makes each `nn.Linear` of a model keep its weight's gradient as two factors, which the
+    optimizers of `fastoptim.torch` multiply inside the step. The gradient is then never stored.
+
+    Anything else that uses `.grad` gets the true gradient, at the ordinary cost. A layer takes the
+    ordinary path wherever it would not gain, such as at a large batch.
+
+    ```python
+    handle = defer_gradients(model)
+    model(x).sum().backward()
+    optimizer.step()
+    handle.remove()
+    ```
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"defer_gradients takes a torch.nn.Module, not a {type(model).__name__}")
+    layers = [
+        layer
+        for layer in model.modules()
+        # A lazy layer has no inputs yet.
+        if isinstance(layer, nn.Linear)
+        and not 0 < layer.in_features * layer.out_features < SMALLEST_LAYER
+    ]
+    for layer in layers:
+        _private.remove_forward_hook(layer, defer_output)
+        layer.register_forward_hook(defer_output, prepend=True)
+    return DeferHandle(layers)
+
+
+# Pickled models refer to this function by its name. TorchScript needs these annotations.
+def defer_output(layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """The forward hook. It gives the layer's output our backward pass in place of torch's."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a test of its own)
+        if not torch.compiler.is_compiling() and _can_defer(layer, inputs, output):
+            weight = layer.weight
+            return _linear(inputs[0], weight, weight.t(), layer.bias, [output])
+    return output
+
+
+def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
+    """Whether `output` is surely `x @ weight.T + bias` on plain tensors, and deferring pays."""
+    if not (type(output) is Tensor and output.requires_grad and len(inputs) == 1):
+        return False
+    x, weight = inputs[0], _private.own_weight(layer)
+    return (
+        type(weight) is nn.Parameter
+        and _private.is_plain_autograd()
+        and type(x) is Tensor
+        and weight.requires_grad
+        and weight.is_cpu
+        and weight.dtype in _DTYPES
+        and x.dtype is weight.dtype is output.dtype  # not so under autocast
+        and x.layout is weight.layout is torch.strided
+        and not x.is_nested
+        and weight.ndim == 2
+        and weight.numel() >= SMALLEST_LAYER
+        and weight.is_contiguous()
+        and factors_pay(x.numel() / weight.shape[1], weight.shape)
+        and getattr(layer.forward, "__func__", None) is _LINEAR_FORWARD
+        and _private.sees_output_first(layer, defer_output)
+    )
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, transposed: Tensor, bias: Any, output: list[Tensor]
+    ) -> Tensor:
+        """Saves what torch does: a view of the weight, and only if the input needs a gradient."""
+        ctx.save_for_backward(x, transposed if x.requires_grad else None)
+        ctx.set_materialize_grads(False)
+        return output[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 5
+        x, transposed = ctx.saved_tensors
+        for_x = None if transposed is None else grad @ transposed.t()
+        for_bias = grad if ctx.needs_input_grad[3] else None  # Autograd sums it over the batch.
+        return for_x, _weight_gradient(ctx, x, grad), None, for_bias, None
+
+
+_linear: Callable[..., Tensor] = _Linear.apply
+
+
+def _weight_gradient(ctx: Any, x: Tensor, grad: Tensor) -> Tensor | None:
+    use = _private.use_of_gradient(ctx.next_functions[1][0])
+    if use is None:
+        return None
+    a, b = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+    if (
+        use == "returned"
+        or torch.is_grad_enabled()  # create_graph=True
+        or type(a) is not Tensor
+        or not _private.is_plain_autograd()
+    ):
+        return a.t() @ b
+    # Copies, since the caller may reuse either buffer before the step.
+    factors = a.clone(memory_format=torch.contiguous_format), b.detach().clone()
+    return DeferredGradient.of(Terms((factors,)), torch.Size((a.shape[1], b.shape[1])), a.dtype)

@@ -1,0 +1,68 @@
+"""The private names of torch that deferred gradients use. Look here first when torch changes."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.module import _global_backward_hooks, _global_forward_hooks
+from torch.utils._pytree import tree_map_only
+
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+foreach_zero = torch._foreach_zero_
+map_instances = tree_map_only
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_subclass_dispatch = torch._C._DisableTorchDispatch
+
+
+def tensor_without_storage(kind: type[Subclass], shape: torch.Size, dtype: torch.dtype) -> Subclass:
+    """An extension that asks for its address gets an error, and not a null pointer."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def own_weight(layer: nn.Linear) -> Tensor | None:
+    """None if the weight or the bias is computed, as by a parametrization or by pruning."""
+    weight = layer._parameters.get("weight") if "bias" in layer._parameters else None
+    return weight if weight is not None and weight is layer.weight else None
+
+
+def remove_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """By identity, because the copy of a module has its hooks but no handles."""
+    for key in [key for key, value in module._forward_hooks.items() if value is hook]:
+        del module._forward_hooks[key]
+
+
+def sees_output_first(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    """Whether no hook comes before this one, and none looks at the module's backward pass."""
+    first = next(iter(module._forward_hooks.values()), None)
+    return first is hook and not (
+        _global_forward_hooks or _global_backward_hooks or module._backward_hooks
+    )
+
+
+def is_plain_autograd() -> bool:
+    """Whether nothing traces, transforms or replaces torch's operations, or packs what they save.
+
+    Checkpointing packs saved tensors, and needs both of its forward passes to save the same ones.
+    """
+    return not (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or nn.functional.linear is not torch._C._nn.linear
+    )
+
+
+def use_of_gradient(leaf_node: Any) -> Literal["accumulated", "returned"] | None:
+    """What the backward pass in progress does with a leaf's gradient."""
+    try:
+        return "accumulated" if torch._C._will_engine_execute_node(leaf_node) else None
+    except RuntimeError:  # torch's answer for a leaf that `torch.autograd.grad` was asked for
+        return "returned"
