@@ -5,14 +5,28 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import deferred_twins
 import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from fastoptim.torch import AdamW
+from fastoptim.torch import SGD, AdamW, defer_gradients
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "torch_distributed.py"
+
+
+def train_deferred(rank, **options):
+    model = DistributedDataParallel(deferred_twins.network(), **options)
+    defer_gradients(model)
+    optimizer = SGD(model.parameters())
+    for set_to_none in (False, True, True):
+        with model.no_sync():
+            deferred_twins.backward(model, rank)
+        deferred_twins.backward(model, 2 + rank)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+    return [p[:9].detach().clone() for p in model.parameters()]
 
 
 def main(rank, folder):
@@ -42,6 +56,9 @@ def main(rank, folder):
         train(model, zero, rank, 2, steps=5)
         scheduler.step()
     results["scheduled"] = model.module.state_dict()
+
+    views = {"gradient_as_bucket_view": True, "find_unused_parameters": True}
+    results["deferred"] = [train_deferred(rank), train_deferred(rank, **views)]
 
     torch.save(results, folder / f"{rank}.pt")
     dist.barrier()

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 
+import deferred_twins
 import distributed_worker
 import pytest
 import torch
@@ -77,3 +78,15 @@ def test_zero_follows_a_scheduler(ranks, example):
         example["train"](model, optimizer, steps=5)
         optimizer.param_groups[0]["lr"] /= 2
     torch.testing.assert_close(ranks[0]["scheduled"], model.state_dict(), **CLOSE)
+
+
+def test_deferred_gradients_are_averaged(ranks):
+    model = deferred_twins.network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3 / 2)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for seed in range(4):
+            deferred_twins.backward(model, seed)
+        optimizer.step()
+    for weights in (*ranks[0]["deferred"], *ranks[1]["deferred"]):
+        deferred_twins.assert_close(weights, [p[:9] for p in model.parameters()], 1e-11)

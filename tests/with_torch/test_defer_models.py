@@ -65,16 +65,16 @@ def test_factors_that_no_longer_pay_are_multiplied():
     model = deferred(network())
     assert stores_a_gradient(lambda: backward(model, 0, (300,)))
     model.zero_grad()
-    assert stores_a_gradient(lambda: [backward(model, seed, (40,)) for seed in range(4)])
+    assert stores_a_gradient(lambda: [backward(model, seed, (50,)) for seed in range(4)])
     assert not stores_a_gradient(lambda: backward(model)), "later ones are added in place"
 
 
-@pytest.mark.parametrize("shapes", [[()], [(0,)], [(2, 3)], [(40,)] * 4, [(1,), (300,), (1,)]])
+@pytest.mark.parametrize("shapes", [[()], [(0,)], [(2, 3)], [(50,)] * 4, [(1,), (300,), (1,)]])
 def test_batches_and_accumulation(shapes):
     check_twins(lambda model, _: [backward(model, i, shape) for i, shape in enumerate(shapes)])
 
 
-@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("rows", [3, 50])
 def test_a_layer_used_many_times_and_a_penalty(rows):
     def scenario(model, _):
         x = model(model(model(model(batch(0, (rows,))))))
