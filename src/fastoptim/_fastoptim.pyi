@@ -123,9 +123,10 @@ class ListGroup:
     def __init__(
         self,
         params: Iterable[Any],
-        settings: Settings,
-        state_dtype: str | None,
-        general_job: Callable[[int, Any, Any], tuple[Any, ...]],
+        settings: Settings | None = None,
+        state_dtype: str | None = None,
+        general_job: Callable[[int, Any, Any], tuple[Any, ...] | None] | None = None,
+        ema_steps: int | None = None,
     ) -> None: ...
 
 @final
@@ -145,4 +146,13 @@ class ListEngine(Engine):
         name_of: Callable[[int], str],
         options: StepOptions,
         commits: list[Callable[[], object]],
+        shard_of: Callable[[Any, Any], tuple[Any, ...]] | None = None,
     ) -> None: ...
+
+@final
+class ListAveraged:
+    def __init__(
+        self, engine: ListEngine, prepare: Callable[[], list[Any]], drop_copies: Callable[[], None]
+    ) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_: object) -> None: ...

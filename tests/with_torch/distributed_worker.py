@@ -1,5 +1,6 @@
 """One rank of test_adapter_distributed.py: RANK FOLDER."""
 
+import os
 import runpy
 import sys
 from datetime import timedelta
@@ -14,6 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from fastoptim.torch import SGD, AdamW, defer_gradients
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "torch_distributed.py"
+ON_LOOPBACK = os.environ | {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def train_deferred(rank, **options):

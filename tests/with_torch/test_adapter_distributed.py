@@ -1,6 +1,5 @@
 """DDP and ZeRO with the adapter in two local processes, against torch's AdamW in one."""
 
-import os
 import runpy
 import subprocess
 import sys
@@ -18,8 +17,7 @@ CLOSE = {"rtol": 0, "atol": 2e-5}
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    env = distributed_worker.ON_LOOPBACK
     command = [sys.executable, distributed_worker.__file__]
     workers = [subprocess.Popen([*command, str(rank), folder], env=env) for rank in range(2)]
     try:

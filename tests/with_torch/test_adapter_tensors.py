@@ -127,7 +127,7 @@ def test_plain_tensors_and_subclasses():
 
 
 class Wrapper(torch.Tensor):
-    """Like DTensor or a quantized tensor, it has no memory where it says."""
+    """Like a quantized tensor, it has no memory where it says."""
 
     @staticmethod
     def __new__(cls):
@@ -142,7 +142,6 @@ UNUSABLE = {
     "float16.*float32 or bfloat16": lambda: torch.ones(3, dtype=torch.float16),
     "torch.int64": lambda: torch.ones(3, dtype=torch.int64),
     "float8": lambda: torch.ones(3).to(torch.float8_e4m3fn),
-    "device 'meta'": lambda: torch.ones(3, device="meta"),
     "is sparse": lambda: torch.ones(3).to_sparse(),
     "mkldnn": lambda: torch.ones(3).to_mkldnn(),
     "negated": lambda: torch.ones(3)._neg_view(),
@@ -206,8 +205,8 @@ def test_tied_weights_listed_twice_are_refused(tie):
 @pytest.mark.parametrize(
     ("name", "option"),
     [
-        ("Adam", {"differentiable": True}),
-        ("Adam", {"capturable": True}),
+        ("Adam", {"ema": 1.0}),
+        ("Adam", {"clip_value": -1.0}),
         ("RMSprop", {"alpha": 1.0}),
         ("SGD", {"momentum": 1.5}),
         ("SGD", {"lr": float("nan")}),

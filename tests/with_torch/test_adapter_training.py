@@ -28,7 +28,8 @@ from torch.optim.optimizer import (
 import fastoptim as fo
 import fastoptim.torch as ft
 
-EXTRAS = {"clip_norm": None, "nonfinite": "propagate", "state_dtype": None, "seed": 0}
+EXTRAS = dict.fromkeys(["clip_norm", "clip_value", "ema", "state_dtype"])
+EXTRAS |= {"nonfinite": "propagate", "seed": 0}
 
 
 def test_every_rule_that_torch_has_is_replaced():
@@ -40,8 +41,8 @@ def test_every_rule_that_torch_has_is_replaced():
 def test_signature_and_defaults_are_torchs(name):
     ours, theirs = (getattr(module, name) for module in (ft, torch.optim))
     declared = list(inspect.signature(ours).parameters.values())
-    assert declared[:-4] == list(inspect.signature(theirs).parameters.values())
-    assert {p.name: p.default for p in declared[-4:]} == EXTRAS
+    assert declared[:-6] == list(inspect.signature(theirs).parameters.values())
+    assert {p.name: p.default for p in declared[-6:]} == EXTRAS
     assert isinstance(ours(parameters()), theirs)
     assert ours(parameters(), 0.5).defaults == theirs(parameters(), 0.5).defaults
 

@@ -3,11 +3,12 @@
 cimport core
 cimport cython
 cimport dlpack
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
 cdef enum:  # the fields of a job
-    SETTINGS, WEIGHT, GRADIENT, UPDATES, FIRST_SLOT
+    SETTINGS, WEIGHT, GRADIENT, UPDATES, AVERAGE, FIRST_SLOT
 
 cdef dict NO_STATE = {}
 
@@ -17,18 +18,24 @@ cdef class ListGroup:
     """A parameter group, for one step.
 
     `general_job(position, p, grad)` deals with a parameter whose tensors are not all plain. It
-    returns (settings, weight, gradient, updates, *slots), where `updates` is the number so far:
-    an int, None if it is not kept, or a 0-d float tensor that the step advances.
+    returns None to leave it out, or (settings, weight, gradient, updates, average, *slots).
+    `updates` is the number so far: an int, None if it is not kept, or a 0-d float tensor that the
+    step advances. `average` is (average, until) if the group has `ema_steps`, and otherwise None.
+
+    A group without settings is left out.
     """
 
-    cdef object params, general_job
+    cdef object params, general_job, ema_steps
     cdef Settings settings
     cdef list keys  # of the slots, in a parameter's state
     cdef bint narrow, int8
 
-    def __cinit__(self, params, Settings settings not None, state_dtype, general_job):
+    def __cinit__(self, params, Settings settings=None, state_dtype=None, general_job=None,
+                  ema_steps=None):
         self.params, self.settings, self.general_job = params, settings, general_job
-        self.keys = [slot and slot.name for slot in settings.slots]
+        self.ema_steps = ema_steps
+        if settings is not None:
+            self.keys = [slot and slot.name for slot in settings.slots]
         self.narrow, self.int8 = state_dtype is not None, state_dtype == "int8"
 
 
@@ -42,11 +49,12 @@ cdef class ListEngine(Engine):
     cdef public Py_ssize_t skipped_steps
     cdef object tensor_class, parameter_class, mark_written
     cdef const dlpack.DLExchange *plain_exchange
-    cdef bint always_counts, takes_dense, takes_sparse
+    cdef bint always_counts, takes_dense, takes_sparse, in_averaged
     cdef core.fo_reduced_slot *counters  # by tensor: where the caller keeps `updates`, if it does
     # For the length of a step:
     cdef list members  # by tensor: (group, position, parameter, gradient)
     cdef list held  # keeps alive whatever else is bound
+    cdef list clocks  # the address of each average's `until`, unless it has one for each row
     cdef object name_of
 
     def __cinit__(self, count, gradients, plain_types, mark_written):
@@ -55,7 +63,7 @@ cdef class ListEngine(Engine):
         self.tensor_class, self.parameter_class = plain_types
         self.plain_exchange = exchange_of(self.tensor_class)
         self.mark_written = mark_written
-        self.last_shared_operand = core.FO_AVERAGE - 1
+        self.last_shared_operand = core.FO_AVERAGE
         self.make_table(0)
 
     def __dealloc__(self):
@@ -65,35 +73,52 @@ cdef class ListEngine(Engine):
         return self.name_of(self.members[i][1])
 
     cdef str slot_name(self, Py_ssize_t i, int slot):
-        return (<ListGroup>self.members[i][0]).keys[slot]
+        keys = (<ListGroup>self.members[i][0]).keys
+        return keys[slot] if slot < len(keys) and keys[slot] else "average"
 
-    def step(self, groups, states, name_of, StepOptions options not None, list commits not None):
+    def step(self, groups, states, name_of, StepOptions options not None, list commits not None,
+             shard_of=None):
         """Steps the parameters that have a gradient. `name_of(position)` names one in messages.
 
         `commits`, which `general_job` may add to, are called if the step has written. They must be
         built-in functions: in Python code a signal's handler could run, and leave half a step.
+
+        `shard_of(p, grad)` returns this process's part of the weight, gradient and state, the number
+        of processes that hold the same part, and that part's index.
         """
         cdef Py_ssize_t i
         cdef ListGroup group
+        cdef int replicas = 1
+        cdef unsigned int shard = 0
         self.lock()
         try:
-            self.name_of, self.held = name_of, []
+            if self.in_averaged:
+                raise RuntimeError(
+                    "cannot step inside `with optimizer.averaged():`; nothing was updated")
+            self.name_of, self.held, self.clocks = name_of, [], []
             params = self.list_members(groups)
             for i in range(self.tensor_count):
                 group, position, p, grad = <tuple>self.members[i]
-                self.tensors[i].key = position
-                if not self.bind_plain(i, group, p, grad, states):
-                    self.bind_job(i, group.general_job(position, p, grad))
+                if shard_of is None:
+                    weight, gradient, state = p, grad, states.get(p, NO_STATE)
+                else:
+                    weight, gradient, state, replicas, shard = shard_of(p, grad)
+                if not self.bind_plain(i, group, weight, gradient, state):
+                    self.bind_job(i, group, group.general_job(position, p, grad))
+                self.tensors[i].key = <uint64_t>position + (<uint64_t>shard << 32)
+                self.tensors[i].replicas = replicas
             if not self.run(options, 1.0):
                 self.skipped_steps += 1
                 return
             for i in range(self.tensor_count):
                 store_count(self.counters[i], self.tensors[i].updates)
+            for i, address in self.clocks:
+                (<int64_t *><uintptr_t>address)[0] = self.tensors[i].average.until
             for commit in commits:
                 commit()
             self.mark_written(params)
         finally:
-            self.members = self.held = self.name_of = None
+            self.members = self.held = self.clocks = self.name_of = None
             self.unlock()
 
     cdef list list_members(self, groups):
@@ -105,7 +130,7 @@ cdef class ListEngine(Engine):
         for group in groups:
             for p in group.params:
                 grad = p.grad
-                if grad is not None:
+                if grad is not None and group.settings is not None:
                     self.members.append((group, position, p, grad))
                     params.append(p)
                 position += 1
@@ -121,18 +146,43 @@ cdef class ListEngine(Engine):
 
     # The general path
 
-    cdef int bind_job(self, Py_ssize_t i, tuple job) except -1:
+    cdef int bind_job(self, Py_ssize_t i, ListGroup group, tuple job) except -1:
+        if job is None:
+            return self.leave_out(i)
         gradient = self.convert_gradient(i, job[GRADIENT])
         self.held.append((job, gradient))
         self.bind_weight(i, job[WEIGHT])
         self.bind_slots(i, <Settings?>job[SETTINGS], job, FIRST_SLOT, core.FO_BFLOAT16)
         self.bind_gradient(i, gradient)
+        if job[AVERAGE] is not None:
+            self.bind_clocked_average(i, group, job[AVERAGE][0], job[AVERAGE][1])
+        elif self.tensors[i].view.arrays[core.FO_AVERAGE].data:
+            self.tensors[i].view.arrays[core.FO_AVERAGE] = NO_ARRAY
+            self.written_moved = True
         self.tensors[i].settings = &(<Settings>job[SETTINGS]).c
         updates = job[UPDATES]
         if updates is None or isinstance(updates, int):
             return self.set_uncounted(i, updates)
         self.bind_scalar(i, core.FO_WEIGHT, updates, &self.counters[i])
         return self.set_updates(i, load_count(self.counters[i]))
+
+    cdef int leave_out(self, Py_ssize_t i) except -1:
+        if self.entries[i].dims:
+            self.written_moved = True
+        free(self.entries[i].dims)
+        memset(&self.entries[i], 0, sizeof(Entry))
+        memset(&self.tensors[i], 0, sizeof(core.fo_tensor))
+        self.counters[i].data = NULL
+        return 0
+
+    cdef int bind_clocked_average(self, Py_ssize_t i, ListGroup group, average, until) except -1:
+        self.held.append((average, until))
+        cdef int64_t *clock = bind_average(self, i, group.ema_steps, average, until)
+        if not self.tensors[i].average.row_until:
+            if self.tensors[i].gradient.kind == core.FO_ROWS:
+                raise self.refusal(ValueError, i, core.FO_AVERAGE, "has no clock for each row")
+            self.clocks.append((i, <uintptr_t>clock))
+        return 0
 
     cdef int set_uncounted(self, Py_ssize_t i, updates) except -1:
         """A rule that keeps no count asks only whether an update is the first. The adapter deals
@@ -148,7 +198,7 @@ cdef class ListEngine(Engine):
 
     # The fast path. Each method returns False if its tensors need the general one.
 
-    cdef bint bind_plain(self, Py_ssize_t i, ListGroup group, p, grad, states) except -1:
+    cdef bint bind_plain(self, Py_ssize_t i, ListGroup group, p, grad, state) except -1:
         """For dense, real tensors of torch's own classes, with all their state in its dtype."""
         cdef ArrayInfo info
         if not (self.takes_dense and self.is_plain(p) and self.is_plain(grad)):
@@ -163,11 +213,11 @@ cdef class ListEngine(Engine):
         self.bind_written(i, core.FO_WEIGHT, p, &info)
         self.tensors[i].settings = &group.settings.c
 
-        state = states.get(p, NO_STATE)
         cdef bint rounds = group.narrow or weight_format == core.FO_BFLOAT16
         return (self.bind_plain_count(i, state.get("step"), self.always_counts or rounds)
                 and self.bind_plain_slots(i, group, state, weight_format)
-                and self.bind_plain_gradient(i, grad))
+                and self.bind_plain_gradient(i, grad)
+                and self.bind_plain_average(i, group, state, weight_format))
 
     cdef inline bint is_plain(self, tensor) noexcept:
         return type(tensor) is self.tensor_class or type(tensor) is self.parameter_class
@@ -230,6 +280,18 @@ cdef class ListEngine(Engine):
                 return False  # The general path also unbinds a slot that has been switched off.
         return True
 
+    cdef inline bint bind_plain_average(self, Py_ssize_t i, ListGroup group, state,
+                                        int weight_format) except -1:
+        cdef ArrayInfo info
+        if group.ema_steps is None:
+            return self.tensors[i].view.arrays[core.FO_AVERAGE].data == NULL
+        average, until = state.get("average"), state.get("average_until")
+        if (self.read_plain(average, &info) != core.fo_arithmetic_format(weight_format)
+                or self.read_plain(until, &info) != core.FO_INT64):
+            return False
+        self.bind_clocked_average(i, group, average, until)
+        return True
+
     cdef inline bint bind_plain_gradient(self, Py_ssize_t i, grad) except -1:
         cdef core.fo_tensor *tensor = &self.tensors[i]
         cdef Entry *entry = &self.entries[i]
@@ -243,6 +305,30 @@ cdef class ListEngine(Engine):
         # A new gradient often has the last one's address, so each is checked.
         return not tensor.view.size or fits_storage(
             grad, span_of(&tensor.view, core.FO_GRADIENT, tensor.view.size), info.itemsize)
+
+
+cdef int64_t *bind_average(Table table, Py_ssize_t i, int64_t steps, average, until) except NULL:
+    """Binds the average and its clock, and returns where `until` lies."""
+    cdef core.fo_tensor *tensor = &table.tensors[i]
+    cdef ArrayInfo info
+    table.read(i, core.FO_AVERAGE, average, &info)
+    if info.format != core.fo_arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format):
+        raise table.refusal(TypeError, i, core.FO_AVERAGE, f"has dtype {average.dtype}")
+    table.bind_written(i, core.FO_AVERAGE, average, &info)
+
+    table.read(i, core.FO_AVERAGE, until, &info)
+    cdef int64_t *clock = <int64_t *>info.data
+    cdef bint by_rows = info.ndim == 1 and tensor.view.ndim and info.shape[0] == tensor.view.shape[0]
+    if (info.format != core.FO_INT64 or info.strides != NULL or is_truncated(until)
+            or (<uintptr_t>clock % sizeof(int64_t) and clock != <int64_t *>&nowhere)
+            or not 0 <= steps < 2 ** 62
+            or not (by_rows or (info.ndim == 0 and 0 <= clock[0] <= steps))):
+        raise table.refusal(ValueError, i, core.FO_AVERAGE,
+                            "has an 'average_until' that does not fit it, or the group's 'ema_steps'")
+    tensor.average.steps = steps
+    tensor.average.until = 0 if by_rows else clock[0]
+    tensor.average.row_until = clock if by_rows else NULL
+    return clock
 
 
 cdef inline double load_count(core.fo_reduced_slot counter) noexcept:

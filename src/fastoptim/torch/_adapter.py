@@ -3,15 +3,27 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from operator import setitem
 from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastoptim._fastoptim import ListEngine, ListGroup, uninterrupted
-from fastoptim.torch import _groups, _loading, _private, _state, _threads
+from fastoptim._fastoptim import ListAveraged, ListEngine, ListGroup, subject, uninterrupted
+from fastoptim.torch import (
+    _averages,
+    _fallback,
+    _groups,
+    _hosts,
+    _loading,
+    _private,
+    _shards,
+    _state,
+    _threads,
+)
 from fastoptim.torch._groups import Group, TorchSpec
 from fastoptim.torch._update import Commit, Update
 
@@ -27,6 +39,8 @@ class Adapter(torch.optim.Optimizer):
     Args:
         clip_norm: Scales all gradients by `min(1, clip_norm/norm)` within the step. The `.grad`
             tensors are not changed.
+        clip_value: Clamps each element of the gradient, after `clip_norm`, group by group.
+        ema: The decay of an average of the weights, group by group. See `averaged`.
         nonfinite: What a gradient does that is NaN or infinite, or would overflow the state.
             `"propagate"` is torch's behaviour. `"skip"` drops the whole step, and `"raise"` then
             also raises `FloatingPointError`.
@@ -41,6 +55,8 @@ class Adapter(torch.optim.Optimizer):
         params: ParamsT,
         *args: Any,
         clip_norm: float | None = None,
+        clip_value: float | None = None,
+        ema: float | None = None,
         nonfinite: Literal["propagate", "skip", "raise"] = "propagate",
         state_dtype: torch.dtype | Literal["bfloat16", "int8"] | None = None,
         seed: int = 0,
@@ -49,6 +65,8 @@ class Adapter(torch.optim.Optimizer):
         extras = _groups.given_extras(
             {
                 "clip_norm": clip_norm,
+                "clip_value": clip_value,
+                "ema": ema,
                 "nonfinite": nonfinite,
                 "state_dtype": state_dtype,
                 "seed": seed,
@@ -63,6 +81,8 @@ class Adapter(torch.optim.Optimizer):
             self._remake_initial_state()
         _private.leave_unscaling_to_grad_scaler(self)
         self._start_engine()
+        if self._host:
+            _hosts.check(self._host, [self._hyperparameters(g) for g in self.param_groups])
 
     def __init_subclass__(cls) -> None:
         """Gives each replacement the signature of torch's class, with the extra keywords."""
@@ -94,6 +114,7 @@ class Adapter(torch.optim.Optimizer):
             spec.count, spec.gradients, plain_types, _private.increment_versions
         )
         self._lock = _threads.new_lock()
+        self._host = _hosts.builder()
 
     # Lightning's wrappers inherit from our class, and forward only the attributes that it lacks.
     # So whatever changes lives in the engine, or is changed in place.
@@ -127,14 +148,24 @@ class Adapter(torch.optim.Optimizer):
     def _check_groups(self, groups: list[Group]) -> None:
         groups = [self._hyperparameters(group) for group in groups]
         for group in groups:
-            self._spec.configure(group).settings(_groups.rate_of(group))
+            if _fallback.takes_all(group):
+                self._check_for_torch(group)
+            else:
+                self._spec.configure(group).settings(_groups.rate_of(group))
         _groups.options_of(groups)
+
+    def _their_step(self) -> Any:
+        return super(Adapter, type(self)).step
+
+    def _check_for_torch(self, group: Group) -> None:
+        flag = "capturable" if group["capturable"] else "differentiable"
+        _fallback.check(self._their_step(), group, f"a group has {flag}=True")
 
     def _remake_initial_state(self) -> None:
         """State that torch's constructor makes has the parameter's dtype, which may not be ours."""
-        for group in self.param_groups if self.state else ():
-            config = self._spec.configure(self._hyperparameters(group))
-            for p in group["params"]:
+        for group in map(self._hyperparameters, self.param_groups if self.state else ()):
+            for p in (p for p in group["params"] if not _fallback.takes(group, p)):
+                config = self._spec.configure(group)
                 if p in self.state and _state.slot_dtype(config, p) is not p.dtype:
                     self.state[p] = _state.completed(self._spec, config, p, {})
 
@@ -170,42 +201,81 @@ class Adapter(torch.optim.Optimizer):
     def _step(self) -> None:
         """One native call reads every tensor, and then writes all of the step or none."""
         with self._lock:
-            groups = [self._hyperparameters(g) for g in self.param_groups or [{"params": []}]]
+            originals = self.param_groups or [{"params": []}]
+            groups = [self._hyperparameters(group) for group in originals]
+            all_reduce = shard_of = None
+            if self._host or _hosts.is_distributed():
+                share = _hosts.Share(self._host, self._spec, groups, self.state)
+                all_reduce, shard_of = share.all_reduce, share.shard_of
             name_of = partial(_groups.name_of, groups)
             commits: list[Commit] = []
+            for_torch: list[Tensor] = []
             listed = []
-            for group in groups:
+            for g, group in enumerate(groups):
+                params = group["params"]
+                if group["capturable"] or group["differentiable"]:
+                    self._check_for_torch(group)
+                    for_torch += (p for p in params if p.grad is not None)
+                    listed.append(ListGroup(params))
+                    continue
                 config = self._spec.configure(group)
                 settings = config.settings(_groups.rate_of(group))
-                general_job = partial(self._general_job, group, name_of, commits)
-                listed.append(ListGroup(group["params"], settings, config.state_dtype, general_job))
-            options = _groups.options_of(groups)
+                general_job = partial(self._general_job, group, name_of, commits, for_torch)
+                if (steps := _averages.steps_of(group)) is not None:
+                    commits.append(partial(setitem, originals[g], "ema_steps", steps + 1))
+                listed.append(ListGroup(params, settings, config.state_dtype, general_job, steps))
+            options = _groups.options_of(groups, all_reduce)
             with _threads.fork_safe():
-                self._engine.step(listed, self.state, name_of, options, commits)
+                self._engine.step(listed, self.state, name_of, options, commits, shard_of)
+            if for_torch:
+                _fallback.step(self._their_step(), self, groups, for_torch)
 
     def _general_job(
         self,
         group: Group,
         name_of: Callable[[int], str],
         commits: list[Commit],
+        for_torch: list[Tensor],
         position: int,
         p: Tensor,
         grad: Tensor,
-    ) -> tuple[Any, ...]:
-        state = self.state.get(p, {})
+    ) -> tuple[Any, ...] | None:
         name = partial(name_of, position)
+        if not p.is_cpu:
+            about = f"{subject('parameter', name())} is on device '{p.device}'"
+            _fallback.check(self._their_step(), group, about)
+            for_torch.append(p)
+            return None
+        state = self.state.get(p, {})
         update = Update(self._spec, dict(group), p, grad, dict(state), name, commits)
         # State made in inference mode could not be used by torch outside it.
         with torch.inference_mode(False), torch.no_grad():
+            if is_sharded := _private.is_dtensor(p):
+                update.keep_shards()
             update.check()
             self._prepare(update)
             job = update.job()
+            if is_sharded:
+                update.state = _shards.sharded_state(self._spec, p, state, update.state)
         if update.state:
             commits += partial(state.update, update.state), partial(self.state.update, {p: state})
         return job
 
     def _prepare(self, update: Update) -> None:
         """Lets a class change an update on the general path, such as a parameter's first."""
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the parameters hold their `ema` averages, to evaluate or save them.
+
+        The weights come back bit for bit on leaving it, by an exception or Ctrl-C too.
+        """
+
+        def jobs() -> list[Any]:
+            groups = [self._hyperparameters(group) for group in self.param_groups]
+            with _threads.fork_safe(), torch.no_grad():
+                return _averages.jobs(self._spec, groups, self.state)
+
+        return ListAveraged(self._engine, jobs, _private.drop_gathered_weights)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -18,15 +18,11 @@ Group = dict[str, Any]
 
 # Our keywords. A group holds only those that were given, so that it otherwise has torch's keys.
 STEP_EXTRAS: Group = {"clip_norm": None, "nonfinite": "propagate", "seed": 0}
-EXTRAS: Group = STEP_EXTRAS | {"state_dtype": None}
+EXTRAS: Group = STEP_EXTRAS | {"state_dtype": None, "clip_value": None, "ema": None}
 
 # What some of torch's classes have, and the value for those that do not.
-_COMMON: Group = {
-    "weight_decay": 0.0,
-    "maximize": False,
-    "differentiable": False,
-    "capturable": False,
-}
+_COMMON: Group = {"weight_decay": 0.0, "maximize": False}
+_IMPLIED: Group = _COMMON | EXTRAS | {"differentiable": False, "capturable": False}
 
 _CONFIGS_KEPT = 256
 _step_extras_of = itemgetter(*STEP_EXTRAS)
@@ -63,12 +59,13 @@ class TorchSpec:
         **fixed: Any,
     ) -> None:
         self.slots = {slot.torch_key: slot._replace(name=slot.torch_key) for slot in spec.slots}
+        self.elementwise = {k for k, s in self.slots.items() if s.extent == "element"} | {"average"}
         self.count = count
         self.gradients = gradients
         self.options = [name for name in spec.options if name not in fixed]
         self._spec = spec._replace(slots=tuple(self.slots.values()))
         self._fixed = fixed
-        self._keys = (*self.options, *_COMMON, "state_dtype")
+        self._keys = (*self.options, *_COMMON, "state_dtype", "clip_value", "ema")
         self._values_of = itemgetter(*self._keys)
         self._configs: dict[tuple[Any, ...], GroupConfig] = {}
 
@@ -85,14 +82,11 @@ class TorchSpec:
         config = self._configs[values] = self._check(dict(zip(self._keys, values, strict=True)))
         return config
 
+    def rule_of(self, hyperparameters: Group) -> str:
+        """The C rule that the group's matrices get."""
+        return str(self.configure(hyperparameters).settings.args[0])  # type: ignore[attr-defined]
+
     def _check(self, given: Group) -> GroupConfig:
-        if given["differentiable"]:
-            raise ValueError(
-                "differentiable=True is not supported, because autograd cannot follow a compiled "
-                "step (use torch.optim)"
-            )
-        if given["capturable"]:
-            raise ValueError("capturable=True is for GPU graphs, and fastoptim runs on the CPU")
         if given.get("eps") == 0:
             given["eps"] = math.ulp(0.0)
         given.update(weight_decay=given["weight_decay"] or 0.0, maximize=bool(given["maximize"]))
@@ -102,7 +96,7 @@ class TorchSpec:
 
 def completed(group: Group, defaults: Group) -> Group:
     """A copy with every hyperparameter. Wrappers assign groups that other optimizers made."""
-    return {**_COMMON, **EXTRAS, **defaults, **group}
+    return {**_IMPLIED, **defaults, **group}
 
 
 def plain_extras(group: Group) -> Group:
@@ -113,6 +107,8 @@ def plain_extras(group: Group) -> Group:
         "nonfinite": plain(given["nonfinite"]),
         "seed": _checks.integer("seed", given["seed"], 0),
         "state_dtype": _checks.state_dtype(given["state_dtype"]),
+        "clip_value": _checks.bound("clip_value", given["clip_value"]),
+        "ema": None if given["ema"] is None else _checks.decay("ema", given["ema"]),
     }
     return {name: value for name, value in checked.items() if name in group}
 
@@ -122,7 +118,7 @@ def given_extras(group: Group) -> Group:
     return {name: value for name, value in plain_extras(group).items() if value != EXTRAS[name]}
 
 
-def options_of(groups: list[Group]) -> StepOptions:
+def options_of(groups: list[Group], all_reduce: Callable[[Any], None] | None = None) -> StepOptions:
     """What applies to the whole step, from completed groups."""
     values = _step_extras_of(groups[0])
     for group in groups[1:]:
@@ -132,7 +128,9 @@ def options_of(groups: list[Group]) -> StepOptions:
                     f"{name} applies to the whole step, so every group must have the same, "
                     f"but they have {first!r} and {group[name]!r}"
                 )
-    return _options(tuple(map(plain, values)), torch.get_num_threads(), _threads.openmp)
+    values, threads = tuple(map(plain, values)), torch.get_num_threads()
+    checked = _options(values, threads, _threads.openmp)
+    return StepOptions(*values, threads, _threads.openmp, all_reduce) if all_reduce else checked
 
 
 @lru_cache

@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from fastoptim._fastoptim import subject
-from fastoptim.torch import _state
+from fastoptim.torch import _fallback, _state
 from fastoptim.torch._groups import EXTRAS, Group, TorchSpec, given_extras, name_of
 from fastoptim.torch._state import State
 
@@ -56,7 +56,10 @@ def copied_states(
             if problem := _state.why_unfit(spec, p, state):
                 name = subject("parameter", name_of(groups, position))
                 raise ValueError(f"{name} {problem}; nothing was loaded")
-            states[p] = _state.loaded(spec, spec.configure(group), p, state)
+            if _fallback.takes(group, p):
+                states[p] = _fallback.loaded(spec, group, p, state)
+            else:
+                states[p] = _state.loaded(spec, spec.configure(group), p, state)
     return states | unclaimed  # torch keeps entries that belong to no parameter
 
 

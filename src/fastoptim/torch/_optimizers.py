@@ -1,5 +1,8 @@
 """The replacements. torch's classes supply the signatures, the defaults and their checks."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
@@ -7,6 +10,7 @@ from fastoptim import _checks, optimizers
 from fastoptim.torch import _momentum
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
+from fastoptim.torch._tensors import as_plain
 from fastoptim.torch._update import Update
 
 
@@ -113,6 +117,21 @@ class _LionArguments(optim.Optimizer):
     ) -> None:
         own = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
         super().__init__(params, own | {"foreach": foreach, "fused": fused})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        """For parameters on other devices."""
+        for group in self.param_groups:
+            (beta1, beta2), lr = group["betas"], group["lr"]
+            for p in group["params"]:
+                state = self.state[p]
+                if not state:
+                    state.update(step=torch.tensor(0.0, device="cpu"), exp_avg=torch.zeros_like(p))
+                weight, m, g = map(as_plain, (p, state["exp_avg"], p.grad))
+                g = -g if group["maximize"] else g
+                weight.mul_(1 - lr * group["weight_decay"]).sub_(lr * m.lerp(g, 1 - beta1).sign_())
+                m.lerp_(g, 1 - beta2)
+                state["step"] += 1
 
 
 class Lion(Adapter, _LionArguments):

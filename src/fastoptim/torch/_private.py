@@ -1,5 +1,8 @@
 """Every private name of torch that the adapter uses. Look here first when torch changes."""
 
+import dataclasses
+import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -46,3 +49,51 @@ def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., None]]:
 def leave_unscaling_to_grad_scaler(optimizer: Optimizer) -> None:
     """With fused=True, torch's class tells GradScaler that it unscales and skips by itself."""
     vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+def without_hooks(step: Any) -> Any:
+    """torch wraps a class's `step` in its hooks when the class is first used."""
+    return inspect.unwrap(step, stop=lambda function: not hasattr(function, "hooked"))
+
+
+# DTensors are known by their attributes, because not every build of torch has the class. Its public
+# conversions go through autograd, and move offloaded shards to the mesh's device.
+def is_dtensor(value: Any) -> bool:
+    return hasattr(value, "_local_tensor")
+
+
+def local_of(value: Any) -> Any:
+    """A DTensor's shard, once it has arrived. Anything else is returned as it is."""
+    local = getattr(value, "_local_tensor", value)
+    return local.trigger_wait() if hasattr(local, "trigger_wait") else local
+
+
+def sharding_of(dtensor: Any) -> tuple[Any, tuple[Any, ...]]:
+    spec = dtensor._spec
+    return spec.mesh, spec.placements
+
+
+def sharded_like(dtensor: Any, local: Tensor) -> Any:
+    meta = dtensor._spec.tensor_meta._replace(dtype=local.dtype)
+    spec = dataclasses.replace(dtensor._spec, tensor_meta=meta)
+    return type(dtensor)(local, spec, requires_grad=False)
+
+
+def root_of(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def is_flattened(p: Tensor) -> bool:
+    """Whether FullyShardedDataParallel has made it a flat shard, or a piece of one."""
+    return "_fsdp_flattened" in p.__dict__
+
+
+def drop_gathered_weights() -> None:
+    """After a forward pass with no backward, `fully_shard` keeps some weights gathered, and would
+    not see a change of their shards."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in list(
+            sys.modules["torch.distributed._composable_state"]._module_state_mapping
+        ):
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fastoptim.optimizers.buffers import _PAGE, _STAGGER
 from fastoptim.optimizers.spec import Slot
-from fastoptim.torch import _narrow
+from fastoptim.torch import _narrow, _shards
 from fastoptim.torch._groups import GroupConfig, TorchSpec, plain
+from fastoptim.torch._private import is_dtensor, local_of
 from fastoptim.torch._tensors import FULL_PRECISION, is_aliased, why_unreadable
 
 State = dict[str, Any]
@@ -23,6 +24,7 @@ def slot_dtype(config: GroupConfig, p: Tensor) -> torch.dtype:
     return _narrow.DTYPES.get(config.state_dtype or "", FULL_PRECISION.get(p.dtype, p.dtype))
 
 
+@_shards.on_shards
 def completed(spec: TorchSpec, config: GroupConfig, p: Tensor, state: State) -> State:
     """A copy of `state` with all that a step needs, in the dtypes that it needs."""
     given, state, dtype = state, dict(state), slot_dtype(config, p)
@@ -44,6 +46,7 @@ def completed(spec: TorchSpec, config: GroupConfig, p: Tensor, state: State) -> 
     return state
 
 
+@_shards.on_shards
 def loaded(spec: TorchSpec, config: GroupConfig, p: Tensor, saved: State) -> State:
     """An independent copy. torch's own load shares memory, and casts to the parameter's dtype."""
     state = {}
@@ -64,6 +67,9 @@ def loaded(spec: TorchSpec, config: GroupConfig, p: Tensor, saved: State) -> Sta
 
 def why_unfit(spec: TorchSpec, p: Tensor, state: State) -> str | None:
     """What is wrong with a state that is not empty, as the end of a sentence about `p`."""
+    if is_dtensor(p):
+        local = _shards.local_state(state)
+        return _shards.why_missharded(spec, p, state) or why_unfit(spec, local_of(p), local)
     # A slot that an option switches on may be absent: the option can change during a run.
     needed = [key for key, slot in spec.slots.items() if not slot.when]
     for key in needed + ["step"] * (spec.count != "none"):
@@ -72,9 +78,9 @@ def why_unfit(spec: TorchSpec, p: Tensor, state: State) -> str | None:
     for key, value in state.items():
         slot = spec.slots.get(key)
         if key == "step" or (slot and slot.extent == "tensor"):
-            if not _is_one_number(value):
+            if not (getattr(value, "is_meta", False) or _is_one_number(value)):
                 return f"has state {key!r} that is not one number of at least 0"
-        elif not slot or value is None:
+        elif not (slot or key == "average") or value is None:
             continue
         elif not isinstance(value, Tensor):
             return f"has state {key!r} that is a {type(value).__name__} and not a tensor"

@@ -21,7 +21,7 @@ def why_unreadable(tensor: Tensor) -> str | None:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, which defines its own operations (use torch.optim)"
     if not tensor.is_cpu:
-        return f"is on device '{tensor.device}', but fastoptim runs on the CPU (use torch.optim)"
+        return f"is on device '{tensor.device}', and not on the CPU"
     if tensor.is_nested:
         return "is a nested tensor (use torch.optim)"
     if tensor.layout not in (torch.strided, torch.sparse_coo):

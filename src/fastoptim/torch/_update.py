@@ -2,7 +2,7 @@
 
 The engine binds a plain parameter, with its gradient and state, by itself. Any other comes here,
 to be converted, or refused by name. A new kind of gradient is a case in `_operands`, and a new kind
-of tensor that wraps plain memory is a case in `as_plain`.
+of tensor that wraps plain memory is a case in `as_plain`. A DTensor is stepped as its shard.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,17 @@ from torch import Tensor
 
 from fastoptim._binding.gradients import Rows, Sum
 from fastoptim._fastoptim import subject
-from fastoptim.torch import _state
+from fastoptim.torch import _averages, _shards, _state
 from fastoptim.torch._deferred_gradient import DeferredGradient
 from fastoptim.torch._groups import Group, TorchSpec, rate_of
-from fastoptim.torch._private import is_zero_tensor, sparse_indices, sparse_values
+from fastoptim.torch._private import (
+    is_dtensor,
+    is_zero_tensor,
+    local_of,
+    sharding_of,
+    sparse_indices,
+    sparse_values,
+)
 from fastoptim.torch._state import State
 from fastoptim.torch._tensors import FULL_PRECISION, as_plain, why_unreadable, why_unwritable
 
@@ -41,6 +48,29 @@ class Update:
 
     def refusal(self, kind: type[Exception], noun: str, problem: str) -> Exception:
         return kind(f"{subject(noun, self.name())} {problem}; nothing was updated")
+
+    def keep_shards(self) -> None:
+        """Replaces a DTensor parameter, its gradient and its state by this process's shards."""
+        mesh, placements = sharding_of(self.p)
+        if not is_dtensor(self.grad) or sharding_of(self.grad)[0] != mesh:
+            raise self.refusal(TypeError, "gradient", "is not a DTensor on its parameter's mesh")
+        if any(placement.is_partial() for placement in placements):
+            raise self.refusal(TypeError, "parameter", "is a DTensor with a Partial placement")
+        if self.group["state_dtype"] == "int8":
+            problem = "is a DTensor, so its state cannot be int8 (use bfloat16 state)"
+            raise self.refusal(TypeError, "parameter", problem)
+        if problem := _shards.why_missharded(self.spec, self.p, self.state):
+            raise self.refusal(ValueError, "parameter", problem)
+        if not _shards.is_sharded_as(self.p, self.grad):  # such as tensor parallelism's Partial
+            self.grad = self.grad.redistribute(mesh, placements)  # type: ignore[attr-defined]
+        self.p, self.grad = local_of(self.p), local_of(self.grad)
+        self.state = _shards.local_state(self.state)
+
+    def why_only_rows(self) -> str | None:
+        """What rules out stepping a sparse gradient's entries in a compact copy."""
+        if self.group["state_dtype"] == "int8":
+            return "which int8 state needs (use bfloat16 state)"
+        return None if self.group["ema"] is None else "which ema needs (use a dense gradient)"
 
     def check(self) -> None:
         p, grad = self.p, self.grad
@@ -90,7 +120,10 @@ class Update:
         operands = state | dict(zip(elementwise, map(as_plain, arrays), strict=True))
         slots = (slot and operands[slot.name] for slot in config.slots)
         settings = config.settings(rate_of(self.group))
-        return settings, as_plain(weight), gradient, count, *slots
+        average = None
+        if self.group["ema"] is not None:
+            average = _averages.operands(self.p, state, by_rows=isinstance(gradient, Rows))
+        return settings, as_plain(weight), gradient, count, average, *slots
 
     def _operands(self, written: list[Any]) -> tuple[Tensor | Rows | Sum, list[Tensor]]:
         """The gradient as the engine reads it, and the tensors that it writes for that one."""
@@ -105,9 +138,8 @@ class Update:
             values = as_plain(_resolved(sparse_values(grad)))
             return Rows(sparse_indices(grad)[0].numpy(), values), written
         # The engine addresses rows only. Other entries are stepped in a compact copy.
-        if any(tensor.dtype is torch.int8 for tensor in written):
-            problem = "is not sparse by rows, which int8 state needs (use bfloat16 state)"
-            raise self.refusal(RuntimeError, "gradient", problem)
+        if reason := self.why_only_rows():
+            raise self.refusal(RuntimeError, "gradient", f"is not sparse by rows, {reason}")
         self.check_indices()
         grad = grad.to(FULL_PRECISION[self.p.dtype]).coalesce()
         return as_plain(_resolved(grad.values())), [
