@@ -100,9 +100,10 @@ FO_INLINE pair_u16 round_to_high_halves(halves x, pair_u16 threshold)
     const __mmask32 up = _mm512_mask_cmpgt_epu16_mask(room, (__m512i)x.low, (__m512i)threshold);
     return (pair_u16)_mm512_mask_sub_epi16((__m512i)x.high, up, (__m512i)x.high,
                                            _mm512_set1_epi16(-1));
-#elif defined(X86_INT)
-    const pair_u16 down = (pair_u16)(X86_INT(subs_epu16, x.low, threshold) == 0);
-    return x.high - (~down & X86_INT(cmpgt_epi16, largest, size));
+#elif LANES == 8
+    const pair_u16 room = X86_INT(subs_epu16, largest, size);
+    const pair_u16 excess = X86_INT(subs_epu16, x.low, threshold);
+    return x.high + X86_INT(min_epu16, X86_INT(min_epu16, room, pair_splat(1)), excess);
 #else
     return x.high - (pair_u16)((x.low > threshold) & (size < largest));
 #endif

@@ -161,6 +161,7 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
 /* The x86 baseline is too rare to earn more copies. */
 #if FO_BITS == 32 && (VECTOR_BYTES > 16 || !defined(X86))
     const fo_format narrow = FO_BFLOAT16;
+    TRY(true, full, full, narrow);
     TRY(false, full, full, narrow);
     TRY(false, narrow, narrow, narrow);
     TRY(false, narrow, narrow, full);
