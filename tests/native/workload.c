@@ -126,7 +126,7 @@ static fo_settings any_settings(int rule, uint64_t *rng)
 /* A plain tensor is contiguous float32 or float64, like most real ones. */
 static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain, uint64_t *rng)
 {
-    fo_tensor t = {.view = {s->shape, s->shape[0] * s->shape[1], 2, {{0}}}};
+    fo_tensor t = {.view = {s->shape, s->shape[0] * s->shape[1], .ndim = 2}};
     s->scalar = NAN;
     t.reduced[2] = (fo_reduced_slot){(char *)&s->scalar, FO_FLOAT64, FO_PER_TENSOR};
     t.key = below(rng, 1 << 30);
