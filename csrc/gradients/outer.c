@@ -2,19 +2,47 @@
 #include <stdlib.h>
 
 #include "gradients/outer.h"
+#include "product/matmul.h"
 
 /* This many multiply-adds take about as long as the update of one element. */
 enum { MULTIPLY_ADDS_PER_UPDATE = 16 };
+
+/* With fewer rows or columns than this, tiles fill the vectors and use the packed factors badly. */
+enum { NARROW = 25 };
+
+/* The step has no scratch space yet when a source opens. */
+static bool store_product(fo_outer *outer, fo_product product, char *memory, size_t stored_bytes,
+                          const fo_threads *all)
+{
+    fo_threads threads = fo_threads_for_product(all, &product);
+    if (!fo_borrow_scratch(&threads))
+        return false;
+    char *const out = memory + (-(uintptr_t)memory & 63);
+    fo_matmul(product, (fo_matmul_result){out, .gain = 1}, memory + stored_bytes, &threads);
+    fo_give_back(FO_THREAD_SCRATCH, threads.scratch);
+    outer->stored_strides[0] = fo_format_size(product.precision);
+    outer->stored_strides[1] = product.columns * outer->stored_strides[0];
+    outer->stored = (fo_array){out, outer->transposed ? outer->stored_strides : NULL,
+                               .format = product.precision};
+    return true;
+}
 
 bool fo_pack_outer(fo_source *source, fo_format precision)
 {
     fo_outer *outer = source->data;
     fo_product product = outer->product;
     product.precision = precision;
-    char *memory = malloc(fo_packed_bytes(&product));
+    const ptrdiff_t size = fo_format_size(precision);
+    const size_t stored_bytes = outer->is_stored ? round_up(source->size * size, 64) + 64 : 0;
+    char *memory = malloc(stored_bytes + fo_packed_bytes(&product));
     if (!memory)
         return false;
-    fo_pack_product(&product, memory, source->threads);
+    if (!outer->is_stored) {
+        fo_pack_product(&product, memory, source->threads);
+    } else if (!store_product(outer, product, memory, stored_bytes, source->threads)) {
+        free(memory);
+        return false;
+    }
     free(outer->memory);
     outer->memory = memory;
     outer->product = product;
@@ -71,6 +99,16 @@ static bool pack_in_precision(fo_source *source)
     return wide || source->exponent < FLT_MAX_EXP || fo_pack_outer(source, FO_FLOAT64);
 }
 
+static bool is_worth_storing(const fo_source *source)
+{
+    const fo_tensor *tensor = source->tensor;
+    const ptrdiff_t *shape = tensor->view.shape;
+    return !tensor->gradient.row_ids && !tensor->view.arrays[FO_GRADIENT].data &&
+           tensor->view.size &&
+           tensor->view.size <= (double)tensor->gradient.batch * (shape[0] + shape[1]) &&
+           (source->walked_again || smaller(shape[0], shape[1]) < NARROW);
+}
+
 static bool open_outer(fo_source *source, fo_result *result)
 {
     const fo_view *view = &source->tensor->view;
@@ -80,15 +118,18 @@ static bool open_outer(fo_source *source, fo_result *result)
         result->outcome = FO_NO_MEMORY;
         return false;
     }
+    outer->is_stored = is_worth_storing(source);
     const bool t = outer->transposed =
-        !source->in_c_order && !g->row_ids && is_in_fortran_order(view);
+        outer->is_stored ? view->shape[1] < NARROW && view->shape[1] < view->shape[0]
+                         : !source->in_c_order && !g->row_ids && is_in_fortran_order(view);
     outer->product = (fo_product){.a = t ? g->b : g->a,
                                   .b = t ? g->a : g->b,
                                   .depth = g->batch,
                                   .rows = view->shape[t],
                                   .columns = view->shape[!t]};
     source->size = view->size;
-    source->extra_work = (double)view->size * g->batch / MULTIPLY_ADDS_PER_UPDATE;
+    source->extra_work =
+        outer->is_stored ? 0 : (double)view->size * g->batch / MULTIPLY_ADDS_PER_UPDATE;
     source->needs_scratch = true;
     if (!g->row_ids || (outer->rows = sorted_rows(source->tensor, result))) {
         if (pack_in_precision(source))

@@ -8,12 +8,17 @@
 
 typedef struct {
     fo_product product;
-    bool transposed; /* the product is formed as B^T A, for weights in Fortran order */
-    char *memory;    /* of the packed factors */
-    fo_rows *rows;   /* sorted by id; may be NULL */
+    bool
+        transposed; /* the product is formed as B^T A: for weights in Fortran order, or if narrow */
+    bool is_stored; /* whole, in `stored`, because it is no larger than its factors */
+    fo_array stored;
+    ptrdiff_t stored_strides[2];
+    char *memory;  /* of the packed factors, and the stored product */
+    fo_rows *rows; /* sorted by id; may be NULL */
 } fo_outer;
 
-/* outer.c. Packs the factors in this precision. Returns false if there is no memory. */
+/* outer.c. Packs the factors in this precision, or stores their product. Returns false if there is
+ * no memory. */
 bool fo_pack_outer(fo_source *source, fo_format precision);
 
 /* outer_tiles.c */

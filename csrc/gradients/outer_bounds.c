@@ -53,8 +53,11 @@ int fo_outer_exponent(const fo_source *source)
 {
     const fo_outer *outer = source->data;
     const fo_product *p = &outer->product;
-    double bound = measure(p->a, p->depth, p->rows, false).largest *
-                   measure(p->b, p->depth, p->columns, false).largest * p->depth;
+    const fo_matrix stored = {outer->stored.data, 0, fo_format_size(p->precision), p->precision};
+    double bound = outer->is_stored
+                       ? measure(stored, 1, source->size, false).largest
+                       : measure(p->a, p->depth, p->rows, false).largest *
+                             measure(p->b, p->depth, p->columns, false).largest * p->depth;
     if (outer->rows)
         bound += largest_in_rows(outer->rows, source->tensor->gradient.row_values.format);
     /* Rounding errors cannot double it. */
@@ -74,7 +77,7 @@ double fo_outer_sum_squares(const fo_source *source)
     const fo_outer *outer = source->data;
     const fo_product *p = &outer->product;
     const ptrdiff_t depth = p->depth;
-    if (outer->rows || source->tensor->view.arrays[FO_GRADIENT].data ||
+    if (outer->is_stored || outer->rows || source->tensor->view.arrays[FO_GRADIENT].data ||
         4.0 * (depth + 8) * (p->rows + p->columns) >= (double)p->rows * p->columns)
         return NAN;
     const fo_product of_a = gram_of(p->a, depth, p->rows), of_b = gram_of(p->b, depth, p->columns);

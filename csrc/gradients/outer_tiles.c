@@ -12,9 +12,6 @@ enum {
 };
 _Static_assert(FO_SCRATCH_BYTES + FO_TILE_BYTES <= FO_THREAD_SCRATCH_BYTES, "no room for a tile");
 
-static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
-static ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
-
 typedef struct {
     const fo_outer *outer;
     const fo_walker *walker;
@@ -62,6 +59,20 @@ static void visit(tiling *t, char *values, ptrdiff_t row, ptrdiff_t column, ptrd
     fo_walk(&t->relay, &part, 0, length);
 }
 
+/* The usual case, in which the walker would cost a tenth of a shallow product's step. */
+static void visit_rows_directly(const tiling *t, const fo_tile *tile)
+{
+    const ptrdiff_t first = tile->row * t->shape[1] + tile->column;
+    fo_run run = fo_flat_run(t->walker, &t->view, first, first + tile->columns);
+    run.formats[FO_GRADIENT] = t->outer->product.precision;
+    for (ptrdiff_t i = 0; i < tile->rows; i++) {
+        run.data[FO_GRADIENT] = NULL;
+        fo_advance_run(&run, i ? t->shape[1] : 0);
+        run.data[FO_GRADIENT] = tile->data + i * tile->row_step;
+        t->walker->visit(t->walker->context, &run);
+    }
+}
+
 static void visit_tile(tiling *t, const fo_tile *tile)
 {
     const bool needs_positions = t->outer->transposed && fo_rounds_stochastically(&t->view);
@@ -79,6 +90,10 @@ static void visit_tile(tiling *t, const fo_tile *tile)
         part.arrays[FO_GRADIENT] = (fo_array){tile->data, steps, .format = precision};
         t->relay.position = tile->row * t->shape[1];
         fo_walk(&t->relay, &part, 0, part.size);
+        return;
+    }
+    if (t->flat && !t->outer->transposed && !fo_has_int8_state(&t->view)) {
+        visit_rows_directly(t, tile);
         return;
     }
     for (ptrdiff_t i = 0; i < tile->rows; i++)
@@ -188,8 +203,15 @@ void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker
                    fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end)
 {
     (void)enter_row;
+    const fo_outer *outer = source->data;
+    if (outer->is_stored) {
+        fo_view with_product = *view;
+        with_product.arrays[FO_GRADIENT] = outer->stored;
+        fo_walk(walker, &with_product, begin, end);
+        return;
+    }
     tiling t;
-    start_tiling(&t, source->data, view, walker);
+    start_tiling(&t, outer, view, walker);
     const fo_product *p = &t.outer->product;
     /* Fewer rows in a block would read B more often, and more would leave threads without work. */
     const ptrdiff_t rows = p->columns < NARROW || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32)

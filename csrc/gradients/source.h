@@ -36,7 +36,8 @@ struct fo_source {
     const fo_source_type *type;
     const fo_tensor *tensor;
     const fo_threads *threads;
-    bool in_c_order; /* whether a walker may ask for it */
+    bool in_c_order;   /* whether a walker may ask for it */
+    bool walked_again; /* whether the step walks it more than once, apart from its check */
 
     ptrdiff_t size;    /* the number of elements that it covers */
     double extra_work; /* that of supplying them, counted in updates of one element */

@@ -103,12 +103,14 @@ typedef struct {
 /* The rule's slot k is the operand FO_STATE + k if it is per element, and else reduced[k]. */
 typedef struct {
     fo_view view;
+    fo_reduced_slot reduced[FO_MAX_SLOTS];
+    /* What changes at every step is apart from the view, which stays in the other threads' caches.
+     */
     const fo_settings *settings; /* NULL: no gradient in this step */
     int64_t updates;             /* so far; the step advances it */
     uint64_t key;                /* tells this tensor's random bits from those of others */
-    int replicas; /* if over 1, its share of the norm is divided by this; see fo_apply */
+    int replicas;                /* the processes that hold it alike, if over 1; see fo_apply */
     fo_average_clock average;
-    fo_reduced_slot reduced[FO_MAX_SLOTS];
     fo_gradient gradient;
 } fo_tensor;
 
@@ -163,7 +165,7 @@ fo_step *fo_begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_opti
 /* Reads the gradients for their norm and for the non-finite check, as the options ask. */
 void fo_measure(fo_step *step, fo_result *result);
 /* Writes, and cannot fail. It clips by `norm`: the measured one, or a larger one of which that is
- * this process's share. */
+ * this process's share. A tensor's squares are divided by its replicas, so that it counts once. */
 void fo_apply(fo_step *step, fo_norm norm);
 void fo_end(fo_step *step);
 

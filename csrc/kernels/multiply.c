@@ -32,75 +32,88 @@ FO_INLINE vec load(const void *from)
 
 typedef vec tile_sums[FO_MICRO_ROWS][PANEL_VECTORS];
 
-FO_INLINE void add_products(tile_sums sums, int vectors, const char *const a[], ptrdiff_t at,
-                            const real *b)
+/* The size of a copy of the kernel, which is constant in it. */
+typedef struct {
+    int rows, vectors;
+} shape;
+
+FO_INLINE void add_products(tile_sums sums, shape n, const char *const a[], ptrdiff_t at,
+                            const char *b)
 {
     vec row[PANEL_VECTORS];
 #pragma GCC unroll 4
-    for (int v = 0; v < vectors; v++)
-        row[v] = load(b + v * LANES);
+    for (int v = 0; v < n.vectors; v++)
+        row[v] = load(b + v * VECTOR_BYTES);
 #pragma GCC unroll 6
-    for (int i = 0; i < FO_MICRO_ROWS; i++) {
+    for (int i = 0; i < n.rows; i++) {
         const vec x = vec_splat(*(const real *)(a[i] + at));
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++)
+        for (int v = 0; v < n.vectors; v++)
             sums[i][v] = multiply_add(x, row[v], sums[i][v]);
     }
 }
 
-FO_INLINE void multiply_panel(const fo_micro_tile *s, int vectors, ptrdiff_t column, const real *b)
+FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column, const char *b)
 {
     tile_sums sums;
     const char *a[FO_MICRO_ROWS];
 #pragma GCC unroll 6
-    for (int i = 0; i < FO_MICRO_ROWS; i++) {
-        a[i] = s->a[i];
+    for (int i = 0; i < n.rows; i++) {
+        a[i] = m->a.data + (i == n.rows - 1 ? m->rows - 1 : i) * m->a.column_step;
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++)
+        for (int v = 0; v < n.vectors; v++)
             sums[i][v] = vec_splat(0);
     }
-    const ptrdiff_t depth = s->depth, a_step = s->a_step;
-    const ptrdiff_t fetches = s->fetch_count < depth ? s->fetch_count : depth;
+    const ptrdiff_t depth = m->depth, a_step = m->a.row_step, b_step = m->b_step;
+    const ptrdiff_t fetches = m->fetch_count < depth ? m->fetch_count : depth;
     ptrdiff_t k = 0, at = 0;
     /* One row's lines at each k keeps the memory busy without filling its queue. */
-    for (; k < fetches; k++, at += a_step, b += PANEL_WIDTH) {
-        const uintptr_t row = (uintptr_t)s->fetch[k].data + column * s->fetch[k].size;
+    for (; k < fetches; k++, at += a_step, b += b_step) {
+        const uintptr_t row = (uintptr_t)m->fetch[k].data + column * m->fetch[k].size;
 #pragma GCC unroll 4
-        for (int line = 0; line < vectors * VECTOR_BYTES; line += CACHE_LINE)
+        for (int line = 0; line < n.vectors * VECTOR_BYTES; line += CACHE_LINE)
             __builtin_prefetch((const void *)(row + line), 1, 2);
-        add_products(sums, vectors, a, at, b);
+        add_products(sums, n, a, at, b);
     }
 #pragma GCC unroll 2
-    for (; k < depth; k++, at += a_step, b += PANEL_WIDTH)
-        add_products(sums, vectors, a, at, b);
+    for (; k < depth; k++, at += a_step, b += b_step)
+        add_products(sums, n, a, at, b);
 
-    char *const c = s->c + column * sizeof(real);
-    const ptrdiff_t c_step = s->c_step;
-    const bool adds = s->adds;
+    char *const c = m->c + column * sizeof(real);
+    const ptrdiff_t c_step = m->c_step;
+    const bool adds = m->adds;
 #pragma GCC unroll 6
-    for (int i = 0; i < FO_MICRO_ROWS; i++)
+    for (int i = 0; i < n.rows; i++)
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) {
+        for (int v = 0; v < n.vectors; v++) {
             char *const to = c + i * c_step + v * VECTOR_BYTES;
             const vec x = adds ? load(to) + sums[i][v] : sums[i][v];
             memcpy(to, &x, sizeof x);
         }
 }
 
-static void multiply(const fo_micro_tile *s)
+FO_INLINE void multiply_rows(const fo_micro_tile *m, int rows)
 {
-    const char *b = s->b;
-    for (ptrdiff_t column = 0; column < s->columns; column += PANEL_WIDTH, b += s->panel_step) {
-        const ptrdiff_t left = s->columns - column;
-        if (left > PANEL_WIDTH - LANES)
-            multiply_panel(s, PANEL_VECTORS, column, (const real *)b);
-        else if (left <= LANES)
-            multiply_panel(s, 1, column, (const real *)b);
-        else if (PANEL_VECTORS == 4 && left <= 2 * LANES)
-            multiply_panel(s, 2, column, (const real *)b);
-        else if (PANEL_VECTORS == 4)
-            multiply_panel(s, 3, column, (const real *)b);
+    const char *b = m->b;
+    ptrdiff_t column = 0;
+    for (; m->columns - column > PANEL_WIDTH - LANES; column += PANEL_WIDTH, b += m->panel_step)
+        multiply_panel(m, (shape){rows, PANEL_VECTORS}, column, b);
+    if (PANEL_VECTORS > 2 && m->columns - column > LANES) {
+        multiply_panel(m, (shape){rows, 2}, column, b);
+        column += 2 * LANES, b += 2 * VECTOR_BYTES;
     }
+    if (column < m->columns)
+        multiply_panel(m, (shape){rows, 1}, column, b);
+}
+
+static void multiply(const fo_micro_tile *m)
+{
+    if (m->rows > 4)
+        multiply_rows(m, 6);
+    else if (m->rows > 2)
+        multiply_rows(m, 4);
+    else
+        multiply_rows(m, 2);
 }
 
 FO_INLINE real read_element(const char *from, fo_format format)

@@ -13,11 +13,11 @@ enum { FO_MICRO_ROWS = 6, FO_WIDEST_PANEL = 64 };
 /* Pointers and steps are in bytes, and all values have the kernel's precision. */
 typedef struct {
     ptrdiff_t depth, columns;
-    const char *a[FO_MICRO_ROWS]; /* A[0][i] for each row */
-    ptrdiff_t a_step;             /* from k to k + 1 */
+    int rows;                     /* up to FO_MICRO_ROWS; an odd number writes one more */
+    fo_matrix a;                  /* from the first k and row */
     const char *b;                /* the first panel, at the first k */
-    ptrdiff_t panel_step;
-    char *c; /* has room for whole vectors */
+    ptrdiff_t b_step, panel_step; /* from k to k + 1, and from panel to panel */
+    char *c;                      /* has room for whole vectors */
     ptrdiff_t c_step;
     bool adds; /* to what C holds */
     /* Rows that the caller will read next, to be fetched during the arithmetic. */

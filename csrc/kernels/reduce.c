@@ -27,7 +27,7 @@ FO_INLINE real total(const vec sums[VECTORS])
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-static void gradient(const fo_plan *plan, const fo_run *run, fo_chunk *chunk)
+static void stage_gradient(const fo_plan *plan, const fo_run *run, fo_chunk *chunk)
 {
     const stages s = body_of(plan)->stages;
     real *const g = (real *)chunk->bytes;
@@ -57,17 +57,31 @@ static void gradient(const fo_plan *plan, const fo_run *run, fo_chunk *chunk)
         store(g, at, change_gradient(&s, load(g, at), load(p, at)));
 }
 
+FO_INLINE bool is_ready(const fo_plan *plan, const fo_run *run)
+{
+    return !body_of(plan)->stages.changes_gradient && run->formats[FO_GRADIENT] == REAL_FORMAT &&
+           (uintptr_t)run->data[FO_GRADIENT] % sizeof(real) == 0;
+}
+
+static fo_scaled gradient(const fo_plan *plan, const fo_run *run, fo_chunk *buffer)
+{
+    if (is_ready(plan, run))
+        return (fo_scaled){run->data[FO_GRADIENT], body_of(plan)->stages.scale};
+    stage_gradient(plan, run, buffer);
+    return (fo_scaled){buffer->bytes, 1};
+}
+
 FO_INLINE void measure_as(int rule, int slots, const void *coefficients, const fo_plan *plan,
                           const fo_run *run, double sums[2])
 {
     const stages s = body_of(plan)->stages;
     fo_chunk buffers[2 + FO_MAX_ELEMENT_SLOTS];
-    const bool as_given = !s.changes_gradient && run->formats[FO_GRADIENT] == REAL_FORMAT;
+    const bool as_given = is_ready(plan, run);
     const real *g = (const real *)buffers[0].bytes, scale = as_given ? s.scale : 1;
     if (as_given)
         g = operand_of(run, FO_GRADIENT, &buffers[0]);
     else
-        gradient(plan, run, &buffers[0]);
+        stage_gradient(plan, run, &buffers[0]);
     const real *const p = operand_of(run, FO_WEIGHT, &buffers[1]), *state[FO_MAX_ELEMENT_SLOTS];
     for (int k = 0; k < slots; k++)
         state[k] = operand_of(run, FO_STATE + k, &buffers[2 + k]);
@@ -132,83 +146,117 @@ FO_INLINE void next_segment(segment *s, fo_matrix_span span)
 #define FOR_EACH_SEGMENT(s, span)                                                                  \
     for (segment s = first_segment(span); s.length; next_segment(&s, span))
 
-FO_INLINE real add_segment_squares(const real *g, ptrdiff_t length, real *columns)
+FO_INLINE real add_segment_squares(const real *g, real scale, ptrdiff_t length, real *columns)
 {
     vec sums[VECTORS] = {0};
     ptrdiff_t at = 0;
     while (at + FO_PARTIALS <= length)
 #pragma GCC unroll 8
         for (int v = 0; v < VECTORS; v++, at += LANES) {
-            const vec square = load(g, at) * load(g, at);
-            sums[v] += square;
+            const vec x = load(g, at) * scale;
+            sums[v] += x * x;
             if (columns)
-                store(columns, at, load(columns, at) + square);
+                store(columns, at, load(columns, at) + x * x);
         }
     real sum = at ? total(sums) : 0;
     for (; at < length; at++) {
-        sum += g[at] * g[at];
+        const real x = g[at] * scale;
+        sum += x * x;
         if (columns)
-            columns[at] += g[at] * g[at];
+            columns[at] += x * x;
     }
     return sum;
 }
 
-static void add_squares(const fo_chunk *chunk, fo_matrix_span span, double gain, char *by_row,
+static void add_squares(fo_scaled g, fo_matrix_span span, double gain, char *by_row,
                         char *by_column)
 {
-    const real *const g = (const real *)chunk->bytes;
     FOR_EACH_SEGMENT (s, span) {
-        const real sum = by_column
-                             ? add_segment_squares(g + s.at, s.length, (real *)by_column + s.column)
-                             : add_segment_squares(g + s.at, s.length, NULL);
+        const real *const x = (const real *)g.values + s.at;
+        const real sum =
+            by_column ? add_segment_squares(x, g.scale, s.length, (real *)by_column + s.column)
+                      : add_segment_squares(x, g.scale, s.length, NULL);
         ((real *)by_row)[s.row] += (real)gain * sum;
     }
 }
 
-static double scale_factored(fo_chunk *chunk, fo_matrix_span span, const char *by_row,
-                             const char *by_column, double most)
+/* Stores the move if there is a place for it, and else sums its squares and those of `p`. */
+FO_INLINE void factored(fo_scaled given, fo_matrix_span span, const fo_factors *factors, real *move,
+                        const char *p, double sums[2])
 {
-    const real limit = most;
-    double all = 0;
+    const real most = factors->most, scale = given.scale;
     FOR_EACH_SEGMENT (s, span) {
-        real *const g = (real *)chunk->bytes + s.at;
-        const real row = ((const real *)by_row)[s.row],
-                   *columns = (const real *)by_column + s.column;
-        vec sums[VECTORS] = {0};
+        const real *const g = (const real *)given.values + s.at;
+        const real *const columns = (const real *)factors->by_column + s.column;
+        const real row = ((const real *)factors->by_row)[s.row];
+        vec weights[VECTORS] = {0}, moves[VECTORS] = {0};
         ptrdiff_t at = 0;
         while (at + FO_PARTIALS <= s.length)
 #pragma GCC unroll 8
             for (int v = 0; v < VECTORS; v++, at += LANES) {
-                const vec x = load(g, at) * vec_min(vec_splat(limit), row * load(columns, at));
-                store(g, at, x);
-                sums[v] += x * x;
+                const vec x =
+                    load(g, at) * scale * vec_min(vec_splat(most), row * load(columns, at));
+                if (!sums) {
+                    store(move, s.at + at, x);
+                    continue;
+                }
+                const vec weight = vec_load(p, s.at + at, REAL_FORMAT);
+                weights[v] += weight * weight;
+                moves[v] += x * x;
             }
-        real sum = at ? total(sums) : 0;
+        real of_weights = at ? total(weights) : 0, of_moves = at ? total(moves) : 0;
         for (; at < s.length; at++) {
-            const real factor = row * columns[at];
-            g[at] *= limit < factor ? limit : factor;
-            sum += g[at] * g[at];
+            const real factor = row * columns[at],
+                       x = g[at] * scale * (most < factor ? most : factor);
+            if (!sums) {
+                move[s.at + at] = x;
+                continue;
+            }
+            real weight;
+            memcpy(&weight, p + (s.at + at) * sizeof weight, sizeof weight);
+            of_weights += weight * weight;
+            of_moves += x * x;
         }
-        all += sum;
+        if (sums) {
+            sums[0] += of_weights;
+            sums[1] += of_moves;
+        }
     }
-    return all;
 }
 
-static void divide_by_root(fo_chunk *chunk, fo_matrix_span span, const char *by_row, double inside,
-                           double outside)
+static void measure_factored(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
+                             const fo_run *run, double sums[2])
+{
+    fo_chunk buffer;
+    double own[2] = {0};
+    factored(g, span, factors, NULL, (const char *)operand_of(run, FO_WEIGHT, &buffer), own);
+    sums[0] += own[0];
+    sums[1] += own[1];
+}
+
+static void move_factored(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
+                          fo_chunk *move)
+{
+    factored(g, span, factors, (real *)move->bytes, NULL, NULL);
+}
+
+static void divide_by_root(fo_scaled given, fo_matrix_span span, const char *by_row, double inside,
+                           double outside, fo_chunk *chunk)
 {
     const epsilon eps = inside ? epsilon_of(inside, EPS_INSIDE) : epsilon_of(outside, EPS_OUTSIDE);
+    const real scale = given.scale;
     FOR_EACH_SEGMENT (s, span) {
-        real *const g = (real *)chunk->bytes + s.at;
+        const real *const g = (const real *)given.values + s.at;
+        real *const move = (real *)chunk->bytes + s.at;
         const real sum = ((const real *)by_row)[s.row] + eps.inside;
         const real factor = 1 / ((FO_BITS == 32 ? sqrtf(sum) : (real)sqrt(sum)) + eps.outside);
         ptrdiff_t at = 0;
         for (; at + LANES <= s.length; at += LANES)
-            store(g, at, load(g, at) * factor);
+            store(move, at, load(g, at) * scale * factor);
         for (; at < s.length; at++)
-            g[at] *= factor;
+            move[at] = g[at] * scale * factor;
     }
 }
 
-const fo_reduce_kernels FO_FOR_PRECISION(fo_reduce_kernels) = {gradient, measure_move, add_squares,
-                                                               scale_factored, divide_by_root};
+const fo_reduce_kernels FO_FOR_PRECISION(fo_reduce_kernels) = {
+    gradient, measure_move, add_squares, measure_factored, move_factored, divide_by_root};

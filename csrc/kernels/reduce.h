@@ -5,12 +5,18 @@
 
 #include "kernels/run.h"
 
-enum { FO_CHUNK = 1024 };
+enum { FO_CHUNK = 2048 };
 
 /* It has room for the zeros that pad it to a multiple of FO_PARTIALS. */
 typedef struct {
     _Alignas(64) char bytes[(FO_CHUNK + FO_PARTIALS) * sizeof(double)];
 } fo_chunk;
+
+/* A chunk's worth of gradients: `scale` times these values, in the arithmetic's format. */
+typedef struct {
+    const char *values;
+    double scale;
+} fo_scaled;
 
 struct fo_plan;
 
@@ -19,23 +25,32 @@ typedef struct {
     ptrdiff_t position, length, rows, columns;
 } fo_matrix_span;
 
+/* The move of an element is its gradient times min(by_row * by_column, most). */
 typedef struct {
-    /* The run's gradient as the plan's rule would receive it. */
-    void (*gradient)(const struct fo_plan *plan, const fo_run *run, fo_chunk *g);
+    char *by_row, *by_column;
+    double most;
+} fo_factors;
+
+typedef struct {
+    /* The run's gradient as the plan's rule would receive it: in place, or in `buffer`. */
+    fo_scaled (*gradient)(const struct fo_plan *plan, const fo_run *run, fo_chunk *buffer);
     /* Adds the squares of the weights to sums[0], and those of the moves that the plan would make
      * to sums[1]. It writes nothing. The rule is one of FO_MEASURED_RULES. */
     void (*measure_move)(const struct fo_plan *plan, int rule, const fo_run *run, double sums[2]);
     /* Adds `gain` times each row's squares to its entry in `by_row`, and each column's squares to
      * `by_column` unless that is NULL. Both cover all matrices, and have the arithmetic's format.
      */
-    void (*add_squares)(const fo_chunk *g, fo_matrix_span span, double gain, char *by_row,
+    void (*add_squares)(fo_scaled g, fo_matrix_span span, double gain, char *by_row,
                         char *by_column);
-    /* g *= min(by_row * by_column, most). Returns the sum of the new squares. */
-    double (*scale_factored)(fo_chunk *g, fo_matrix_span span, const char *by_row,
-                             const char *by_column, double most);
-    /* g /= sqrt(by_row + inside) + outside. */
-    void (*divide_by_root)(fo_chunk *g, fo_matrix_span span, const char *by_row, double inside,
-                           double outside);
+    /* Adds the squares of the run's weights to sums[0], and those of its factored move to sums[1].
+     */
+    void (*measure_factored)(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
+                             const fo_run *run, double sums[2]);
+    void (*move_factored)(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
+                          fo_chunk *move);
+    /* move = g / (sqrt(by_row + inside) + outside) */
+    void (*divide_by_root)(fo_scaled g, fo_matrix_span span, const char *by_row, double inside,
+                           double outside, fo_chunk *move);
 } fo_reduce_kernels;
 
 #endif

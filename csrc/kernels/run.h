@@ -20,16 +20,19 @@ typedef struct {
     void *sums;
 } fo_run;
 
-/* At most `length` elements of a run, from `at`. */
-static inline fo_run fo_slice_run(const fo_run *run, ptrdiff_t at, ptrdiff_t length)
+/* Moves a run on by `distance` elements. */
+static inline void fo_advance_run(fo_run *run, ptrdiff_t distance)
 {
-    fo_run slice = *run;
-    slice.length = run->length - at < length ? run->length - at : length;
-    slice.position += at * run->position_step;
+    run->position += distance * run->position_step;
     for (int operand = 0; operand < FO_OPERANDS; operand++)
         if (run->data[operand])
-            slice.data[operand] += at * fo_format_size(run->formats[operand]);
-    return slice;
+            run->data[operand] += distance * fo_format_size(run->formats[operand]);
 }
+
+/* Makes `slice` each piece of a run in turn, of at most `most` elements. */
+#define FO_FOR_EACH_SLICE(slice, run, most)                                                        \
+    for (ptrdiff_t left = (run)->length; left; left = 0)                                           \
+        for (fo_run slice = *(run); (slice.length = left < (most) ? left : (most));                \
+             left -= slice.length, fo_advance_run(&slice, slice.length))
 
 #endif

@@ -18,9 +18,7 @@ typedef struct {
     fo_format format;
     ptrdiff_t matrices, rows, columns;
     ptrdiff_t task_size, column_copies;
-    /* First the sums of squares, and then the factors whose product multiplies the gradient. */
-    char *by_row, *by_column;
-    double most; /* of that product */
+    fo_factors factors; /* Its arrays first hold the sums of squares. */
 } factored;
 
 static factored measure_shape(const fo_tensor *tensor)
@@ -56,38 +54,30 @@ static void sum_run(void *context, const fo_run *run)
 {
     const factored *f = context;
     const ptrdiff_t copy = f->column_copies > 1 ? f->part->task : 0;
-    char *const by_column = f->by_column + copy * f->columns * fo_format_size(f->format);
-    fo_chunk g;
-    for (ptrdiff_t at = 0; at < run->length; at += FO_CHUNK) {
-        const fo_run chunk = fo_slice_run(run, at, FO_CHUNK);
-        f->kernels->gradient(f->stages, &chunk, &g);
-        f->kernels->add_squares(&g, span_of(f, &chunk), 1, f->by_row, by_column);
-    }
+    char *const by_column = f->factors.by_column + copy * f->columns * fo_format_size(f->format);
+    fo_chunk buffer;
+    FO_FOR_EACH_SLICE (slice, run, FO_CHUNK)
+        f->kernels->add_squares(f->kernels->gradient(f->stages, &slice, &buffer),
+                                span_of(f, &slice), 1, f->factors.by_row, by_column);
 }
 
 static void measure_run(void *context, const fo_run *run)
 {
     const factored *f = context;
-    fo_chunk g;
-    for (ptrdiff_t at = 0; at < run->length; at += FO_CHUNK) {
-        const fo_run chunk = fo_slice_run(run, at, FO_CHUNK);
-        f->kernels->gradient(f->stages, &chunk, &g);
-        f->part->sums[0] += f->part->step->kernels->sum_squares(
-            chunk.data[FO_WEIGHT], chunk.formats[FO_WEIGHT], chunk.length, 1);
-        f->part->sums[1] +=
-            f->kernels->scale_factored(&g, span_of(f, &chunk), f->by_row, f->by_column, f->most);
-    }
+    fo_chunk buffer;
+    FO_FOR_EACH_SLICE (slice, run, FO_CHUNK)
+        f->kernels->measure_factored(f->kernels->gradient(f->stages, &slice, &buffer),
+                                     span_of(f, &slice), &f->factors, &slice, f->part->sums);
 }
 
 static void update_run(void *context, const fo_run *run)
 {
     const factored *f = context;
-    fo_chunk g;
-    for (ptrdiff_t at = 0; at < run->length; at += FO_CHUNK) {
-        const fo_run chunk = fo_slice_run(run, at, FO_CHUNK);
-        f->kernels->gradient(f->stages, &chunk, &g);
-        f->kernels->scale_factored(&g, span_of(f, &chunk), f->by_row, f->by_column, f->most);
-        fo_descend(f->part, f->descent, chunk, &g);
+    fo_chunk move;
+    FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
+        f->kernels->move_factored(f->kernels->gradient(f->stages, &slice, &move),
+                                  span_of(f, &slice), &f->factors, &move);
+        fo_descend(f->part, f->descent, &slice, &move);
     }
 }
 
@@ -146,21 +136,25 @@ FO_INLINE void update_variances(const factored *f, fo_format format, const fo_te
         double sum = 0;
         for (ptrdiff_t i = first; i < first + f->rows; i++)
             sum += put(rows, format, i,
-                       (1 - gain) * get(rows, format, i) + row_gain * get(f->by_row, format, i));
+                       (1 - gain) * get(rows, format, i) +
+                           row_gain * get(f->factors.by_row, format, i));
         const double mean = sum / f->rows, per_mean = 1 / (mean < eps1      ? eps1
                                                            : mean < DBL_MIN ? DBL_MIN
                                                                             : mean);
         for (ptrdiff_t i = first; i < first + f->rows; i++)
-            put(f->by_row, format, i, inverse_root(get(rows, format, i) * per_mean, format));
+            put(f->factors.by_row, format, i,
+                inverse_root(get(rows, format, i) * per_mean, format));
     }
     for (ptrdiff_t copy = 1; copy < f->column_copies; copy++)
         for (ptrdiff_t j = 0; j < f->columns; j++)
-            put(f->by_column, format, j,
-                get(f->by_column, format, j) + get(f->by_column, format, copy * f->columns + j));
+            put(f->factors.by_column, format, j,
+                get(f->factors.by_column, format, j) +
+                    get(f->factors.by_column, format, copy * f->columns + j));
     for (ptrdiff_t j = 0; j < f->matrices * f->columns; j++) {
-        const double variance =
-            (1 - gain) * get(columns, format, j) + column_gain * get(f->by_column, format, j);
-        put(f->by_column, format, j, inverse_root(put(columns, format, j, variance), format));
+        const double variance = (1 - gain) * get(columns, format, j) +
+                                column_gain * get(f->factors.by_column, format, j);
+        put(f->factors.by_column, format, j,
+            inverse_root(put(columns, format, j, variance), format));
     }
 }
 
@@ -187,9 +181,10 @@ static void apply_to_matrices(fo_step *step, fo_item *item, fo_scale scale, adaf
     f.kernels = fo_kernels_for(step, tensor)->reduce;
     f.stages = &stages;
     f.descent = &descent;
-    f.most = 1 / fmax(o.eps1, f.format == FO_FLOAT64 ? sqrt(DBL_MIN) : sqrt(FLT_MIN));
-    f.by_row = memset(fo_bytes_of(step->workspace), 0, workspace_bytes(tensor));
-    f.by_column = f.by_row + (f.matrices * f.rows * fo_format_size(f.format) + 63) / 64 * 64;
+    f.factors.most = 1 / fmax(o.eps1, f.format == FO_FLOAT64 ? sqrt(DBL_MIN) : sqrt(FLT_MIN));
+    f.factors.by_row = memset(fo_bytes_of(step->workspace), 0, workspace_bytes(tensor));
+    f.factors.by_column =
+        f.factors.by_row + (f.matrices * f.rows * fo_format_size(f.format) + 63) / 64 * 64;
 
     fo_run_pass(step, (fo_pass){sum_part, &f, item, f.task_size, .backwards = false});
     if (f.format == FO_FLOAT64)

@@ -48,9 +48,8 @@ static void measure_run(void *context, const fo_run *run)
 {
     const measurement *m = context;
     const fo_reduce_kernels *kernels = fo_kernels_for(m->part->step, m->part->item->tensor)->reduce;
-    for (ptrdiff_t at = 0; at < run->length; at += FO_CHUNK) {
-        const fo_run chunk = fo_slice_run(run, at, FO_CHUNK);
-        kernels->measure_move(m->plan, m->rule, &chunk, m->part->sums);
+    FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
+        kernels->measure_move(m->plan, m->rule, &slice, m->part->sums);
     }
 }
 

@@ -56,11 +56,16 @@ static inline const fo_precision_kernels *fo_kernels_for(const fo_step *step,
 }
 
 /* Runs the plan on a run whose gradient is replaced by a chunk. */
-static inline void fo_descend(const fo_part *part, const fo_plan *plan, fo_run run, fo_chunk *chunk)
+static inline void fo_descend(const fo_part *part, const fo_plan *plan, fo_run *run,
+                              fo_chunk *chunk)
 {
-    run.data[FO_GRADIENT] = chunk->bytes;
-    run.formats[FO_GRADIENT] = fo_arithmetic_format(run.formats[FO_WEIGHT]);
-    fo_update_run(part, plan, &run);
+    char *const gradient = run->data[FO_GRADIENT];
+    const uint8_t format = run->formats[FO_GRADIENT];
+    run->data[FO_GRADIENT] = chunk->bytes;
+    run->formats[FO_GRADIENT] = fo_arithmetic_format(run->formats[FO_WEIGHT]);
+    fo_update_run(part, plan, run);
+    run->data[FO_GRADIENT] = gradient;
+    run->formats[FO_GRADIENT] = format;
 }
 
 enum { FO_METHOD_TASK = 32768 };

@@ -34,13 +34,12 @@ typedef struct {
 static void advance_run(void *context, const fo_run *run)
 {
     const pass *p = context;
-    for (ptrdiff_t at = 0; at < run->length; at += 4 * FO_CHUNK) {
-        const fo_run chunk = fo_slice_run(run, at, 4 * FO_CHUNK);
-        char *const direction = chunk.data[FO_WEIGHT];
-        memset(direction, 0, chunk.length * fo_format_size(chunk.formats[FO_WEIGHT]));
-        p->plan->update(p->plan, &chunk);
-        *p->part->sums += p->part->step->kernels->sum_squares(direction, chunk.formats[FO_WEIGHT],
-                                                              chunk.length, 1);
+    FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
+        char *const direction = slice.data[FO_WEIGHT];
+        memset(direction, 0, slice.length * fo_format_size(slice.formats[FO_WEIGHT]));
+        p->plan->update(p->plan, &slice);
+        *p->part->sums += p->part->step->kernels->sum_squares(direction, slice.formats[FO_WEIGHT],
+                                                              slice.length, 1);
     }
 }
 

@@ -30,7 +30,8 @@ static fo_product product_of(const char *square, fo_wide_matrix y)
                         y.rows,
                         y.rows,
                         y.columns,
-                        .precision = y.format};
+                        .precision = y.format,
+                        .copies_b = true};
 }
 
 size_t fo_newton_schulz_bytes(fo_wide_matrix x)

@@ -17,16 +17,15 @@ static void visit_run(void *context, const fo_run *run)
 {
     const by_rows *r = context;
     const ptrdiff_t most = r->width > FO_CHUNK ? FO_CHUNK : FO_CHUNK - FO_CHUNK % r->width;
-    fo_chunk g;
-    for (ptrdiff_t at = 0; at < run->length; at += most) {
-        const fo_run chunk = fo_slice_run(run, at, most);
-        const fo_matrix_span span = {chunk.position, chunk.length, r->height, r->width};
-        r->kernels->gradient(r->stages, &chunk, &g);
+    fo_chunk move;
+    FO_FOR_EACH_SLICE (slice, run, most) {
+        const fo_matrix_span span = {slice.position, slice.length, r->height, r->width};
+        const fo_scaled g = r->kernels->gradient(r->stages, &slice, &move);
         if (r->adds)
-            r->kernels->add_squares(&g, span, 1.0 / r->width, r->sums, NULL);
+            r->kernels->add_squares(g, span, 1.0 / r->width, r->sums, NULL);
         if (r->updates) {
-            r->kernels->divide_by_root(&g, span, r->sums, r->inside, r->outside);
-            fo_descend(r->part, r->descent, chunk, &g);
+            r->kernels->divide_by_root(g, span, r->sums, r->inside, r->outside, &move);
+            fo_descend(r->part, r->descent, &slice, &move);
         }
     }
 }

@@ -8,13 +8,12 @@ static void add_run(void *context, const fo_run *run)
     const fo_part *part = *(const fo_part **)context;
     const fo_tensor *tensor = part->item->tensor;
     const fo_product_kernels *kernels = fo_kernels_for(part->step, tensor)->product;
-    for (ptrdiff_t at = 0; at < run->length; at += 2 * FO_CHUNK) {
-        const fo_run chunk = fo_slice_run(run, at, 2 * FO_CHUNK);
+    FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
         if (sum_options_of(tensor).overwrite)
-            memset(chunk.data[FO_WEIGHT], 0,
-                   chunk.length * fo_format_size(chunk.formats[FO_WEIGHT]));
-        kernels->add(chunk.data[FO_WEIGHT], chunk.data[FO_GRADIENT], chunk.formats[FO_GRADIENT],
-                     chunk.length);
+            memset(slice.data[FO_WEIGHT], 0,
+                   slice.length * fo_format_size(slice.formats[FO_WEIGHT]));
+        kernels->add(slice.data[FO_WEIGHT], slice.data[FO_GRADIENT], slice.formats[FO_GRADIENT],
+                     slice.length);
     }
 }
 

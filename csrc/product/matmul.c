@@ -8,9 +8,6 @@ typedef struct {
     ptrdiff_t tiles_down;
 } matmul;
 
-static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
-static ptrdiff_t larger(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
-
 static void store_tile(const matmul *m, const fo_tile *tile)
 {
     const fo_matmul_result *r = &m->result;
@@ -69,8 +66,7 @@ static void run_tile(void *context, ptrdiff_t task, int thread_index)
 void fo_matmul(fo_product product, fo_matmul_result result, char *memory, const fo_threads *threads)
 {
     fo_pack_product(&product, memory, threads);
-    const fo_threads some =
-        fo_threads_for_product(threads, (double)product.depth * product.rows * product.columns);
+    const fo_threads some = fo_threads_for_product(threads, &product);
     matmul m = {product, result, threads, (product.rows + FO_TILE_ROWS - 1) / FO_TILE_ROWS};
     const ptrdiff_t tiles_across = (product.columns + FO_TILE_COLUMNS - 1) / FO_TILE_COLUMNS;
     fo_run_tasks(&some, m.tiles_down * tiles_across, false, run_tile, &m);

@@ -6,10 +6,6 @@ enum { PACKED_A_COLUMNS = 96, PACKED_B_COLUMNS = 128 };
 /* A thread must have more work than it costs to wake. */
 enum { PACKED_PER_THREAD = 65536, MULTIPLY_ADDS_PER_THREAD = 1 << 20 };
 
-static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
-static ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
-static ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t b) { return divide_up(a, b) * b; }
-
 /* The micro-kernel reads A in place if each row of C has a contiguous stream in it, or if it is
  * read too few times to repay a copy. */
 static bool packs_a(const fo_product *p)
@@ -18,9 +14,20 @@ static bool packs_a(const fo_product *p)
     return p->a.format != p->precision || !(streams || p->columns <= 128 || p->depth <= 8);
 }
 
+/* So is B, if its rows are contiguous, but for a last panel that needs padding. */
+static ptrdiff_t columns_in_place(const fo_product *p)
+{
+    const bool contiguous =
+        p->b.format == p->precision && p->b.column_step == fo_format_size(p->precision);
+    return contiguous && p->rows <= 4 * FO_MICRO_ROWS && !p->copies_b
+               ? p->columns - p->columns % FO_WIDEST_PANEL
+               : 0;
+}
+
 static size_t packed_b_bytes(const fo_product *p)
 {
-    return p->depth * round_up(p->columns, FO_WIDEST_PANEL) * fo_format_size(p->precision);
+    return p->depth * round_up(p->columns - columns_in_place(p), FO_WIDEST_PANEL) *
+           fo_format_size(p->precision);
 }
 
 size_t fo_packed_bytes(const fo_product *p)
@@ -33,16 +40,17 @@ static void pack_columns(void *context, ptrdiff_t task, int thread_index)
 {
     (void)thread_index;
     const fo_product *p = context;
-    const ptrdiff_t b_tasks = divide_up(p->columns, PACKED_B_COLUMNS);
+    const ptrdiff_t columns = p->columns - p->b_in_place;
+    const ptrdiff_t b_tasks = divide_up(columns, PACKED_B_COLUMNS);
     const bool is_b = task < b_tasks;
     const ptrdiff_t most = is_b ? PACKED_B_COLUMNS : PACKED_A_COLUMNS;
     const ptrdiff_t first = (is_b ? task : task - b_tasks) * most;
     fo_matrix from = is_b ? p->b : p->a;
-    from.data += first * from.column_step;
+    from.data += (first + (is_b ? p->b_in_place : 0)) * from.column_step;
     char *const to = is_b ? p->packed_b : p->packed_a;
     p->kernels->pack(to + first * p->depth * fo_format_size(p->precision),
                      is_b ? p->kernels->panel_width : FO_MICRO_ROWS, from, p->depth,
-                     smaller(most, (is_b ? p->columns : p->rows) - first));
+                     smaller(most, (is_b ? columns : p->rows) - first));
 }
 
 void fo_pack_product(fo_product *p, char *memory, const fo_threads *threads)
@@ -50,30 +58,43 @@ void fo_pack_product(fo_product *p, char *memory, const fo_threads *threads)
     p->kernels = fo_in_precision(fo_current_kernels(), p->precision)->product;
     p->packed_b = memory + (-(uintptr_t)memory & 63);
     p->packed_a = packs_a(p) ? p->packed_b + packed_b_bytes(p) : NULL;
-    const ptrdiff_t rows = p->packed_a ? p->rows : 0;
-    const fo_threads some = fo_at_most(threads, p->depth * (rows + p->columns) / PACKED_PER_THREAD);
+    p->b_in_place = columns_in_place(p);
+    const ptrdiff_t rows = p->packed_a ? p->rows : 0, columns = p->columns - p->b_in_place;
+    const fo_threads some = fo_at_most(threads, p->depth * (rows + columns) / PACKED_PER_THREAD);
     const ptrdiff_t tasks =
-        divide_up(p->columns, PACKED_B_COLUMNS) + divide_up(rows, PACKED_A_COLUMNS);
+        divide_up(columns, PACKED_B_COLUMNS) + divide_up(rows, PACKED_A_COLUMNS);
     fo_run_tasks(&some, p->depth ? tasks : 0, false, pack_columns, p);
 }
 
-fo_threads fo_threads_for_product(const fo_threads *threads, double multiply_adds)
+fo_threads fo_threads_for_product(const fo_threads *threads, const fo_product *p)
 {
-    const double useful = multiply_adds / MULTIPLY_ADDS_PER_THREAD;
+    const double useful = (double)p->depth * p->rows * p->columns / MULTIPLY_ADDS_PER_THREAD;
     return fo_at_most(threads, useful < FO_MAX_THREADS ? (ptrdiff_t)useful : FO_MAX_THREADS);
 }
 
-/* Rows beyond the product's repeat its last. */
 static void point_at_a(fo_micro_tile *micro, const fo_product *p, ptrdiff_t row, ptrdiff_t k)
 {
     const ptrdiff_t size = fo_format_size(p->precision);
-    const char *const first = p->packed_a
-                                  ? p->packed_a + (row * p->depth + k * FO_MICRO_ROWS) * size
-                                  : p->a.data + k * p->a.row_step + row * p->a.column_step;
-    micro->a_step = p->packed_a ? FO_MICRO_ROWS * size : p->a.row_step;
-    for (int i = 0; i < FO_MICRO_ROWS; i++)
-        micro->a[i] =
-            first + smaller(i, p->rows - 1 - row) * (p->packed_a ? size : p->a.column_step);
+    micro->rows = (int)smaller(FO_MICRO_ROWS, p->rows - row);
+    micro->a = p->packed_a ? (fo_matrix){p->packed_a + row * p->depth * size, FO_MICRO_ROWS * size,
+                                         .column_step = size}
+                           : (fo_matrix){p->a.data + row * p->a.column_step, p->a.row_step,
+                                         .column_step = p->a.column_step};
+    micro->a.data += k * micro->a.row_step;
+}
+
+/* Returns where the columns that are laid out alike end. */
+static ptrdiff_t point_at_b(fo_micro_tile *micro, const fo_product *p, ptrdiff_t column,
+                            ptrdiff_t k)
+{
+    const ptrdiff_t size = fo_format_size(p->precision), panel_row = p->kernels->panel_width * size;
+    const bool in_place = column < p->b_in_place;
+    micro->b_step = in_place ? p->b.row_step : panel_row;
+    micro->panel_step = in_place ? panel_row : p->depth * panel_row;
+    micro->b = (in_place ? p->b.data + column * size
+                         : p->packed_b + (column - p->b_in_place) * p->depth * size) +
+               k * micro->b_step;
+    return in_place ? p->b_in_place : p->columns;
 }
 
 static void list_fetches(fo_micro_tile *micro, const fo_product *p, const fo_view *next,
@@ -94,23 +115,23 @@ void fo_form_tile(const fo_product *p, fo_tile *tile, bool upper, const fo_view 
 {
     const ptrdiff_t size = fo_format_size(p->precision), width = p->kernels->panel_width;
     tile->row_step = round_up(tile->columns * size, 64);
+    const ptrdiff_t end = tile->column + tile->columns;
     fo_micro_tile micro;
-    micro.panel_step = p->depth * width * size;
     micro.c_step = tile->row_step;
     ptrdiff_t k = 0;
     do { /* An empty sum still writes its zeros. */
         micro.depth = smaller(FO_BLOCK_DEPTH, p->depth - k);
         micro.adds = k > 0;
         for (ptrdiff_t row = tile->row; row < tile->row + tile->rows; row += FO_MICRO_ROWS) {
-            const ptrdiff_t column =
-                upper && row > tile->column ? row / width * width : tile->column;
-            micro.columns = tile->column + tile->columns - column;
-            micro.b = p->packed_b + (column * p->depth + k * width) * size;
-            micro.c =
-                tile->data + (row - tile->row) * tile->row_step + (column - tile->column) * size;
             point_at_a(&micro, p, row, k);
-            list_fetches(&micro, p, k + FO_BLOCK_DEPTH >= p->depth ? next : NULL, row, column);
-            p->kernels->multiply(&micro);
+            char *const c = tile->data + (row - tile->row) * tile->row_step;
+            ptrdiff_t column = upper && row > tile->column ? row / width * width : tile->column;
+            for (; column < end; column += micro.columns) {
+                micro.columns = smaller(end, point_at_b(&micro, p, column, k)) - column;
+                micro.c = c + (column - tile->column) * size;
+                list_fetches(&micro, p, k + FO_BLOCK_DEPTH >= p->depth ? next : NULL, row, column);
+                p->kernels->multiply(&micro);
+            }
         }
     } while ((k += FO_BLOCK_DEPTH) < p->depth);
 }

@@ -2,6 +2,7 @@
 #ifndef FO_PRODUCT_H
 #define FO_PRODUCT_H
 
+#include "integers.h"
 #include "kernels/kernels.h"
 #include "threads/tasks.h"
 
@@ -16,9 +17,11 @@ typedef struct {
     fo_matrix a, b; /* depth x rows, and depth x columns */
     ptrdiff_t depth, rows, columns;
     fo_format precision;
-    /* Set by fo_pack_product. `packed_a` is NULL where A is as good as it is. */
+    bool copies_b; /* even where B would be as good as it is */
+    /* Set by fo_pack_product. `packed_a` is NULL where A is read in place. */
     const fo_product_kernels *kernels;
     char *packed_a, *packed_b;
+    ptrdiff_t b_in_place; /* the first columns of B, which are not packed */
 } fo_product;
 
 /* The memory that packing needs, which follows the factors' sizes. */
@@ -36,7 +39,7 @@ typedef struct {
  * under the tile is fetched meanwhile. */
 void fo_form_tile(const fo_product *product, fo_tile *tile, bool upper, const fo_view *next);
 
-/* The threads that this many multiply-adds deserve. */
-fo_threads fo_threads_for_product(const fo_threads *threads, double multiply_adds);
+/* The threads that the product's multiply-adds deserve. */
+fo_threads fo_threads_for_product(const fo_threads *threads, const fo_product *product);
 
 #endif

@@ -16,12 +16,11 @@ void fo_update_run(const fo_part *part, const fo_plan *plan, const fo_run *run)
         return;
     }
     const bool wide = run->formats[FO_WEIGHT] == FO_FLOAT64;
-    for (ptrdiff_t at = 0; at < run->length; at += REPORTED_RUN) {
+    FO_FOR_EACH_SLICE (slice, run, REPORTED_RUN) {
         union {
             float narrow[FO_SUMS * FO_PARTIALS];
             double wide[FO_SUMS * FO_PARTIALS];
         } partials = {.wide = {0}};
-        fo_run slice = fo_slice_run(run, at, REPORTED_RUN);
         slice.sums = &partials;
         plan->update(plan, &slice);
         for (int k = 0; k < FO_SUMS; k++) {

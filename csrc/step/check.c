@@ -103,9 +103,10 @@ static void try_run(void *context, const fo_run *run)
     if (!d->all_below(run->data[FO_GRADIENT], run->formats[FO_GRADIENT], run->length,
                       FO_ANY_FINITE))
         d->failed = true;
-    for (ptrdiff_t at = 0; at < run->length && !d->failed; at += DRY_RUN_LENGTH) {
+    FO_FOR_EACH_SLICE (original, run, DRY_RUN_LENGTH) {
+        if (d->failed)
+            return;
         double copies[FO_OPERANDS][DRY_RUN_LENGTH];
-        const fo_run original = fo_slice_run(run, at, DRY_RUN_LENGTH);
         fo_run copy = original;
         for (int operand = 0; operand < FO_OPERANDS; operand++)
             if (run->data[operand]) {

@@ -47,22 +47,39 @@ void fo_make_plan(const fo_step *step, fo_plan *plan, const fo_plan_request *req
         ->plan(plan, request);
 }
 
+/* Quicker than comparing requests, and enough for most neighbours. */
+static bool plainly_alike(const fo_tensor *a, const fo_tensor *b)
+{
+    const fo_array *x = a->view.arrays, *y = b->view.arrays;
+    bool alike = a->settings == b->settings && a->updates == b->updates &&
+                 a->average.steps == b->average.steps &&
+                 x[FO_WEIGHT].format == y[FO_WEIGHT].format &&
+                 x[FO_STATE].format == y[FO_STATE].format;
+    for (int k = 0; k < FO_MAX_SLOTS; k++)
+        alike &= !a->reduced[k].data && !b->reduced[k].data;
+    return alike;
+}
+
+/* Takes one more of the step's plans, unless a recent one serves. */
+static const fo_plan *find_plan(fo_step *step, fo_shared_plan **unused, const fo_tensor *tensor,
+                                fo_scale scale)
+{
+    fo_shared_plan *fresh = *unused;
+    fresh->request = fo_request_plan(tensor, scale);
+    for (int age = 1; age <= PLANS_SEARCHED && age <= fresh - step->plans; age++)
+        if (!memcmp(&fresh[-age].request, &fresh->request, sizeof fresh->request))
+            return &fresh[-age].plan;
+    fo_make_plan(step, &fresh->plan, &fresh->request);
+    ++*unused;
+    return &fresh->plan;
+}
+
 void fo_plan_items(fo_step *step, fo_scale scale)
 {
     fo_shared_plan *unused = step->plans;
-    FO_FOR_EACH_ITEM (item, step) {
-        if (item->method)
-            continue;
-        unused->request = fo_request_plan(item->tensor, scale);
-        fo_shared_plan *found = unused;
-        for (int age = 1; found == unused && age <= PLANS_SEARCHED && age <= unused - step->plans;
-             age++)
-            if (!memcmp(&unused[-age].request, &unused->request, sizeof unused->request))
-                found = unused - age;
-        if (found == unused) {
-            fo_make_plan(step, &found->plan, &found->request);
-            unused++;
-        }
-        item->plan = &found->plan;
-    }
+    FO_FOR_EACH_ITEM (item, step)
+        if (!item->method)
+            item->plan = item > step->items && plainly_alike(item->tensor, item[-1].tensor)
+                             ? item[-1].plan
+                             : find_plan(step, &unused, item->tensor, scale);
 }

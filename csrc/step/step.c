@@ -4,6 +4,11 @@
 
 #include "step/step.h"
 
+static bool measures_norm(const fo_step_options *options)
+{
+    return options->clip_norm || options->nonfinite == FO_SKIP || options->reports;
+}
+
 static bool open_sources(fo_step *step, fo_result *result)
 {
     for (ptrdiff_t i = 0; i < step->tensor_count; i++) {
@@ -18,6 +23,7 @@ static bool open_sources(fo_step *step, fo_result *result)
                                      .exponent = FO_NO_EXPONENT},
                           .start = step->size,
                           .method = fo_method_of(tensor->settings->rule)};
+        item->source.walked_again = item->method || measures_norm(step->options);
         item->source.in_c_order = item->method && item->method->in_c_order;
         if (!item->source.type->open(&item->source, result)) {
             result->tensor = i;
@@ -54,9 +60,7 @@ static bool prepare_threads(fo_step *step, fo_result *result)
     bool needs_scratch = step->workspace;
     FO_FOR_EACH_ITEM (item, step)
         needs_scratch |= item->source.needs_scratch;
-    if (needs_scratch &&
-        !(step->threads.scratch = fo_borrow(FO_THREAD_SCRATCH, (size_t)step->threads.count *
-                                                                   FO_THREAD_SCRATCH_BYTES))) {
+    if (needs_scratch && !fo_borrow_scratch(&step->threads)) {
         result->outcome = FO_NO_MEMORY;
         return false;
     }
@@ -89,7 +93,7 @@ static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_
 static void measure(fo_step *step, fo_result *result)
 {
     const fo_step_options *options = step->options;
-    result->has_norm = options->clip_norm || options->nonfinite == FO_SKIP || options->reports;
+    result->has_norm = measures_norm(options);
     if (result->has_norm)
         fo_measure_norm(step, result);
     if (options->nonfinite == FO_PROPAGATE || result->outcome != FO_OK)

@@ -24,6 +24,14 @@ static inline fo_threads fo_at_most(const fo_threads *threads, ptrdiff_t useful)
     return some;
 }
 
+/* Returns false if there is no memory. */
+static inline bool fo_borrow_scratch(fo_threads *threads)
+{
+    threads->scratch =
+        fo_borrow(FO_THREAD_SCRATCH, (size_t)threads->count * FO_THREAD_SCRATCH_BYTES);
+    return threads->scratch;
+}
+
 typedef void fo_task(void *context, ptrdiff_t task, int thread_index);
 
 /* The caller is in the kernels' floating-point mode, and every task runs in it. Each thread goes
