@@ -132,6 +132,22 @@ FO_INLINE void pack_whole_panels(real *panels, int width, fo_matrix from, ptrdif
                    width * sizeof(real));
 }
 
+FO_INLINE void pack_last_panel(real *panel, fo_matrix from, ptrdiff_t rows, ptrdiff_t columns)
+{
+    const ptrdiff_t whole = columns - columns % LANES;
+    for (ptrdiff_t row = 0; row < rows; row++, panel += PANEL_WIDTH, from.data += from.row_step) {
+#pragma GCC unroll 4
+        for (int at = 0; at < PANEL_WIDTH - LANES; at += LANES)
+            if (at < whole)
+                store_real((char *)panel, at, vec_load(from.data, at, REAL_FORMAT));
+        if (whole < columns) {
+            vec_tail tail;
+            tail_read(&tail, from.data + whole * sizeof(real), (columns - whole) * sizeof(real));
+            store_real((char *)panel, whole, load(tail.bytes));
+        }
+    }
+}
+
 FO_INLINE void pack_any(real *panel, int width, fo_matrix from, fo_format format, ptrdiff_t rows,
                         ptrdiff_t columns, ptrdiff_t first_row)
 {
@@ -170,7 +186,9 @@ static void pack(char *to, int width, fo_matrix from, ptrdiff_t rows, ptrdiff_t 
             FO_FOR_ISA(fo_transpose)((char *)panel, width * sizeof(real), part.data,
                                      from.column_step, sizeof(real), count, row);
         }
-        if (from.format == FO_FLOAT32)
+        if (same_format && from.column_step == sizeof(real) && width == PANEL_WIDTH)
+            pack_last_panel(panel, part, rows, count);
+        else if (from.format == FO_FLOAT32)
             pack_any(panel, width, part, FO_FLOAT32, rows, count, row);
         else
             pack_any(panel, width, part, FO_FLOAT64, rows, count, row);

@@ -81,7 +81,9 @@ static ptrdiff_t task_size(const fo_step *step)
     ptrdiff_t size = threads == 1 ? LONGEST_TASK : SHORTEST_TASK;
     while (size < LONGEST_TASK && 2 * size * TASKS_PER_THREAD * threads <= step->size)
         size *= 2;
-    return size;
+    /* Elements that are costly to supply need shorter tasks to keep the threads even. */
+    const bool costly = threads > 1 && step->work > 4.0 * step->size;
+    return costly ? size / 4 : size;
 }
 
 static void advance_counts(fo_step *step)
