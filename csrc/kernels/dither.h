@@ -50,4 +50,10 @@ FO_INLINE vec decay_of_weight(vec p, fraction rate)
     return (vec)((vec_mask)decay & vec_is_finite(p));
 }
 
+/* Gives the same weight as that does for a dither of 0, in fewer operations. */
+FO_INLINE vec undithered_decay(vec p, real share)
+{
+    return share * vec_min(vec_splat(REAL_MAX), vec_max(vec_splat(-REAL_MAX), p));
+}
+
 #endif

@@ -2,12 +2,16 @@
 #include "kernels/plan.h"
 #include "kernels/storage.h"
 
+/* Which of the stages after the rule a copy of the loop may meet. */
+typedef enum { ANY_STAGES, NO_STAGES, UNDITHERED_DECAY } last_stages;
+
 /* What a copy of the loop is compiled for. Each constant in it removes branches. */
 typedef struct {
     int rule, slots;
     bool plain; /* every slot is in use, and no stage changes the gradient or averages */
     fo_format gradient, weight, state;
     int vectors; /* taken at a time: two if bfloat16 is written, which is rounded in pairs */
+    last_stages last;
 } variant;
 
 /* In place of a variant's state format: each slot has its own. */
@@ -71,7 +75,7 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
         state[k] = run->data[FO_STATE + k];
         formats[k] = v.state != ANY_FORMAT ? v.state : storage_format(run, FO_STATE + k);
     }
-    real *const sums = run->sums;
+    real *const sums = v.last == ANY_STAGES ? run->sums : NULL;
     rng rng = rng_start(run->key, run->position, run->position_step);
 
     for (ptrdiff_t at = 0; at < length; at += v.vectors * LANES) {
@@ -103,12 +107,15 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
                       random_bits(hash, FO_STATE + k));
 
         /* Decay joins the move, so that the weight is rounded once and a small decay survives. */
-        if (s.has_decoupled_decay)
+        if (v.last == UNDITHERED_DECAY)
+            EACH_VECTOR (i)
+                move[i] += undithered_decay(e[i].p, s.decoupled_decay.share);
+        if (v.last == ANY_STAGES && s.has_decoupled_decay)
             EACH_VECTOR (i)
                 move[i] += decay_of_weight(e[i].p, s.decoupled_decay);
         EACH_VECTOR (i)
             p[i] = e[i].p - move[i];
-        if (s.has_bounds)
+        if (v.last == ANY_STAGES && s.has_bounds)
             EACH_VECTOR (i)
                 p[i] = vec_min(vec_splat(s.high), vec_max(vec_splat(s.low), p[i]));
         store(v, weight, at, v.weight, p, random_bits(hash, FO_WEIGHT));
@@ -149,9 +156,20 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
 #define TRY(is_plain, g, w, s)                                                                     \
     if ((plain || !is_plain) && gradient == g && weight == w && state == s)                        \
     return loop((variant){rule, is_plain ? usual_slots : slots, is_plain, g, w, s,                 \
-                          w == full && s == full ? 1 : 2},                                         \
+                          w == full && s == full ? 1 : 2, ANY_STAGES},                             \
                 c, plan, run, length)
 
+    const stages *s = &body_of(plan)->stages;
+    if (plain && gradient == full && weight == full && state == full && !s->has_bounds &&
+        !run->sums) {
+        /* Nearly every step is one of these two, in which even untaken branches show. */
+        if (!s->has_decoupled_decay)
+            return loop((variant){rule, usual_slots, true, full, full, full, 1, NO_STAGES}, c, plan,
+                        run, length);
+        if (!s->decoupled_decay.dither)
+            return loop((variant){rule, usual_slots, true, full, full, full, 1, UNDITHERED_DECAY},
+                        c, plan, run, length);
+    }
     TRY(true, full, full, full);
     TRY(false, full, full, full);
 #if FO_BITS == 32
@@ -166,7 +184,8 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
     TRY(false, narrow, narrow, narrow);
     TRY(false, narrow, narrow, full);
 #endif
-    loop((variant){rule, slots, false, gradient, weight, ANY_FORMAT, 2}, c, plan, run, length);
+    loop((variant){rule, slots, false, gradient, weight, ANY_FORMAT, 2, ANY_STAGES}, c, plan, run,
+         length);
 }
 
 /* The local copy lets the coefficients live in registers. */
