@@ -43,6 +43,7 @@ struct fo_source {
     double extra_work; /* that of supplying them, counted in updates of one element */
     /* If not FO_NO_EXPONENT: the gradient less its FO_GRADIENT operand is below 2 to this power. */
     int exponent;
+    bool is_one_run; /* whether the tensor's view, as it is, is a run; passes then need no walk */
     bool needs_scratch;     /* whether its walkers must have scratch space */
     bool has_float64_range; /* whether the squares of its values may leave a double's range */
     void *data;             /* the type's own */

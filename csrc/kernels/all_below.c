@@ -18,11 +18,9 @@ static limit limit_of(fo_format format, int exponent)
     const fo_format_info *f = &fo_formats[format];
     const int infinite = (1 << f->exponent_bits) - 1, biased = exponent + infinite / 2;
     const uint64_t field = biased < 0 ? 0 : biased > infinite ? infinite : biased;
-    limit l = {.signs = (uint64_t)1 << (8 * f->size - 1)};
-    l.excess = l.signs - (field << f->mantissa_bits);
-    for (int width = 8 * f->size; width < 64; width *= 2)
-        l = (limit){l.signs | l.signs << width, l.excess | l.excess << width};
-    return l;
+    const uint64_t ones = f->size == 8 ? 1 : f->size == 4 ? 0x100000001 : 0x1000100010001;
+    const uint64_t sign = (uint64_t)1 << (8 * f->size - 1);
+    return (limit){sign * ones, (sign - (field << f->mantissa_bits)) * ones};
 }
 
 FO_INLINE vec_u64 carries(const char *x, limit l)

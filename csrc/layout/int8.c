@@ -1,6 +1,7 @@
 /* Some blocks at a time are decoded into buffers, walked there, and encoded again. */
 #include <string.h>
 
+#include "integers.h"
 #include "kernels/kernels.h"
 #include "layout/int8.h"
 
@@ -12,8 +13,6 @@ enum { FLAT_BLOCKS = 16, STRIDED_BLOCKS = 480 };
 _Static_assert(FO_MAX_ELEMENT_SLOTS *BUFFER_LENGTH(STRIDED_BLOCKS) * sizeof(uint16_t) <=
                    FO_SCRATCH_BYTES - FO_GATHER_BYTES,
                "the scratch space is too small");
-
-static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 
 static ptrdiff_t start_of(fo_int8_layout layout, ptrdiff_t block)
 {

@@ -1,4 +1,5 @@
 #include "layout/walk.h"
+#include "integers.h"
 #include "layout/axes.h"
 #include "layout/blocks.h"
 #include "layout/int8.h"
@@ -23,9 +24,6 @@ typedef struct {
     fo_grid arrays[FO_OPERANDS]; /* where the tile lies in each operand */
     fo_run run;
 } tile;
-
-static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
-static ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
 
 bool fo_is_flat(const fo_view *view)
 {

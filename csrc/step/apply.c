@@ -56,7 +56,14 @@ static void update_run(void *context, const fo_run *run)
 
 void fo_update_part(const fo_part *part)
 {
-    fo_write_part(&part, &part->item->tensor->view, update_run);
+    const fo_item *item = part->item;
+    if (item->source.is_one_run) {
+        const fo_run run = fo_flat_run(&(fo_walker){.key = item->rounding_key}, &item->tensor->view,
+                                       part->begin, part->end);
+        fo_update_run(part, item->plan, &run);
+    } else {
+        fo_write_part(&part, &item->tensor->view, update_run);
+    }
 }
 
 static void update_elementwise_part(void *context, const fo_part *part)

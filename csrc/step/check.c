@@ -23,7 +23,10 @@ static int ordinary_exponent(const fo_tensor *tensor)
 }
 
 /* An e with |x| < 2^e. */
-static int exponent_above(double x) { return x == 0 ? -4 * FO_ANY_FINITE : ilogb(x) + 1; }
+static int exponent_above(double x)
+{
+    return x == 1 ? 1 : x == 0 ? -4 * FO_ANY_FINITE : ilogb(x) + 1;
+}
 
 typedef struct {
     fo_all_below_kernel *all_below;

@@ -3,8 +3,6 @@
 
 #include "step/step.h"
 
-enum { TASK_SIZE = 16384 };
-
 typedef struct {
     fo_sum_squares_kernel *kernel;
     double factor, *sum;
@@ -28,8 +26,8 @@ static void add_part(void *context, const fo_part *part)
 
 static double sum_squares(fo_step *step, double factor)
 {
-    fo_run_pass(step, (fo_pass){add_part, &factor, .task_size = TASK_SIZE, .backwards = true,
-                                .sums = true});
+    fo_run_pass(step, (fo_pass){add_part, &factor, .task_size = FO_SHORTEST_SUMMED_TASK,
+                                .backwards = true, .sums = true});
     double sum = 0;
     FO_FOR_EACH_ITEM (item, step)
         sum += item->tensor->replicas > 1 ? item->sums[0] / item->tensor->replicas : item->sums[0];

@@ -1,4 +1,5 @@
 /* One pass over the items: it cuts them into tasks, and each task into parts. */
+#include "integers.h"
 #include "step/step.h"
 
 typedef struct {
@@ -52,14 +53,14 @@ static void add_up_parts(const job *j, fo_item *item)
 void fo_run_pass(fo_step *step, fo_pass pass)
 {
     const ptrdiff_t size = pass.only ? pass.only->source.size : step->size;
-    if (pass.sums)
+    if (pass.sums && size >= pass.task_size * FO_MOST_SUMMED_TASKS)
         pass.task_size *= size / (pass.task_size * FO_MOST_SUMMED_TASKS) + 1;
     job j = pass.only ? (job){step, pass, pass.only, 1, pass.only->start}
                       : (job){step, pass, step->items, step->item_count, 0};
     const fo_threads threads = fo_threads_for_work(
         &step->threads, pass.only ? size + pass.only->source.extra_work : step->work);
-    fo_run_tasks(&threads, (size + pass.task_size - 1) / pass.task_size, pass.backwards, run_task,
-                 &j);
+    fo_run_tasks(&threads, size <= pass.task_size ? size > 0 : divide_up(size, pass.task_size),
+                 pass.backwards, run_task, &j);
     for (ptrdiff_t i = 0; i < j.item_count && pass.sums; i++)
         add_up_parts(&j, &j.items[i]);
 }
@@ -76,6 +77,13 @@ void fo_walk_part(const fo_part *part, fo_walker walker, const fo_view *view,
 void fo_read_part(const fo_part *part, unsigned operands,
                   void (*visit)(void *context, const fo_run *run), void *context)
 {
+    if (!operands && part->item->source.is_one_run) {
+        const fo_array *g = &part->item->tensor->view.arrays[FO_GRADIENT];
+        visit(context, &(fo_run){part->end - part->begin,
+                                 {g->data + part->begin * fo_format_size(g->format)},
+                                 .formats = {g->format}});
+        return;
+    }
     const fo_view view = fo_select_operands(&part->item->tensor->view, operands | 1 << FO_GRADIENT);
     fo_walk_part(part, (fo_walker){.visit = visit, .context = context}, &view, NULL);
 }

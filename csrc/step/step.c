@@ -2,6 +2,7 @@
  * the caller's. The work is in other files, so that no arithmetic can move across the change. */
 #include <stdlib.h>
 
+#include "integers.h"
 #include "step/step.h"
 
 static bool measures_norm(const fo_step_options *options)
@@ -70,9 +71,14 @@ static bool prepare_threads(fo_step *step, fo_result *result)
 static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
                       fp_mode user_mode, fo_result *result)
 {
-    const size_t each = sizeof(fo_item) + sizeof(fo_shared_plan), sums = FO_SUMS * sizeof(double);
+    ptrdiff_t elements = 0;
+    for (ptrdiff_t i = 0; i < tensor_count; i++)
+        elements += tensors[i].view.size;
+    const ptrdiff_t parts =
+        tensor_count + smaller(elements / FO_SHORTEST_SUMMED_TASK, FO_MOST_SUMMED_TASKS);
     fo_step *step =
-        malloc(sizeof *step + tensor_count * (each + sums) + FO_MOST_SUMMED_TASKS * sums);
+        malloc(sizeof *step + tensor_count * (sizeof(fo_item) + sizeof(fo_shared_plan)) +
+               parts * sizeof *step->part_sums);
     *result = (fo_result){.outcome = step ? FO_OK : FO_NO_MEMORY};
     if (!step)
         return NULL;

@@ -102,8 +102,8 @@ typedef struct {
     bool sums;
 } fo_pass;
 
-/* A summing pass makes its tasks longer than asked if there would be more than this. */
-enum { FO_MOST_SUMMED_TASKS = 1024 };
+/* A summing pass makes its tasks longer than asked if there would be too many. */
+enum { FO_SHORTEST_SUMMED_TASK = 16384, FO_MOST_SUMMED_TASKS = 1024 };
 
 void fo_run_pass(fo_step *step, fo_pass pass);
 
