@@ -1,8 +1,9 @@
-"""Replacements for `torch.optim`'s classes, for parameters on the CPU.
+"""Replacements for `torch.optim`'s classes, with a faster step for parameters on the CPU.
 
     from fastoptim.torch import AdamW
 
-Each takes the arguments of torch's class, and `clip_norm`, `nonfinite`, `state_dtype` and `seed`.
+Each takes the arguments of torch's class, and `clip_norm`, `clip_value`, `ema`, `nonfinite`,
+`state_dtype` and `seed`.
 """
 
 try:

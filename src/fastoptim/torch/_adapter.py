@@ -82,7 +82,7 @@ class Adapter(torch.optim.Optimizer):
         _private.leave_unscaling_to_grad_scaler(self)
         self._start_engine()
         if self._host:
-            _hosts.check(self._host, [self._hyperparameters(g) for g in self.param_groups])
+            _hosts.check(self._host, self._spec, [*map(self._hyperparameters, self.param_groups)])
 
     def __init_subclass__(cls) -> None:
         """Gives each replacement the signature of torch's class, with the extra keywords."""

@@ -14,16 +14,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastoptim._types import Array
-from fastoptim.torch import _shards
 from fastoptim.torch._fallback import takes_all
 from fastoptim.torch._groups import EXTRAS, Group, TorchSpec
-from fastoptim.torch._private import is_dtensor, is_flattened, local_of, root_of, sharding_of
+from fastoptim.torch._private import is_dtensor, is_flattened, root_of, sharding_of, shards_of
 
 _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "rowwise_adagrad")
 
+is_distributed = dist.is_initialized if dist.is_available() else lambda: False
+
 
 class Host(NamedTuple):
-    """
+    """One that gives each step a part of the model, in plain tensors.
+
     Attributes:
         clipping: What to use in place of `clip_norm`, if the step cannot reach the other shares.
         flat: Whether its parameters are slices of many tensors, flattened together.
@@ -72,13 +74,13 @@ def _flattener(params: list[Tensor]) -> Host | None:
     return _DEEPSPEED if modules - {"deepspeed.runtime.engine"} else None
 
 
-def check(host: Host, groups: list[Group]) -> None:
-    """Refuses the extra keywords that would cover only this optimizer's share."""
+def check(host: Host, spec: TorchSpec, groups: list[Group]) -> None:
+    """Refuses what would cover only this optimizer's share."""
     for group in groups:
-        if group["ema"] is not None:
+        if name := _averaging(spec, group):
             raise ValueError(
-                f"ema cannot be used under {host.name}, where averaged() would not reach the whole "
-                "model (use torch.optim.swa_utils.AveragedModel, or fully_shard)"
+                f"{name} cannot be used under {host.name}, where the average could not be put in "
+                "the whole model (use DDP or fully_shard, or torch.optim.swa_utils.AveragedModel)"
             )
         if host.process_group is None and (name := _measuring(group)):
             raise ValueError(
@@ -87,12 +89,18 @@ def check(host: Host, groups: list[Group]) -> None:
             )
 
 
+def _averaging(spec: TorchSpec, group: Group) -> str | None:
+    if group["ema"] is not None:
+        return "ema"
+    return "a schedule-free rule" if _rule(spec, group) == "schedule_free_adamw" else None
+
+
+def _rule(spec: TorchSpec, group: Group) -> str | None:
+    return None if takes_all(group) else spec.rule_of(group)
+
+
 def _measuring(group: Group) -> str | None:
     return next((name for name in ("clip_norm", "nonfinite") if group[name] != EXTRAS[name]), None)
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 class Share:
@@ -111,12 +119,11 @@ class Share:
         params = [p for group in groups for p in group["params"]]
         has_dtensors = any(map(is_dtensor, {type(p): p for p in params}.values()))
         measures = _measuring(groups[0])
-        ours = [group for group in groups if not takes_all(group)]
-        whole = [group for group in ours if spec.rule_of(group) in _NEED_WHOLE_TENSORS]
-        if measures or whole or any(group["ema"] is not None for group in groups):
+        whole = [group for group in groups if _rule(spec, group) in _NEED_WHOLE_TENSORS]
+        if measures or whole or any(_averaging(spec, group) for group in groups):
             host = host or _flattener(params)
         if host:
-            check(host, groups)
+            check(host, spec, groups)
         for group in whole:
             if (host and host.flat) or any(is_dtensor(p) and p.is_cpu for p in group["params"]):
                 pieces = f"{host.name}'s flat slices" if host and host.flat else "DTensor shards"
@@ -167,9 +174,8 @@ class Share:
                 if not placements[axis].is_replicate():
                     index, count = index * mesh.size(axis) + coordinate, count * mesh.size(axis)
             place = self._places[key] = self._ranks // count, index
-        if not _shards.is_sharded_as(p, grad) or _shards.why_missharded(self._spec, p, state):
-            return p, grad, state, *place
-        return local_of(p), local_of(grad), _shards.local_state(state), *place
+        # The engine sends what is still a DTensor to the general path.
+        return (shards_of(p, grad, state, self._spec.elementwise) or (p, grad, state)) + place
 
 
 def _is_part_of(largest: Any, mesh: Any) -> bool:

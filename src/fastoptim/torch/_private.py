@@ -73,6 +73,22 @@ def sharding_of(dtensor: Any) -> tuple[Any, tuple[Any, ...]]:
     return spec.mesh, spec.placements
 
 
+def shards_of(p: Any, grad: Any, state: dict[str, Any], sharded_keys: set[str]) -> Any:
+    """The shards of a DTensor, its gradient and its state, or None unless all are sharded alike.
+    It runs for each parameter at every step, where calls of the functions above would show."""
+    kind, spec, state = type(p), p._spec, state.copy()
+    tensors = [grad]
+    for key in sharded_keys.intersection(state):
+        tensors.append(state[key])
+        state[key] = getattr(state[key], "_local_tensor", None)
+    for tensor in tensors:
+        if type(tensor) is not kind:
+            return None
+        if (tensor._spec.mesh, tensor._spec.placements) != (spec.mesh, spec.placements):
+            return None
+    return p._local_tensor, grad._local_tensor, state
+
+
 def sharded_like(dtensor: Any, local: Tensor) -> Any:
     meta = dtensor._spec.tensor_meta._replace(dtype=local.dtype)
     spec = dataclasses.replace(dtensor._spec, tensor_meta=meta)
