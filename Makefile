@@ -55,6 +55,7 @@ dist: $(VENV)/group-dist
 bench: $(VENV)/fastoptim $(VENV)/group-bench
 	-@$(MAKE) --no-print-directory --keep-going $(VENV)/group-torch $(VENV)/group-peers
 	@"$(BIN)/python" -m benchmarks $(ARGS)
+	@$(if $(ARGS),,"$(BIN)/python" -m benchmarks.sharded)
 
 $(VENV)/ready:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
