@@ -18,6 +18,14 @@ def blocks(page):
     ]
 
 
+def run_recipe(page, word, **names):
+    """Runs the `py` block with this word. Unlike a `python` block, it needs a test to set it up."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    (code,) = [c for c in re.findall(r"^```py\n(.*?)^```$", text, re.M | re.S) if word in c]
+    exec(code, names)
+    return names
+
+
 def pages(*, with_torch):
     names = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
     code = {name: "".join(blocks(name)) for name in names}

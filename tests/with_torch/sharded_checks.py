@@ -4,6 +4,7 @@ The truth is one process with the whole model, which each rank computes for itse
 """
 
 import json
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from adapter_pair import CASES, assert_same_bits, params_of, through_a_file, torch_class
+from doc_pages import run_recipe
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -81,7 +83,7 @@ def weights(model):
 
 
 def spread(values, mesh, placements):
-    return distribute_tensor(values, meshes[mesh], placements, src_data_rank=None)
+    return distribute_tensor(values.clone(), meshes[mesh], placements, src_data_rank=None)
 
 
 def reductions_in_a_step(optimizer):
@@ -334,7 +336,53 @@ def what_shards_cannot_have_is_refused():
         ft.SGD(crossed, clip_norm=1.0).step()
 
 
+def recipe(word, model):
+    return run_recipe("docs/distributed.md", word, model=model, torch=torch)
+
+
+@check
+def the_recipes_for_torchs_hosts():
+    truth = network()
+    train(truth, torch.optim.AdamW(truth.parameters(), 1e-3), clip=1.0)
+    for word in ("fully_shard", "ZeroRedundancyOptimizer"):
+        made = recipe(word, network())
+        train(made["model"], made["optimizer"])
+        assert_close(weights(made["model"]), weights(truth))
+
+
+def train_with_deepspeed(engine):
+    for seed in range(3):
+        engine.backward((engine(batch(seed, torch.float32)) + 1).square().sum())
+        engine.step()
+
+
+@check
+def the_deepspeed_recipe_and_what_it_cannot_have():
+    truth = network(torch.float32)
+    train(truth, torch.optim.AdamW(truth.parameters(), 1e-3), clip=1.0)
+    made = recipe("deepspeed", network(torch.float32))
+    train_with_deepspeed(made["engine"])
+    assert type(made["engine"].basic_optimizer) is ft.AdamW
+    assert_close(weights(made["model"]), weights(truth), rtol=0, atol=1e-6)
+
+    def engine_for(stage, cls=ft.AdamW, **extras):
+        model, config = network(torch.float32), made["config"]
+        groups = [{"params": layer.parameters()} for layer in (model[0], model[2])]
+        config = config | {"zero_optimization": {"stage": stage}}
+        return deepspeed.initialize(model=model, optimizer=cls(groups, **extras), config=config)[0]
+
+    for stage in (0, 1, 3):
+        engine = engine_for(stage, **({} if stage else {"nonfinite": "raise"}))
+        train_with_deepspeed(engine)
+        with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+            assert_close(weights(engine), weights(truth), rtol=0, atol=1e-6)
+    for stage, extra in ((1, {"clip_norm": 1.0}), (2, {"ema": 0.9}), (3, {"nonfinite": "skip"})):
+        with pytest.raises(ValueError, match=f"{next(iter(extra))} cannot be used under DeepSpeed"):
+            train_with_deepspeed(engine_for(stage, **extra))
+
+
 def run_rank(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=RANKS, rank=rank)
     meshes["line"] = init_device_mesh("cpu", (RANKS,))
@@ -351,5 +399,10 @@ def run_rank(rank, folder):
 
 
 if __name__ == "__main__":
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    # DeepSpeed would take a minute to compile this operation, which only its inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # Forking saves each rank the seconds that the imports take.
     torch.multiprocessing.start_processes(run_rank, [Path(sys.argv[1])], RANKS, start_method="fork")

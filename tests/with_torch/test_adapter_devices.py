@@ -19,6 +19,7 @@ from adapter_pair import (
     run,
     torch_class,
 )
+from doc_pages import run_recipe
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn import Parameter
 from torchao.optim import CPUOffloadOptimizer, cpu_offload
@@ -145,11 +146,16 @@ def no_gpu_needed():
         yield
 
 
-def test_torchao_offloads_at_its_defaults(no_gpu_needed):
+def test_the_torchao_recipe_offloads_at_its_defaults(no_gpu_needed):
     ends = []
-    for cls in (ft.AdamW, torch.optim.AdamW):
+    for is_ours in (True, False):
         large, small = parameters([(70, 70)])[0], on_meta(3)
-        optimizer = CPUOffloadOptimizer([large, small], cls, lr=0.1, fused=False)
+        model = torch.nn.ParameterList([large, small])
+        optimizer = (
+            CPUOffloadOptimizer(model.parameters(), fused=False)
+            if not is_ours
+            else (run_recipe("docs/distributed.md", "torchao", model=model)["optimizer"])
+        )
         for _ in range(3):
             large.grad = None
             large.sin().sum().backward()

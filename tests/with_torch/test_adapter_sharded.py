@@ -1,6 +1,7 @@
-"""FSDP2, tensor parallelism, ZeRO and FSDP1 in four local processes: see sharded_checks.py."""
+"""FSDP2, tensor parallelism, ZeRO, FSDP1 and DeepSpeed in four processes: see sharded_checks.py."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -12,7 +13,8 @@ from distributed_worker import ON_LOOPBACK
 @pytest.fixture(scope="module")
 def failures_by_rank(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    subprocess.run([sys.executable, sharded_checks.__file__, folder], env=ON_LOOPBACK, timeout=400)
+    env = ON_LOOPBACK | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, sharded_checks.__file__, folder], env=env, timeout=400)
     return [json.loads((folder / f"{r}.json").read_text()) for r in range(sharded_checks.RANKS)]
 
 

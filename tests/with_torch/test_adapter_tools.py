@@ -2,6 +2,7 @@
 
 import runpy
 
+import lightning
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,7 +19,9 @@ from adapter_pair import (
     snapshot,
     torch_class,
 )
+from doc_pages import run_recipe
 from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from observing import ROOT
 from torch.distributed.checkpoint.state_dict import (
@@ -26,6 +29,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.utils.data import DataLoader
 
 import fastoptim.torch as ft
 
@@ -122,6 +126,28 @@ def test_lightnings_wrappers_see_the_optimizer_as_it_is(wrap):
     run(optimizer, 1)
     assert wrapper.param_groups[0]["lr"] == 0.5
     assert wrapper.state_dict()["state"][0]["step"] == 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")  # Lightning's advice
+def test_the_lightning_recipe_trains_as_torch_does(tmp_path):
+    class Ours(run_recipe("docs/torch.md", "LightningModule")["Module"]):
+        def __init__(self):
+            super().__init__()
+            self.weight = parameters([(3, 4)])[0]
+
+        def training_step(self, x):
+            return (self.weight @ x).square().sum()
+
+    class Theirs(Ours):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), lr=1e-2)
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    quiet |= {"accelerator": "cpu", "plugins": LightningEnvironment(), "default_root_dir": tmp_path}
+    modules, batches = (Ours(), Theirs()), DataLoader(parameters([(5, 4)])[0].detach(), None)
+    for module, limit in zip(modules, (None, 1.0), strict=True):
+        lightning.Trainer(max_epochs=2, gradient_clip_val=limit, **quiet).fit(module, batches)
+    torch.testing.assert_close(*(module.weight for module in modules))
 
 
 def test_the_trainer_recipe_passes_the_trainers_arguments_on(tmp_path):
