@@ -23,8 +23,16 @@ function(add_flags target)
   target_compile_options(${target} PRIVATE ${flags})
 endfunction()
 
+# Ask the compiler: CMAKE_SYSTEM_PROCESSOR names the host when macOS builds for the other CPU.
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" FASTOPTIM_X86_64)
+
 # No contraction into fused multiply-adds and no fast-math: every build gives the same bits.
 set(common_flags -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(FASTOPTIM_X86_64 AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
+  # Generic tuning clears and copies small structs with string instructions, which start slowly.
+  list(APPEND common_flags -mtune=skylake)
+endif()
 if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
   # On Windows, GCC spills AVX vectors with aligned moves to a stack that it does not align.
   list(APPEND common_flags -Wa,-muse-unaligned-vector-move)
@@ -68,9 +76,6 @@ function(add_instruction_set isa)
     kernels/all_below.c kernels/sums.c kernels/table.c kernels/transpose.c)
 endfunction()
 
-# Ask the compiler: CMAKE_SYSTEM_PROCESSOR names the host when macOS builds for the other CPU.
-include(CheckSymbolExists)
-check_symbol_exists(__x86_64__ "" FASTOPTIM_X86_64)
 if(FASTOPTIM_X86_64)
   add_instruction_set(sse2)
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
