@@ -45,10 +45,10 @@ add_library(fastoptim_core STATIC
   kernels/dispatch.c
   layout/axes.c layout/blocks.c layout/int8.c layout/walk.c
   methods/adafactor.c methods/lamb.c methods/method.c methods/muon.c methods/newton_schulz.c
-  methods/rowwise_adagrad.c methods/sum.c
+  methods/list.c methods/rowwise_adagrad.c methods/sum.c
   product/matmul.c product/product.c
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
-  step/rounding_key.c step/rules.c step/step.c
+  step/rounding_key.c step/step.c
   threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c)
 target_include_directories(fastoptim_core PUBLIC include PRIVATE .)
 add_flags(fastoptim_core ${common_flags})

@@ -63,7 +63,8 @@ static void visit(tiling *t, char *values, ptrdiff_t row, ptrdiff_t column, ptrd
 static void visit_rows_directly(const tiling *t, const fo_tile *tile)
 {
     const ptrdiff_t first = tile->row * t->shape[1] + tile->column;
-    fo_run run = fo_flat_run(t->walker, &t->view, first, first + tile->columns);
+    fo_run run;
+    fo_fill_flat_run(&run, t->walker, &t->view, first, first + tile->columns);
     run.formats[FO_GRADIENT] = t->outer->product.precision;
     for (ptrdiff_t i = 0; i < tile->rows; i++) {
         run.data[FO_GRADIENT] = NULL;

@@ -1,7 +1,7 @@
 /* The read that comes before every checked step. It works on bits, so one loop serves all formats.
  */
 #include "kernels/kernels.h"
-#include "kernels/simd.h"
+#include "simd.h"
 
 typedef LANES_OF(uint64_t) vec_u64;
 

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#include "kernels/simd.h"
+#include "simd.h"
 
 /* Step t's dither, in units of a value's leading power of two. Multiples of the golden ratio fill
  * the interval evenly. It is 0 at t = 1, which is all that a caller without a count sees. */

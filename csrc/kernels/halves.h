@@ -3,7 +3,7 @@
 #ifndef FO_HALVES_H
 #define FO_HALVES_H
 
-#include "kernels/simd.h"
+#include "simd.h"
 
 #define PAIR_OF(type) type __attribute__((vector_size(2 * LANES * sizeof(type))))
 

@@ -1,6 +1,6 @@
 /* Gathers one instruction set's kernels. */
 #include "kernels/kernels.h"
-#include "kernels/simd.h"
+#include "simd.h"
 
 #define STRING_(x) #x
 #define STRING(x) STRING_(x)

@@ -1,6 +1,6 @@
 /* Transposes blocks of 4-byte and 8-byte elements, compiled once per instruction set. */
 #include "kernels/kernels.h"
-#include "kernels/simd.h"
+#include "simd.h"
 
 /* A strip holds 16 bytes from each of PIECES columns. A wider one would read more columns at once
  * than a cache set has ways, and columns a power of two apart all fall in one set. */

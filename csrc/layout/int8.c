@@ -156,7 +156,8 @@ void fo_walk_int8(const fo_walker *walker, const fo_view *view, ptrdiff_t begin,
         d.position = c.begin;
         const ptrdiff_t from = begin > c.begin ? begin : c.begin, to = smaller(end, c.end);
         if (flat) {
-            fo_run run = fo_flat_run(walker, view, from - origin, to - origin);
+            fo_run run;
+            fo_fill_flat_run(&run, walker, view, from - origin, to - origin);
             for (int k = 0; k < FO_MAX_ELEMENT_SLOTS; k++)
                 if (d.slots[k]) {
                     run.data[FO_STATE + k] = (char *)(d.slots[k] + (from - c.begin));

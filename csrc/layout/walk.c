@@ -226,6 +226,7 @@ void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrd
         walk_tiles(walker, view, begin, end);
         return;
     }
-    const fo_run run = fo_flat_run(walker, view, begin, end);
+    fo_run run;
+    fo_fill_flat_run(&run, walker, view, begin, end);
     walker->visit(walker->context, &run);
 }

@@ -25,20 +25,21 @@ bool fo_is_flat(const fo_view *view);
 /* Ranges that partition 0 to view->size visit each element once, though not in C order. */
 void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end);
 
-/* The elements from `begin` to `end` of a flat view. */
-static inline fo_run fo_flat_run(const fo_walker *walker, const fo_view *view, ptrdiff_t begin,
-                                 ptrdiff_t end)
+/* The elements from `begin` to `end` of a flat view. The run is filled in place, since copying it
+ * right after its single bytes were written would stall the processor. */
+static inline void fo_fill_flat_run(fo_run *run, const fo_walker *walker, const fo_view *view,
+                                    ptrdiff_t begin, ptrdiff_t end)
 {
-    fo_run run = {.length = end - begin,
-                  .position = walker->position + begin,
-                  .position_step = 1,
-                  .key = walker->key};
+    run->length = end - begin;
+    run->position = walker->position + begin;
+    run->position_step = 1;
+    run->key = walker->key;
+    run->sums = NULL;
     for (int operand = 0; operand < FO_OPERANDS; operand++) {
         const fo_array *a = &view->arrays[operand];
-        run.data[operand] = a->data ? a->data + begin * fo_format_size(a->format) : NULL;
-        run.formats[operand] = a->format;
+        run->data[operand] = a->data ? a->data + begin * fo_format_size(a->format) : NULL;
+        run->formats[operand] = a->format;
     }
-    return run;
 }
 
 /* `count` indices along axis 0, from `first`. The result's shape is kept in `shape`. */

@@ -15,11 +15,11 @@
 #include "schedule_free_adamw.h"
 #include "sgd.h"
 
+/* clang-format off */
 #define FO_RULES(X)                                                                                \
-    X(sgd)                                                                                         \
-    X(momentum)                                                                                    \
-    X(adagrad) X(rmsprop) X(adam) X(adamax) X(nadam) X(radam) X(adadelta) X(lion)                  \
-        X(schedule_free_adamw) X(adafactor_vector)
+    X(sgd) X(momentum) X(adagrad) X(rmsprop) X(adam) X(adamax) X(nadam) X(radam) X(adadelta)       \
+    X(lion) X(schedule_free_adamw) X(adafactor_vector)
+/* clang-format on */
 
 /* Those whose move a method measures before it is made. */
 #define FO_MEASURED_RULES(X) X(adam) X(adafactor_vector)

@@ -14,8 +14,8 @@
 #include <math.h>
 
 #include "fastoptim.h"
-#include "kernels/simd.h"
 #include "powers.h"
+#include "simd.h"
 
 #define FO_RULE(name, usual, most, ...)                                                            \
     enum { name##_usual_slots = usual, name##_slots = most };                                      \

@@ -58,8 +58,9 @@ void fo_update_part(const fo_part *part)
 {
     const fo_item *item = part->item;
     if (item->source.is_one_run) {
-        const fo_run run = fo_flat_run(&(fo_walker){.key = item->rounding_key}, &item->tensor->view,
-                                       part->begin, part->end);
+        fo_run run;
+        fo_fill_flat_run(&run, &(fo_walker){.key = item->rounding_key}, &item->tensor->view,
+                         part->begin, part->end);
         fo_update_run(part, item->plan, &run);
     } else {
         fo_write_part(&part, &item->tensor->view, update_run);

@@ -1,6 +1,7 @@
 /* The phases of a step. Each public function sets the kernels' floating-point mode, and restores
  * the caller's. The work is in other files, so that no arithmetic can move across the change. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "integers.h"
 #include "step/step.h"
@@ -17,13 +18,14 @@ static bool open_sources(fo_step *step, fo_result *result)
         if (!tensor->settings)
             continue;
         fo_item *item = &step->items[step->item_count];
-        *item = (fo_item){.tensor = tensor,
-                          .source = {.type = fo_source_type_of(tensor->gradient.kind),
-                                     .tensor = tensor,
-                                     .threads = &step->threads,
-                                     .exponent = FO_NO_EXPONENT},
-                          .start = step->size,
-                          .method = fo_method_of(tensor->settings->rule)};
+        memset(item, 0, sizeof *item);
+        item->tensor = tensor;
+        item->start = step->size;
+        item->method = fo_method_of(tensor->settings->rule);
+        item->source.type = fo_source_type_of(tensor->gradient.kind);
+        item->source.tensor = tensor;
+        item->source.threads = &step->threads;
+        item->source.exponent = FO_NO_EXPONENT;
         item->source.walked_again = item->method || measures_norm(step->options);
         item->source.in_c_order = item->method && item->method->in_c_order;
         if (!item->source.type->open(&item->source, result)) {

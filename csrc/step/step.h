@@ -66,7 +66,7 @@ struct fo_method {
     bool in_c_order, takes_rows;
 };
 
-/* rules.c */
+/* methods/list.c, which the step knows only through these */
 
 const fo_method *fo_method_of(int rule); /* NULL for an elementwise rule */
 

@@ -22,7 +22,7 @@ static uint64_t expected[SCENARIOS];
 static void check_scenarios(int first, int end)
 {
     for (int number = first; number < end; number++)
-        if (run_scenario(number) != expected[number]) {
+        if (run_scenario(number, false) != expected[number]) {
             fprintf(stderr, "scenario %d differs on %s with %d threads\n", number,
                     fo_isa_name(fo_get_isa()), fastoptim_get_num_threads());
             exit(1);
@@ -130,13 +130,43 @@ static uint64_t mix_ewma(uint64_t hash)
     return hash;
 }
 
+/* Some small scenarios and the large ones, whose digest must not depend on the threads. */
+static uint64_t fused_digest(int threads)
+{
+    uint64_t digest = 0;
+    fastoptim_set_num_threads(threads);
+    for (int number = FIRST_LARGE - 3 * fo_rule_count(); number < FIRST_LARGE; number++)
+        digest = mix(digest, run_scenario(number, true));
+    for (int number = FIRST_LARGE; number < SCENARIOS - 1; number++)
+        if (number % 4 == 0 || !strcmp(scenario_rule(number), "muon"))
+            digest = mix(digest, run_scenario(number, true));
+    return digest;
+}
+
+/* Prints the digest that every instruction set but SSE2 must give, or "-" if there is only that. */
+static void check_fused_products(void)
+{
+    uint64_t shared = 0;
+    for (int isa = 0; isa < fo_isa_count(); isa++) {
+        if (!strcmp(fo_isa_name(isa), "sse2"))
+            continue;
+        fo_set_isa(isa);
+        shared = shared ? shared : fused_digest(1);
+        REQUIRE(fused_digest(3) == shared);
+    }
+    if (shared)
+        printf("%016" PRIx64 "\n", shared);
+    else
+        puts("-");
+}
+
 int main(void)
 {
     uint64_t digest = mix_ewma(0);
     fo_set_isa(0);
     fastoptim_set_num_threads(1);
     for (int number = 0; number < SCENARIOS; number++)
-        digest = mix(digest, expected[number] = run_scenario(number));
+        digest = mix(digest, expected[number] = run_scenario(number, false));
 
     for (int isa = 0; isa < fo_isa_count(); isa++) {
         fo_set_isa(isa);
@@ -146,13 +176,14 @@ int main(void)
         fastoptim_set_num_threads(3);
         check_scenarios(FIRST_LARGE, SCENARIOS - 1);
     }
-    fastoptim_set_num_threads(MOST_SEATS);
+    fastoptim_set_num_threads(MOST_THREADS);
     check_scenarios(FIRST_LARGE, SCENARIOS);
-    for (int threads = 2; threads <= MOST_SEATS; threads += 4)
+    for (int threads = 2; threads <= MOST_THREADS; threads += 4)
         check_thread_indices(threads, true);
     check_concurrent_callers();
     check_affinity();
 
-    printf("%016" PRIx64 " %s\n", digest, fo_isa_name(fo_get_isa()));
+    printf("%016" PRIx64 " %s ", digest, fo_isa_name(fo_get_isa()));
+    check_fused_products();
     return 0;
 }

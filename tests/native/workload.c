@@ -19,7 +19,7 @@ typedef struct {
     ptrdiff_t shape[2];
     buffer buffers[FO_OPERANDS];
     int64_t row_ids[MOST_ROWS];
-    double scalar;
+    buffer factors[2], reduced[FO_MAX_SLOTS];
     bool sparse;
 } storage;
 
@@ -98,37 +98,66 @@ static layout any_layout(uint64_t *rng, layout last)
 /* A hyperparameter that is not named here is a decay rate, or can take the value of one. */
 static double any_option(const char *name, uint64_t *rng)
 {
-    static const char *const switches[] = {"amsgrad",  "bias_correction", "centered",
-                                           "eps_mode", "lr_in_velocity",  "nesterov"};
+    static const char *const switches[] = {"amsgrad",      "bias_correction", "centered",
+                                           "eps_mode",     "lr_in_velocity",  "nesterov",
+                                           "adjust_lr_fn", "overwrite"};
     for (size_t i = 0; i < sizeof switches / sizeof *switches; i++)
         if (!strncmp(name, switches[i], strlen(switches[i])))
             return below(rng, 2);
+    if (!strncmp(name, "beta2_decay", 11) || !strncmp(name, "ns_coefficient2", 15))
+        return between(rng, -1, -0.9);
     return strncmp(name, "eps", 3) ? between(rng, 0.5, 0.999) : 1e-6;
 }
 
-static fo_settings any_settings(int rule, uint64_t *rng)
+static fo_settings any_settings(int rule, bool fused, uint64_t *rng)
 {
     fo_settings s = {
         .rule = rule, .low = -INFINITY, .high = INFINITY, .lr = between(rng, 0.001, 0.1)};
     double *option = s.options;
     for (const char *names = fo_rule_options(rule); *names; names += strcspn(names, ",")) {
         names += strspn(names, ", ");
-        *option++ = any_option(names, rng);
+        /* Muon's iteration is all products. */
+        *option++ = strncmp(names, "ns_steps", 8) ? any_option(names, rng) : 5 * fused;
     }
     s.weight_decay = (double[]){0, 0, 0.1, 1e-6}[below(rng, 4)];
     s.clip_value = below(rng, 4) ? INFINITY : 0.5;
-    s.ema = below(rng, 3) ? 0 : 0.9;
+    s.ema = below(rng, 3) || fo_rule_averages(&s) ? 0 : 0.9;
+    if (!below(rng, 4))
+        s.low = -0.9, s.high = 0.8;
     s.decoupled = below(rng, 2);
     s.maximize = below(rng, 2);
     return s;
+}
+
+static void add_reduced_slots(fo_tensor *t, storage *s, const char *rule, fo_format full)
+{
+    static const struct {
+        const char *rule;
+        int slot;
+        fo_extent extent;
+    } slots[] = {{"nadam", 2, FO_PER_TENSOR},
+                 {"schedule_free_adamw", 2, FO_PER_TENSOR},
+                 {"schedule_free_adamw", 3, FO_PER_TENSOR},
+                 {"rowwise_adagrad", 0, FO_PER_ROW},
+                 {"adafactor", 1, FO_PER_MATRIX_ROW},
+                 {"adafactor", 2, FO_PER_MATRIX_COLUMN}};
+    for (size_t i = 0; i < sizeof slots / sizeof *slots; i++) {
+        if (strcmp(rule, slots[i].rule))
+            continue;
+        const fo_extent extent = slots[i].extent;
+        const ptrdiff_t shape[] = {
+            1, extent == FO_PER_TENSOR ? 1 : s->shape[extent == FO_PER_MATRIX_COLUMN]};
+        char *data = make_array(&s->reduced[slots[i].slot], shape, full, C_ORDER).data;
+        t->reduced[slots[i].slot] = (fo_reduced_slot){data, full, extent};
+        for (int k = 0; k < FO_MAX_ELEMENT_SLOTS && extent != FO_PER_TENSOR; k++)
+            t->view.arrays[FO_STATE + k].data = NULL;
+    }
 }
 
 /* A plain tensor is contiguous float32 or float64, like most real ones. */
 static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain, uint64_t *rng)
 {
     fo_tensor t = {.view = {s->shape, s->shape[0] * s->shape[1], .ndim = 2}};
-    s->scalar = NAN;
-    t.reduced[2] = (fo_reduced_slot){(char *)&s->scalar, FO_FLOAT64, FO_PER_TENSOR};
     t.key = below(rng, 1 << 30);
     const fo_format weight = below(rng, plain ? FO_FLOAT64 + 1 : FO_BFLOAT16 + 1);
     const fo_format full = weight == FO_FLOAT64 ? FO_FLOAT64 : FO_FLOAT32;
@@ -136,9 +165,10 @@ static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain
         plain ? full : (fo_format[]){full, full, FO_BFLOAT16, FO_INT8_BLOCKS}[below(rng, 4)];
     t.view.int8 = fo_int8_layout_of(t.view.size, s->shape[0]);
     for (int operand = FO_WEIGHT; operand < (settings->ema ? FO_OPERANDS : FO_AVERAGE); operand++) {
-        const fo_format format = operand == FO_WEIGHT    ? weight
-                                 : operand == FO_AVERAGE ? full
-                                                         : state;
+        const fo_format format = operand == FO_WEIGHT                                    ? weight
+                                 : operand == FO_AVERAGE                                 ? full
+                                 : operand == FO_STATE + 1 && fo_rule_averages(settings) ? full
+                                                                                         : state;
         const layout order = plain ? C_ORDER : any_layout(rng, REVERSED);
         const ptrdiff_t bytes[] = {1, fo_int8_bytes(t.view.int8)};
         t.view.arrays[operand] = format == FO_INT8_BLOCKS
@@ -146,10 +176,37 @@ static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain
                                      : make_array(&s->buffers[operand], s->shape, format, order);
     }
     fill(&s->buffers[FO_WEIGHT], &t.view.arrays[FO_WEIGHT], rng);
+    add_reduced_slots(&t, s, fo_rule_name(settings->rule), full);
     s->sparse = !plain && !below(rng, 5);
     if (s->sparse && settings->ema)
         REQUIRE(t.average.row_until = calloc(s->shape[0], sizeof(int64_t)));
     return t;
+}
+
+/* Unless `fused`, the values are sixteenths, whose products round alike with or without fusing. */
+static fo_matrix make_factor(buffer *b, ptrdiff_t batch, ptrdiff_t width, bool fused, uint64_t *rng)
+{
+    const fo_format format = below(rng, 4) ? FO_FLOAT32 : FO_FLOAT64;
+    const fo_array array =
+        make_array(b, (ptrdiff_t[]){batch, width}, format, any_layout(rng, BROADCAST));
+    for (ptrdiff_t i = 0; i < b->count; i++)
+        store(b->base + i * fo_format_size(format), &array,
+              fused ? between(rng, -1, 1) : (below(rng, 33) - 16) / 16.0);
+    return (fo_matrix){array.data, b->strides[0], b->strides[1], format};
+}
+
+/* Adds a product to the gradient that the tensor has, or puts it in its place. */
+static void add_product(fo_tensor *t, storage *s, bool keeps_gradient, bool fused, uint64_t *rng)
+{
+    fo_gradient *g = &t->gradient;
+    if (g->kind == FO_ROWS)
+        g->row_values = t->view.arrays[FO_GRADIENT];
+    if (g->kind == FO_ROWS || !keeps_gradient)
+        t->view.arrays[FO_GRADIENT] = (fo_array){0};
+    g->kind = FO_OUTER;
+    g->batch = 1 + below(rng, t->view.size < 500 ? 300 : 12);
+    g->a = make_factor(&s->factors[0], g->batch, s->shape[0], fused, rng);
+    g->b = make_factor(&s->factors[1], g->batch, s->shape[1], fused, rng);
 }
 
 /* Returns whether it planted an infinity. */
@@ -208,14 +265,19 @@ static uint64_t hash_written(const fo_tensor *tensors, const storage *stores)
     return hash;
 }
 
-uint64_t run_scenario(int number)
+const char *scenario_rule(int number) { return fo_rule_name(number % fo_rule_count()); }
+
+uint64_t run_scenario(int number, bool fused)
 {
     uint64_t rng = mix(1, number + 2);
     const bool large = number >= FIRST_LARGE, largest = number == SCENARIOS - 1;
-    const fo_settings settings = any_settings(number % 10, &rng);
+    const fo_settings settings = any_settings(number % fo_rule_count(), fused, &rng);
     fo_step_options options = {.seed = number, .grad_scale = below(&rng, 2) ? 1 : 0.3};
     options.clip_norm = number % 3 ? 0 : 2;
     options.nonfinite = below(&rng, FO_PROPAGATE + 1);
+
+    fo_report reports[TENSORS] = {{0}};
+    options.reports = below(&rng, 4) ? NULL : reports;
 
     storage stores[TENSORS] = {0};
     fo_tensor tensors[TENSORS];
@@ -240,8 +302,14 @@ uint64_t run_scenario(int number)
         bool spoiled = false;
         for (int i = 0; i < TENSORS; i++) {
             tensors[i].settings = i && !below(&rng, 10) ? NULL : &settings;
-            if (tensors[i].settings)
-                spoiled |= make_gradient(&tensors[i], &stores[i], plain[i], may_spoil, &rng);
+            if (!tensors[i].settings)
+                continue;
+            const bool infinite = make_gradient(&tensors[i], &stores[i], plain[i], may_spoil, &rng);
+            if (!largest && (fused || !below(&rng, 4) || fo_why_unfit(&tensors[i])))
+                add_product(&tensors[i], &stores[i], infinite || !below(&rng, 3), fused, &rng);
+            if (fo_why_unfit(&tensors[i]))
+                tensors[i].settings = NULL;
+            spoiled |= infinite && tensors[i].settings;
         }
         options.executor = fo_pool_executor();
         const fo_result result = fo_run_step(tensors, TENSORS, &options);
@@ -249,7 +317,11 @@ uint64_t run_scenario(int number)
         REQUIRE(result.outcome == (spoiled ? FO_NONFINITE : FO_OK));
         const uint64_t before = written;
         written = hash_written(tensors, stores);
-        REQUIRE(spoiled == (written == before));
+        bool any_update = false;
+        for (int i = 0; i < TENSORS; i++)
+            any_update |= !spoiled && tensors[i].settings;
+        REQUIRE(any_update == (written != before));
+        hash = spoiled ? hash : mix_bytes(hash, reports, sizeof reports);
         hash = mix(mix(hash, written), spoiled ? result.tensor : 0);
         if (result.has_norm && !spoiled) {
             const double norm = result.norm.root * options.grad_scale / result.norm.factor;
@@ -260,6 +332,10 @@ uint64_t run_scenario(int number)
     for (int i = 0; i < TENSORS; i++) {
         for (int operand = 0; operand < FO_OPERANDS; operand++)
             free(stores[i].buffers[operand].base);
+        for (int k = 0; k < FO_MAX_SLOTS; k++)
+            free(stores[i].reduced[k].base);
+        free(stores[i].factors[0].base);
+        free(stores[i].factors[1].base);
         free(tensors[i].average.row_until);
     }
     return hash;

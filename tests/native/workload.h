@@ -2,6 +2,7 @@
 #ifndef WORKLOAD_H
 #define WORKLOAD_H
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,11 +11,14 @@
     ((condition) ? (void)0                                                                         \
                  : (fprintf(stderr, "%s:%d: not %s\n", __FILE__, __LINE__, #condition), exit(1)))
 
-/* Scenarios from FIRST_LARGE on are shared among threads; the last can fill MOST_SEATS. */
-enum { FIRST_LARGE = 300, SCENARIOS = 309, MOST_SEATS = 70 };
+/* Scenarios from FIRST_LARGE on are shared among threads; the last can fill MOST_THREADS. */
+enum { FIRST_LARGE = 340, SCENARIOS = 358, MOST_THREADS = 70 };
 
-/* A hash of all that the scenario's steps wrote and returned. */
-uint64_t run_scenario(int number);
+/* A hash of all that the scenario's steps wrote and returned. A `fused` scenario has products
+ * that round, so its bits are the same only among instruction sets with fused multiply-adds. */
+uint64_t run_scenario(int number, bool fused);
+
+const char *scenario_rule(int number);
 
 uint64_t mix(uint64_t hash, uint64_t value);
 
