@@ -10,7 +10,7 @@ enum { SCHEDULE_FREE_Z = 1, SCHEDULE_FREE_LR_MAX, SCHEDULE_FREE_WEIGHT_SUM };
 typedef struct {
     decay beta2;
     real eps, rate, weight_decay, share, follow, low, high;
-    bool has_bounds;
+    bool first, has_bounds;
 } schedule_free_adamw_coefficients;
 
 static inline schedule_free_adamw_coefficients
@@ -33,6 +33,7 @@ schedule_free_adamw_prepare(schedule_free_adamw_options o, step_info *step)
                                               .follow = 1 - o.beta1 * (1 - share),
                                               .low = step->low,
                                               .high = step->high,
+                                              .first = step->t == 1,
                                               .has_bounds =
                                                   step->low > -INFINITY || step->high < INFINITY};
 }
@@ -40,7 +41,8 @@ schedule_free_adamw_prepare(schedule_free_adamw_options o, step_info *step)
 FO_INLINE vec schedule_free_adamw_update(const schedule_free_adamw_coefficients *c, element *e)
 {
     const vec v = e->state[0] = average_in_square(c->beta2, e->state[0], e->g);
-    const vec z = e->state[SCHEDULE_FREE_Z];
+    /* The weights may have been set since the state was made. */
+    const vec z = c->first ? e->p : e->state[SCHEDULE_FREE_Z];
     /* An infinite weight, used as a mask, stays as it is. */
     const vec_mask finite = vec_is_finite(e->p);
     vec move = c->rate * (e->g / (vec_sqrt(v) + c->eps)) + c->weight_decay * e->p;
