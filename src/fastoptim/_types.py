@@ -1,7 +1,7 @@
-"""Type aliases."""
+"""Types that several modules name."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,3 +12,17 @@ ArrayTree: TypeAlias = Any
 
 Schedule: TypeAlias = Callable[[int], float]
 Rate: TypeAlias = float | Schedule
+
+
+class Norms(NamedTuple):
+    """One parameter's 2-norms in a step's report.
+
+    Attributes:
+        gradient: After `grad_scale`, and before clipping.
+        update: Of the change in the weights, decay and bounds included.
+        weight: Of the new weights; with `Rows`, of those rows.
+    """
+
+    gradient: float
+    update: float
+    weight: float

@@ -1,10 +1,11 @@
 """One compiled update of one array, for callers who own the state.
 
 Each optimizer class has a function here with its name in lower case, such as
-`adam(p, g, m, v, step=t, lr=1e-3)`. It updates `p` and the state in place. The state has the shape
-and dtype of `p`, which is float32 or float64. `step` is the number of this update, from 1, and is
-required where the formula has `t`. The other keywords are those of the class and of its `step`,
-less those that concern state: `ema`, `groups`, `state_dtype`, `seed` and the initial value.
+`adam(p, g, m, v, step=t, lr=1e-3)`. It updates `p` and the state in place. The state has the dtype
+of `p`, which is float32 or float64, and the shapes that the class's `state_dict` shows. `step` is
+the number of this update, from 1, and is required where the formula has `t`. The other keywords are
+the class's and `grad_scale`, less `ema`, `groups`, `state_dtype`, `seed`, `all_reduce` and the
+initial value.
 
 `fastoptim.reference` has the same functions in plain NumPy.
 """
@@ -26,7 +27,9 @@ from fastoptim.optimizers.state import MAX_COUNT
 __all__ = []
 
 _SCALARS = {float, int, bool, str, type(None), np.float32, np.float64}
-_SHARED = {k: SHARED_DEFAULTS[k] for k in ("clip_norm", "clip_value", "maximize", "nonfinite")}
+_SHARED = {
+    k: SHARED_DEFAULTS[k] for k in ("clip_norm", "clip_value", "maximize", "bounds", "nonfinite")
+}
 
 
 def _immutable(values: Iterable[Any]) -> bool:
@@ -42,8 +45,10 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
     defaults |= _SHARED
     initial_values = {slot.initial for slot in spec.slots}
     keywords = {k: v for k, v in defaults.items() if k not in initial_values}
-    # The core derives a slot of another extent from the number of the update.
-    state = {slot.name: not slot.when for slot in spec.slots if slot.extent == "element"}
+    # The core derives NAdam's product from the number of the update.
+    state = {slot.name: not slot.when for slot in spec.slots if slot.name != "running"}
+    scalars = [i for i, s in enumerate(spec.slots, 2) if s.extent == "tensor" and s.name in state]
+    by_rank = spec.by_rank
     arrays = {"p": True, "g": True, **state}
     public = Signature(
         [
@@ -56,8 +61,8 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
         ]
     )
 
-    def prepare(array_count: int, given: dict[str, Any]) -> tuple[Any, ...]:
-        config = spec.configure(defaults | given)
+    def prepare(array_count: int, ndim: int, given: dict[str, Any]) -> tuple[Any, ...]:
+        config = spec.configure(defaults | given, ndim)
         unused = [i for i, slot in enumerate(config.slots, 2) if not slot and i < array_count]
         padding = (None,) * (2 + len(config.slots) - array_count)
         options = step_options(defaults | given)
@@ -65,17 +70,18 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
 
     # Checking the keywords takes as long as updating tens of thousands of elements.
     @lru_cache(maxsize=64, typed=True)
-    def prepare_usual(array_count: int, /, **given: Any) -> tuple[Any, ...] | None:
+    def prepare_usual(array_count: int, ndim: int, /, **given: Any) -> tuple[Any, ...] | None:
         """None if arrays come by name, or a value could change in place."""
         usual = sum(arrays.values()) <= array_count <= len(arrays)
         usual = usual and given.keys() <= keywords.keys() and _immutable(given.values())
-        return prepare(array_count, given) if usual else None
+        return prepare(array_count, ndim, given) if usual else None
 
     def kernel(
         *args: Any, step: Any = None, lr: Any = default_lr, grad_scale: Any = 1.0, **given: Any
     ) -> None:
+        ndim = getattr(args[0] if args else given.get("p"), "ndim", 2) if by_rank else 2
         try:
-            prepared = prepare_usual(len(args), **given)
+            prepared = prepare_usual(len(args), ndim, **given)
         except TypeError:  # An array or a list cannot be a key. Any other cause recurs below.
             prepared = None
         if prepared is None:
@@ -85,7 +91,9 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
                 raise TypeError(f"{name}() {error}") from None
             args = tuple(given.pop(key, None) for key in arrays)
             usual = _immutable(given.values())
-            prepared = (usual and prepare_usual(len(args), **given)) or prepare(len(args), given)
+            prepared = (usual and prepare_usual(len(args), ndim, **given)) or prepare(
+                len(args), ndim, given
+            )
         settings, options, uses_count, unused, padding = prepared
         if type(step) is not int or not 0 < step <= MAX_COUNT:
             if step is None and uses_count:
@@ -95,6 +103,9 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
             if args[i] is not None:
                 key = list(arrays)[i]
                 raise ValueError(f"{name}() was given {key}, which these options do not use")
+        for i in scalars:
+            if args[i] is None:
+                raise TypeError(f"{name}() needs {list(arrays)[i]}, a 0-d array that starts at 0")
         if type(lr) is not float:
             lr = _checks.number("lr", lr)
         slots = args[2:] + padding

@@ -103,8 +103,8 @@ def test_a_lone_copy_gives_its_arrays_as_params(clone):
 @pytest.mark.parametrize(
     ("params", "message"),
     [
-        ({"b": np.ones(2)}, "parameter 'a' is missing"),
-        ({"a": np.ones(3)}, "parameter 'a' has shape (3,)"),
+        ({"a": np.ones(1)}, "parameter 'a' has shape (1,)"),
+        ({"a": np.ones((2, 1))}, "parameter 'a' has shape (2, 1)"),
         ({"a": np.ones(2, np.float32)}, "parameter 'a' has dtype float32"),
     ],
 )

@@ -32,9 +32,23 @@ OUT_OF_RANGE = {
     "nonfinite": ["ignore", None],
     "state_dtype": ["float16", np.uint8],
     "seed": [-1, 2**64],
+    "bounds": [(1, 0), (NAN, 1), (INF, None), (None, -INF), (0,), 0],
+    "beta2_decay": [0.1, -INF, NAN],
+    "d": [0.9, INF, NAN],
+    "ns_coefficients": [(1, 2), (1, 2, NAN), 3],
+    "ns_steps": [-1, 100],
+    "adjust_lr_fn": ["rms", 0],
+    "warmup_steps": [-1, NAN],
+    "r": [-1, NAN],
+    "weight_lr_power": [-1, NAN],
+}
+OUT_OF_RANGE |= {f"adamw_{name}": OUT_OF_RANGE[name] for name in ("betas", "eps")}
+OUT_OF_RANGE_FOR = {
+    fo.Adafactor: {"eps": [1e-8, (-1, 1), (None, -1), (NAN, 1)]},
+    fo.ScheduleFreeAdamW: {"betas": [*OUT_OF_RANGE["betas"], (0, 0.9)], "ema": [0.9]},
 }
 WHOLE_STEP = ("clip_norm", "nonfinite", "seed")
-SHARED = (*WHOLE_STEP, "clip_value", "ema", "state_dtype", "maximize")
+SHARED = (*WHOLE_STEP, "clip_value", "bounds", "ema", "state_dtype", "maximize")
 
 
 def keywords(cls):
@@ -61,7 +75,7 @@ def test_values_out_of_range_are_refused(cls):
             for value in ["False", None, 2, 0.5]:
                 assert_refused_everywhere(cls, name, value, TypeError)
         else:
-            for value in OUT_OF_RANGE[name]:
+            for value in (OUT_OF_RANGE | OUT_OF_RANGE_FOR.get(cls, {}))[name]:
                 assert_refused_everywhere(cls, name, value, ValueError)
 
 
@@ -216,11 +230,11 @@ def test_a_name_with_brackets_selects_itself():
     assert_array_equal(params["w[0]"], 0)
 
 
-def test_the_first_group_that_matches_wins_whole():
+def test_each_setting_comes_from_the_first_group_that_sets_it():
     params = {name: np.ones(1) for name in ("ab", "b", "c")}
     groups = [fo.Group("a*", lr=0.5), fo.Group("*b", lr=0.25, maximize=True)]
     fo.SGD(params, lr=1, groups=groups).step(dict.fromkeys(params, (1,)))
-    assert [p[0] for p in params.values()] == [0.5, 1.25, 0]
+    assert [p[0] for p in params.values()] == [1.5, 1.25, 0]
 
 
 def test_a_group_equals_an_optimizer_of_its_own():

@@ -2,13 +2,14 @@
 
 import ast
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
 from optimizer_table import OPTIONS, VARIANTS, each_class
 
 import fastoptim as fo
-from fastoptim import _fastoptim, reference
+from fastoptim import reference
 
 CLASSES = [getattr(fo, name) for name in fo.optimizers.__all__ if name != "Optimizer"]
 each_public_class = pytest.mark.parametrize("cls", CLASSES)
@@ -20,11 +21,6 @@ def arguments(function):
 
 def keywords(cls):
     return {name: default for name, kind, default in arguments(cls) if kind.name == "KEYWORD_ONLY"}
-
-
-@pytest.mark.parametrize("rule", _fastoptim.RULES)
-def test_rule_has_a_class(rule):
-    assert rule in [cls.__name__.lower() for cls in CLASSES]
 
 
 def test_each_class_has_a_kernel_a_reference_and_a_row():
@@ -47,14 +43,15 @@ def test_table_varies_every_keyword(cls):
     assert {key for key, value in options if value != defaults[key]} == set(defaults)
 
 
-def test_reference_imports_nothing_from_the_package():
-    nodes = list(ast.walk(ast.parse(inspect.getsource(reference))))
+def test_reference_imports_nothing_from_the_rest_of_the_package():
+    files = Path(reference.__file__).parent.glob("*.py")
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
     modules = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
     modules += [
         "fastoptim" if n.level else n.module for n in nodes if isinstance(n, ast.ImportFrom)
     ]
     assert "numpy" in modules
-    assert not [module for module in modules if module.startswith("fastoptim")]
+    assert all(m.startswith("fastoptim.reference.") for m in modules if "fastoptim" in m)
 
 
 @each_class

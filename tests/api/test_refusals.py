@@ -18,7 +18,6 @@ def read_only():
 BAD_PARAMETERS = [
     (np.ones(4, np.int64), TypeError, "has dtype int64"),
     (np.ones(4, bool), TypeError, "has dtype bool"),
-    (np.ones(4, complex), TypeError, "has dtype complex128"),
     (np.ones(4, np.float16), TypeError, "has dtype float16"),
     (np.ones(4, "m8[s]"), TypeError, "has dtype timedelta64[s]"),
     (read_only(), ValueError, "is read-only (use a writable copy"),

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from observing import bits, refused, run_python
-from optimizer_table import FULLEST, each_class
+from optimizer_table import FULLEST, Variant, each_class
 
 import fastoptim as fo
 
@@ -34,7 +34,8 @@ def train(opt, steps):
     for k in steps:
         rng = np.random.default_rng(k)
         grads = {name: rng.normal(size=shape) for name, shape in SHAPES.items()}
-        grads["table"] = fo.Rows(rng.integers(0, 11, 3), grads["table"][:3])
+        rows = fo.Rows(rng.integers(0, 11, 3), grads["table"][:3])
+        grads["table"] = Variant(type(opt), {}).gradient(rows, SHAPES["table"])
         grads["late"] = {7: np.nan, 40: np.inf}.get(k, grads["late"] if k % 3 else None)
         if k in (10, 45):
             opt.lr_scale *= 0.7

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from array_cases import exactly_summable
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from observing import bits, refused
-from optimizer_table import FULLEST
+from optimizer_table import FULLEST, SCALARS
 from reference_optimizer import ReferenceOptimizer, ReferenceParameter
 
 import fastoptim as fo
@@ -31,6 +32,7 @@ LAYOUTS = {
 }
 names = st.sampled_from(list(SHAPES))
 layouts = st.sampled_from(list(LAYOUTS))
+kinds = st.sampled_from(["dense", "none", "rows", "nan"])
 
 
 def nested(leaves):
@@ -120,6 +122,7 @@ class LiveOptimizer(RuleBasedStateMachine):
         nonfinite=st.sampled_from(["raise", "skip"]),
     )
     def build(self, variant, ema, clip_norm, nonfinite):
+        self.variant, self.ema, self.shapes = variant, ema, dict(SHAPES)
         self.leaves = self.random_leaves()
         self.leaves["layer/b"] = self.leaves["layer/b"].astype(np.float32)
         self.params = nested(self.leaves)
@@ -132,7 +135,7 @@ class LiveOptimizer(RuleBasedStateMachine):
         self.save()
 
     def random_leaves(self):
-        return {name: self.rng.standard_normal(shape) for name, shape in SHAPES.items()}
+        return {name: self.rng.standard_normal(shape) for name, shape in self.shapes.items()}
 
     def refuses(self, kinds=(TypeError, ValueError), message="nothing was"):
         return refused(kinds, message, self.opt, self.leaves)
@@ -155,17 +158,75 @@ class LiveOptimizer(RuleBasedStateMachine):
             self.model.assert_matches(self.opt, self.leaves)
 
     @healthy
-    @rule(name=names, layout=layouts, kind=st.sampled_from(["dense", "none", "rows", "nan"]))
-    def step(self, name, layout, kind):
-        grads = {k: LAYOUTS[layout](g) for k, g in self.random_leaves().items()}
+    @rule(name=names, layout=layouts, kind=kinds)
+    def accumulate(self, name, layout, kind):
+        grads = self.gradients(name, layout, kind)
+        self.opt.accumulate(nested(grads))
+        self.model.accumulate(grads)
+
+    @healthy
+    @rule(frozen=st.sets(names, max_size=2), bounded=st.sets(names, max_size=2))
+    def freeze_and_bound(self, frozen, bounded):
+        groups = [fo.Group(name, frozen=True) for name in sorted(frozen)]
+        self.opt.groups = groups + [fo.Group(name, bounds=(-1, 0.5)) for name in sorted(bounded)]
+        for name, parameter in self.model.parameters.items():
+            parameter.frozen = name in frozen
+            parameter.bounds = (-1, 0.5) if name in bounded else None
+            if parameter.frozen:
+                parameter.accumulated = []
+            if not parameter.count and parameter.ema:  # It may have had no state.
+                parameter.average_steps = self.opt.state_dict()["state"][name].get(
+                    "average_count", 0
+                )
+                parameter.uncorrected_average = (1 - 0.9**parameter.average_steps) * parameter.p
+        self.save()
+
+    @healthy
+    @rule(name=names, layout=layouts)
+    def grow(self, name, layout):
+        old = self.leaves[name]
+        rows = self.rng.standard_normal((2, *old.shape[1:])).astype(old.dtype)
+        self.leaves[name] = LAYOUTS[layout](np.concatenate([old, rows]))
+        self.shapes[name] = self.leaves[name].shape
+        self.opt.params = self.params = nested(self.leaves)
+        self.model.parameters[name].grow(rows)
+        self.save()
+
+    @healthy
+    @rule(name=st.sampled_from(["layer/W", "layer/b"]))
+    def drop_and_add_again(self, name):
+        self.opt.params = nested(self.leaves | {name: None})
+        self.opt.params = self.params
+        old = self.model.parameters[name]
+        new = ReferenceParameter(self.variant, self.leaves[name], old.lr, ema=self.ema)
+        new.frozen, new.bounds = old.frozen, old.bounds
+        self.model.parameters[name] = new
+
+    @healthy
+    @rule(name=names, fault=st.sampled_from(["own root", "other shape", "complex", "text"]))
+    def assign_bad_params(self, name, fault):
+        params = nested(self.leaves)
+        TREE_FAULTS[fault](params, name, self.leaves[name])
+        with self.refuses(message=name):
+            self.opt.params = params
+
+    def gradients(self, name, layout, kind):
+        grads = {k: LAYOUTS[layout](exactly_summable(g)) for k, g in self.random_leaves().items()}
         if kind == "none":
             grads[name] = None
         elif kind == "rows":
-            grads[name] = fo.Rows(np.array([2, 0, 2]), grads[name][:3])
+            rows = fo.Rows(np.array([2, 0, 2]), grads[name][:3])
+            grads[name] = self.variant.gradient(rows, self.shapes[name])
         elif kind == "nan":
             grads[name][1] = np.nan
+        return grads
+
+    @healthy
+    @rule(name=names, layout=layouts, kind=kinds)
+    def step(self, name, layout, kind):
+        grads = self.gradients(name, layout, kind)
         if self.model.step(grads):
-            with pytest.raises(FloatingPointError, match=name):
+            with pytest.raises(FloatingPointError, match=r"layer|tables"):
                 self.opt.step(nested(grads))
         else:
             self.opt.step(nested(grads))
@@ -175,6 +236,9 @@ class LiveOptimizer(RuleBasedStateMachine):
     def rebind_to_new_values(self, name, layout):
         # The average of a row without a gradient catches up from the weights as they are then.
         self.step(name, layout, "dense")
+        if self.model.parameters[name].frozen:
+            return
+        self.step(name, layout, "dense")  # The first may have been dropped for a micro-batch.
         old, before = self.leaves[name], bits(self.leaves[name])
         self.leaves[name] = LAYOUTS[layout](old / 2)
         self.model.parameters[name].p /= 2
@@ -222,29 +286,35 @@ class LiveOptimizer(RuleBasedStateMachine):
         self.mend = self.mend()
 
     @healthy
-    @rule(name=names, fault=st.sampled_from([*TREE_FAULTS, "the parameter", "bad row"]))
-    def step_with_bad_gradients(self, name, fault):
+    @precondition(lambda self: not any(p.frozen for p in self.model.parameters.values()))
+    @rule(
+        name=names,
+        fault=st.sampled_from([*TREE_FAULTS, "the parameter", "bad row"]),
+        action=st.sampled_from(["step", "accumulate"]),
+    )
+    def give_bad_gradients(self, name, fault, action):
         leaves = self.random_leaves()
         grads = nested(leaves)
         if fault == "the parameter":
             put(grads, name, self.leaves[name])
         elif fault == "bad row":
-            put(grads, name, fo.Rows([0, 7], leaves[name][:2]))
+            put(grads, name, fo.Rows([0, 700], leaves[name][:2]))
         else:
             TREE_FAULTS[fault](grads, name, leaves[name])
         with self.refuses((TypeError, ValueError, IndexError)):
-            self.opt.step(grads)
+            getattr(self.opt, action)(grads)
 
     @healthy
+    @precondition(lambda self: not self.model.parameters["tables/1"].frozen)
     @rule(name=names, fault=st.sampled_from(IN_PLACE_FAULTS))
     def spoil_an_array_during_the_step(self, name, fault):
         """Converting the last gradient runs this code, when the step has already begun."""
-        array, menders = self.owned(name), []
+        array, menders, shape = self.owned(name), [], self.shapes["tables/1"]
 
         class Meddling:
             def __array__(self, dtype=None, copy=None):
                 menders.append(spoil_in_place(array, fault))
-                return np.ones(SHAPES["tables/1"])
+                return np.ones(shape)
 
         with self.refuses(message=name):
             try:
@@ -307,13 +377,13 @@ class LiveOptimizer(RuleBasedStateMachine):
             assert bits([self.opt, self.leaves]) == before
 
     @healthy
-    @rule(data=st.data(), junk=st.sampled_from(["text", -1, np.ones(11), {}, [[1], 2]]))
+    @rule(data=st.data(), junk=st.sampled_from(["text", -1, np.ones((11, 11, 1)), {}, [[1], 2]]))
     def load_a_damaged_state_dict(self, data, junk):
         snapshot = self.opt.state_dict()
         for entry in snapshot["state"].values():
             entry["count"] += 1  # shows if the sound part is loaded
         entry = snapshot["state"][data.draw(names)]
-        entry[data.draw(st.sampled_from(sorted(entry.keys() - {"running"})))] = junk
+        entry[data.draw(st.sampled_from(sorted(entry.keys() - set(SCALARS))))] = junk
         with self.refuses(ValueError):
             self.opt.load_state_dict(snapshot)
 

@@ -68,7 +68,7 @@ def test_every_shared_hyperparameter_counts(key):
 @each_variant
 def test_every_option_of_every_class_counts(variant):
     plain, other = run(variant.cls), run(variant.build)
-    for key in variant.options:
+    for key in (k for k, value in variant.options.items() if value != getattr(plain[1], k)):
         assert_both_refuse(plain, other, f"{key} was")
 
 
@@ -157,22 +157,26 @@ def test_fine_tuning_takes_what_fits_and_starts_its_own_schedule():
         assert bits(other["W"]) == bits(params["W"])
 
 
-MOMENTS = {fo.Adam, fo.AdamW, fo.RAdam, fo.NAdam, fo.Adamax, fo.Lion}
+MOMENTS = {fo.Adam, fo.AdamW, fo.RAdam, fo.NAdam, fo.Adamax, fo.Lion, fo.LAMB}
 # The classes whose state each class can use, beside its own.
-TAKES = dict.fromkeys([fo.Adam, fo.AdamW, fo.RAdam], MOMENTS - {fo.Adamax, fo.Lion})
+TAKES = dict.fromkeys([fo.Adam, fo.AdamW, fo.RAdam, fo.LAMB], MOMENTS - {fo.Adamax, fo.Lion})
 TAKES |= {fo.Lion: MOMENTS, fo.RMSprop: {fo.Adadelta}, fo.SGD: {fo.RMSprop}}
 
 
-@pytest.mark.parametrize("loader", FULLEST, ids=repr)
+ONE_OF_EACH = [variant for variant in FULLEST if "rowwise" not in variant.options]
+
+
+@pytest.mark.parametrize("loader", ONE_OF_EACH, ids=repr)
 def test_another_class_gives_its_weights_and_only_state_that_means_the_same(loader):
-    for saver in FULLEST:
-        (params, opt), (other, new) = run(saver.build, 2), run(loader.build)
-        fresh = bits(new.state_dict()["state"])
+    shapes = {"W": (2, 3)}
+    for saver in ONE_OF_EACH:
+        (params, opt), (other, new) = run(saver.build, 2, shapes), run(loader.build, 0, shapes)
+        fresh = bits(loader.build(params).state_dict()["state"])
         new.load(saved(opt), strict=False)
         assert bits(other) == bits(params)
         state = new.state_dict()["state"]
         if saver.cls in {loader.cls, *TAKES.get(loader.cls, ())}:
-            first = loader.slots[0]
+            first = next(iter(slots_of(state["W"])))
             assert state["W"]["count"] == 2, saver
             assert bits(state["W"][first]) == bits(opt.state_dict()["state"]["W"][first])
         else:

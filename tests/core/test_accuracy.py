@@ -7,7 +7,12 @@ import pytest
 from array_cases import seeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from optimizer_table import each_class, each_precision, each_variant
+from optimizer_table import (
+    each_elementwise_class,
+    each_elementwise_variant,
+    each_precision,
+    each_variant,
+)
 from reference_optimizer import ReferenceOptimizer, ReferenceParameter
 
 import fastoptim as fo
@@ -75,7 +80,7 @@ def worst_error_on(variant, distribution, dtype, size):
     )
 
 
-@each_variant
+@each_elementwise_variant
 @each_precision
 def test_one_step_is_within_the_stated_bound(variant, dtype):
     for name, distribution in DISTRIBUTIONS.items():
@@ -126,7 +131,7 @@ SHARED = {
 }
 
 
-@each_class
+@each_elementwise_class
 @settings(max_examples=25)
 @given(data=st.data(), step=st.integers(1, 12) | st.integers(1, 2**40), seed=seeds)
 def test_any_hyperparameters_agree_in_float64(variant, data, step, seed):

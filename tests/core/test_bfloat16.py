@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from array_cases import assert_same_bits, bfloat16, bits, widened
-from optimizer_table import each_class, each_precision, each_variant, slots_of
+from optimizer_table import VARIANTS, each_class, each_of, each_precision, each_variant, slots_of
 
 import fastoptim as fo
 
@@ -88,7 +88,7 @@ def test_rounding_is_unbiased_at_any_size_and_sign(store, dtype):
         assert abs(error.mean()) < 5 * error.std() / np.sqrt(error.size)
 
 
-@each_variant
+@each_of(VARIANTS, lambda v: "z" not in v.slots)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16])
 def test_narrow_step_is_the_full_step_then_rounded(variant, dtype):
     rng = np.random.default_rng(0)
@@ -152,7 +152,8 @@ def test_small_updates_add_up_where_rounding_to_nearest_stalls():
 )
 def test_state_is_narrow_only_on_request(variant, dtype, state_dtype, itemsize):
     opt = variant.build({"p": np.ones(3, dtype)}, state_dtype=state_dtype)
-    assert {array.itemsize for array in state_of(opt)} == {itemsize}
+    always_full = {4, 8} if "z" in variant.slots else set()
+    assert {array.itemsize for array in state_of(opt)} == {itemsize} | always_full
 
 
 def test_average_of_bfloat16_weights_is_that_of_the_stored_values():

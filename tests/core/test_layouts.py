@@ -145,7 +145,7 @@ def check_any_kernel(data, shape, seed):
     fo.set_num_threads(data.draw(st.integers(1, 3)))
     rng = np.random.default_rng(seed)
     check_kernel(
-        data.draw(st.sampled_from(FULLEST)),
+        data.draw(st.sampled_from([v for v in FULLEST if v.is_elementwise])),
         data.draw(st.sampled_from([np.float32, np.float64])),
         data.draw(gradients(shape, rng)),
         [data.draw(layouts(len(shape))) for _ in range(4)],

@@ -61,7 +61,7 @@ def test_kernel_and_reference_treat_them_alike(variant, nonfinite):
                 raises = nonfinite == "raise" and g is grads[1]
                 with pytest.raises(FloatingPointError) if raises else contextlib.nullcontext():
                     variant.apply(function, p, g, state, step=t, nonfinite=nonfinite, **stage)
-            results.append(np.array([p, *state]))
+            results.append(np.hstack([p, *state]))
         assert_close(*results)
 
 

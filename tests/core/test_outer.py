@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from array_cases import MATRIX_LAYOUTS, assert_same_bits, assert_sentinels_intact, bfloat16
 from observing import refused
-from optimizer_table import each_class, each_precision
+from optimizer_table import each_elementwise_class, each_precision
 
 import fastoptim as fo
 from fastoptim import _fastoptim
@@ -72,7 +72,7 @@ def test_factors_of_any_dtype_and_rank(dtype):
     np.testing.assert_array_equal(as_stepped(vectors, (20, 140))[0], np.outer(a[0, 0], [2] * 140))
 
 
-@each_class
+@each_elementwise_class
 @pytest.mark.parametrize("layout", MATRIX_LAYOUTS)
 @pytest.mark.parametrize("storage", [(np.float32, None), (bfloat16, "bfloat16"), (float, None)])
 def test_a_step_has_the_bits_of_the_dense_one(variant, layout, storage):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from array_cases import assert_same_bits, bfloat16
-from optimizer_table import each_class, each_variant
+from optimizer_table import each_class, each_elementwise_class, each_variant
 
 import fastoptim as fo
 from fastoptim import _fastoptim
@@ -38,6 +38,7 @@ def problem(shape):
 def trained(variant, params, grads, scales, **options):
     params = {name: p.copy() for name, p in params.items()}
     opt = variant.build(params, groups=[fo.Group("narrow/*", state_dtype="bfloat16")], **options)
+    grads = {name: variant.gradient(g, params[name].shape) for name, g in grads.items()}
     norms = []
     for scale in scales:
         opt.step(grads, grad_scale=scale)
@@ -56,7 +57,8 @@ if len(ISAS) > 1:  # With one there is nothing to compare. .ci/native compares x
     def test_instruction_sets_agree(variant):
         for options in ({}, EVERY_STAGE):
             results = []
-            for isa in ISAS:
+            # SSE2 has no fused multiply-add, which Muon's products use elsewhere.
+            for isa in [i for i in ISAS if i != "sse2" or variant.cls is not fo.Muon]:
                 _fastoptim.set_isa(isa)
                 results.append(trained(variant, *SMALL, [1, -0.3, 1, 2, -1, 1, 0.1], **options))
             assert_same_bits(results[1:], results[:-1])
@@ -71,7 +73,7 @@ def test_thread_counts_agree(variant):
     assert_same_bits(results[1:], results[:-1])
 
 
-@each_class
+@each_elementwise_class
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_tail_has_the_arithmetic_of_the_body(variant, isa, dtype):
     p, g = np.random.default_rng(0).normal(size=(2, 64)).astype(dtype)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from array_cases import MATRIX_LAYOUTS, assert_same_bits, assert_sentinels_intact, bfloat16
-from optimizer_table import Variant, each_class, slots_of
+from optimizer_table import FULLEST, Variant, each_of, slots_of
 from reference_optimizer import ReferenceOptimizer, ReferenceParameter
 
 import fastoptim as fo
@@ -50,7 +50,7 @@ def test_bias_correction_uses_the_count_of_the_parameter():
     np.testing.assert_allclose(p, [0, -np.sqrt(1 + 0.999) / (1 + 0.9)], rtol=1e-14)
 
 
-@each_class
+@each_of(FULLEST, lambda v: v.takes_rows)
 @pytest.mark.parametrize("layout", MATRIX_LAYOUTS)
 @pytest.mark.parametrize(("dtype", "state_dtype"), [(np.float32, None), (bfloat16, "bfloat16")])
 def test_touched_rows_get_the_bits_of_a_dense_step(variant, layout, dtype, state_dtype):

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from array_cases import layouts, seeds
+from array_cases import exactly_summable, layouts, seeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from optimizer_table import OPTIONS, VARIANTS
@@ -20,6 +20,7 @@ STAGES = {
     "lr": st.sampled_from([0.01, 0.003]),
     "clip_value": st.sampled_from([None, 0.7, 0.2]),
     "maximize": st.booleans(),
+    "bounds": st.sampled_from([None, None, (0, None), (-0.5, 0.75)]),
     "ema": st.sampled_from([None, 0.9, 0.5, 0.0]),
 }
 decays = st.sampled_from([0.0, 0.05])
@@ -32,7 +33,9 @@ def draw_gradient(draw, rng, p):
     ids = rng.integers(len(p), size=rng.integers(7)) if kind == "rows" else None
     shape = p.shape if ids is None else ids.shape + p.shape[1:]
     values = np.asarray(
-        rng.normal(size=shape), rng.choice(["f4", "f8"]), order=rng.choice(["C", "F"])
+        exactly_summable(rng.normal(size=shape)),
+        rng.choice(["f4", "f8"]),
+        order=rng.choice(["C", "F"]),
     )
     return values if ids is None else fo.Rows(ids, values)
 
@@ -51,13 +54,15 @@ def draw_optimizers(draw, cls, params):
         "clip_norm": draw(st.sampled_from([None, None, 2.0, 8.0, math.inf])),
         "nonfinite": draw(st.sampled_from(["raise", "skip", "propagate"])),
     }
-    # The first group that matches wins, so only the bias is in the second.
-    members = {"*b*e": ["table", "cube"], "*b*": ["bias"]}
+    members = {"*b*e": ["table", "cube"], "*b*": ["table", "cube", "bias"]}
     overrides = st.fixed_dictionaries({}, optional=STAGES | {"weight_decay": decays})
     groups = {glob: draw(overrides) for glob in members} if draw(st.booleans()) else {}
 
     options = dict.fromkeys(params, shared)
-    options |= {name: shared | groups[glob] for glob in groups for name in members[glob]}
+    for glob, values in reversed(groups.items()):
+        if "ema" in values:
+            values["ema"] = variant.ema(values["ema"])
+        options |= {name: options[name] | values for name in members[glob]}
     parameters = {}
     for name, p in params.items():
         stages = dict(options[name])
@@ -65,7 +70,7 @@ def draw_optimizers(draw, cls, params):
         parameters[name] = ReferenceParameter(own, p, **stages)
     listed = [fo.Group(glob, **values) for glob, values in groups.items()]
     opt = variant.build(params, groups=listed, **shared, **whole_step)
-    return opt, ReferenceOptimizer(parameters, **whole_step)
+    return variant, opt, ReferenceOptimizer(parameters, **whole_step)
 
 
 @pytest.mark.parametrize("cls", OPTIONS)
@@ -80,10 +85,16 @@ def test_any_combination_of_options(restore_runtime, cls, data, isa, seed):
             SHAPES.items(), rng.choice(["f4", "f8", "f8"], 4), strict=True
         )
     }
-    opt, model = draw_optimizers(draw, cls, params)
+    variant, opt, model = draw_optimizers(draw, cls, params)
 
     for _ in range(8):
-        grads = {name: draw_gradient(draw, rng, p) for name, p in params.items()}
+        grads = {
+            k: variant.gradient(draw_gradient(draw, rng, p), p.shape) for k, p in params.items()
+        }
+        if rng.random() < 0.15:
+            opt.accumulate(grads)
+            model.accumulate(grads)
+            continue
         if rng.random() < 0.15 and opt.nonfinite != "propagate":
             spoil(grads, rng, rng.choice([np.nan, np.inf, -np.inf]))
         grad_scale = rng.choice([1.0, 1.0, 0.3, -2.0])

@@ -50,7 +50,9 @@ def test_every_thread_flushes(isa, threads, dtype):
 @each_precision
 def test_epsilon_too_small_for_the_dtype_still_guards_the_division(variant, dtype):
     if "eps" in variant.kernel.__signature__.parameters:
-        variant = variant.with_options(eps=1e-320)
+        variant = variant.with_options(
+            eps=(1e-320, 1e-3) if variant.cls is fo.Adafactor else 1e-320
+        )
     p = np.ones(3, dtype)
     opt = variant.build(p, weight_decay=0.0)
     for _ in range(7):

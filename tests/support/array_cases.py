@@ -16,6 +16,11 @@ def widened(array):
     return (array.view(bfloat16) if array.dtype == np.uint16 else array).astype(np.float64)
 
 
+def exactly_summable(values):
+    """Rounded so that sums of a few are exact in float32."""
+    return np.round(values * 2**14) / 2**14
+
+
 def bits(array):
     array = np.asarray(array)
     return array.view(f"u{array.itemsize}")

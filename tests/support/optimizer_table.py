@@ -38,6 +38,9 @@ OPTIONS = {
         {"lr_decay": 0.1, "eps": 1e-3},
         {"initial_accumulator_value": 0.25},
         {"eps_mode": "inside", "eps": 1e-3},
+        {"rowwise": True},
+        {"rowwise": True, "lr_decay": 0.1, "initial_accumulator_value": 0.25, "weight_decay": 0.1},
+        {"rowwise": True, "eps_mode": "inside", "eps": 1e-3},
     ],
     fo.RMSprop: [
         {"alpha": 0.9, "eps": 1e-3},
@@ -61,14 +64,26 @@ OPTIONS = {
     ],
     fo.Adadelta: [{"rho": 0.5, "eps": 1e-3}],
     fo.Lion: [{"betas": (0.5, 0.8)}],
+    fo.Adafactor: [{"beta2_decay": -0.5, "eps": (0.3, 2.0), "d": 1.5}],
+    fo.LAMB: [{"betas": (0.5, 0.9), "eps": 1e-3}],
+    fo.Muon: [
+        {"momentum": 0.5, "nesterov": False, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 0},
+        {"ns_coefficients": (1.875, -1.25, 0.375), "ns_steps": 3, "eps": 5.0},
+        {"adamw": True, "adamw_betas": (0.5, 0.9), "adamw_eps": 1e-3},
+    ],
+    fo.ScheduleFreeAdamW: [
+        {"betas": (0.5, 0.9), "eps": 1e-3, "warmup_steps": 3, "r": 1.0, "weight_lr_power": 1.0}
+    ],
 }
 
+SCALARS = ("running", "lr_max", "weight_sum")
 _NOT_SLOTS = ("count", "running", "average", "average_count", "averaged_until")
+_NOT_SLOTS += ("accumulated", "accumulated_ids", "accumulated_rows")
 
 
 def slots_of(entry):
     """The rule's own arrays in one parameter's entry of a `state_dict`."""
-    return {key: value for key, value in entry.items() if key not in _NOT_SLOTS}
+    return {key: np.asarray(value) for key, value in entry.items() if key not in _NOT_SLOTS}
 
 
 @dataclass(frozen=True)
@@ -87,31 +102,63 @@ class Variant:
     def reference(self):
         return getattr(reference, self.cls.__name__.lower())
 
+    @property
+    def takes_rows(self):
+        moves_all = (fo.Adafactor, fo.LAMB, fo.Muon, fo.ScheduleFreeAdamW)
+        return self.cls not in moves_all or bool(self.options.get("adamw"))
+
+    @property
+    def is_elementwise(self):
+        """Whether any part of a parameter can be stepped alone, with that part of each slot."""
+        return self.takes_rows and not self.options.get("rowwise")
+
+    def ema(self, ema):
+        """That value, for a class that takes it."""
+        return None if self.cls is fo.ScheduleFreeAdamW else ema
+
+    def gradient(self, g, shape):
+        """`g`, made dense if it is `Rows` that the rule would refuse."""
+        return np.zeros(shape) + g if isinstance(g, fo.Rows) and not self.takes_rows else g
+
+    def fresh_slots(self, shape):
+        return slots_of(self.build(np.zeros(shape)).state_dict()["state"][""])
+
     @cached_property
     def slots(self):
-        """The names of the state that these options keep."""
-        return tuple(slots_of(self.build({"p": np.zeros(1)}).state_dict()["state"]["p"]))
+        """The names of the state that these options keep for a vector."""
+        return tuple(self.fresh_slots(1))
 
     @cached_property
     def slot_arguments(self):
-        """Their names in the functions, where SGD's velocity is `b` in both of its forms."""
+        """Their names in the functions, by rank. SGD's velocity is `b` in both of its forms."""
         arguments = list(inspect.signature(self.kernel).parameters)
-        return tuple(slot if slot in arguments else arguments[2] for slot in self.slots)
+        by_rank = (self.fresh_slots((1,) * ndim) for ndim in range(4))
+        return [[slot if slot in arguments else arguments[2] for slot in s] for s in by_rank]
 
     def with_options(self, **options):
         return Variant(self.cls, self.options | options)
 
     def build(self, params, **options):
+        """It leaves out `ema` for a rule that keeps an average itself."""
+        if "ema" in options:
+            options["ema"] = self.ema(options["ema"])
         return self.cls(params, **self.options | options)
 
     def initial_state(self, p):
         start = self.options.get("initial_accumulator_value", 0)
-        return [np.full_like(p, start) for _ in self.slots]
+        if self.is_elementwise:
+            return [np.full_like(p, start) for _ in self.slots]
+        slots = self.fresh_slots(p.shape)
+        return [
+            p.copy() if name == "z" else np.array(x, float if name in SCALARS else p.dtype)
+            for name, x in slots.items()
+        ]
 
     def apply(self, function, p, g, state, **options):
         """Calls `self.kernel` or `self.reference`."""
         options = {k: v for k, v in self.options.items() if not k.startswith("initial_")} | options
-        function(p, g, **dict(zip(self.slot_arguments, state, strict=True)), **options)
+        names = self.slot_arguments[min(np.ndim(p), 3)]
+        function(p, g, **dict(zip(names, state, strict=True)), **options)
 
 
 VARIANTS = [
@@ -124,7 +171,15 @@ VARIANTS = [
 FULLEST = [
     max((v for v in VARIANTS if v.cls is cls), key=lambda v: len(v.slots)) for cls in OPTIONS
 ]
+FULLEST.append(Variant(fo.Adagrad, {"rowwise": True}))
 
-each_variant = pytest.mark.parametrize("variant", VARIANTS, ids=repr)
-each_class = pytest.mark.parametrize("variant", FULLEST, ids=lambda v: v.cls.__name__)
+
+def each_of(variants, where=lambda v: True):
+    return pytest.mark.parametrize("variant", list(filter(where, variants)), ids=repr)
+
+
+each_elementwise_variant = each_of(VARIANTS, lambda v: v.is_elementwise)
+each_elementwise_class = each_of(FULLEST, lambda v: v.is_elementwise)
+each_variant = each_of(VARIANTS)
+each_class = each_of(FULLEST)
 each_precision = pytest.mark.parametrize("dtype", [np.float32, np.float64])

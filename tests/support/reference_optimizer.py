@@ -10,22 +10,25 @@ import fastoptim as fo
 
 
 class ReferenceParameter:
-    def __init__(self, variant, p, lr, clip_value=None, maximize=False, ema=None):
-        self.variant, self.lr = variant, lr
-        self.clip_value, self.maximize, self.ema = clip_value, maximize, ema
+    def __init__(self, variant, p, lr, clip_value=None, maximize=False, ema=None, bounds=None):
+        self.variant, self.lr, self.bounds, self.frozen = variant, lr, bounds, False
+        self.clip_value, self.maximize, self.ema = clip_value, maximize, variant.ema(ema)
         self.p = np.array(p, np.float64)
         self.state = variant.initial_state(self.p)
         self.uncorrected_average = np.zeros_like(self.p)
         self.count = self.average_steps = 0
+        self.accumulated = []
 
-    def densified(self, gradient):
-        """The whole gradient, and which of its elements are present."""
-        if not isinstance(gradient, fo.Rows):
-            return np.array(gradient, np.float64), np.ones(self.p.shape, bool)
-        g, present = np.zeros_like(self.p), np.zeros(self.p.shape, bool)
-        np.add.at(g, gradient.ids, np.asarray(gradient.values, np.float64))
-        present[gradient.ids] = True
-        return g, present
+    def densified(self, gradients):
+        """The sum of the gradients, and an index of the rows that are in it."""
+        g, rows = np.zeros_like(self.p), []
+        for gradient in gradients:
+            if isinstance(gradient, fo.Rows):
+                np.add.at(g, gradient.ids, np.asarray(gradient.values, np.float64))
+                rows.append(np.ravel(gradient.ids))
+            else:
+                g += np.asarray(gradient, np.float64)
+        return g, np.unique(np.concatenate(rows)) if len(rows) == len(gradients) else ...
 
     def update(self, g, where):
         if self.clip_value is not None:
@@ -35,10 +38,24 @@ class ReferenceParameter:
         self.count += 1
         arrays = [self.p, *self.state]
         p, *state = parts = [array[where] for array in arrays]
-        options = {"step": self.count, "lr": self.lr, "nonfinite": "propagate"}
-        self.variant.apply(self.variant.reference, p, g[where], state, **options)
+        options = {"step": self.count, "lr": self.lr, "bounds": self.bounds}
+        g = np.asarray(g)[where]
+        self.variant.apply(self.variant.reference, p, g, state, nonfinite="propagate", **options)
         for array, part in zip(arrays, parts, strict=True):
             array[where] = part
+
+    def grow(self, rows):
+        height, kept = len(self.p), self.state
+        self.p = np.concatenate([self.p, rows])
+        self.state = self.variant.initial_state(self.p)
+        for array, old in zip(self.state, kept, strict=True):
+            array[slice(len(old)) if old.ndim else ...] = old
+        weight = 1 - self.ema**self.average_steps if self.ema else 1
+        self.uncorrected_average = np.concatenate([self.uncorrected_average, weight * rows])
+        self.accumulated = [
+            g if isinstance(g, fo.Rows) else np.concatenate([g, 0 * self.p[height:]])
+            for g in self.accumulated
+        ]
 
     def advance_average(self):
         self.average_steps += 1
@@ -47,6 +64,9 @@ class ReferenceParameter:
 
     @property
     def average(self):
+        if self.variant.cls is fo.ScheduleFreeAdamW and self.count:
+            b1, z = self.variant.options.get("betas", (0.9,))[0], self.state[1]
+            return np.clip((self.p - (1 - b1) * z) / b1, *self.bounds or (-np.inf, np.inf))
         if self.ema is None or not self.average_steps:
             return self.p
         return self.uncorrected_average / (1 - self.ema**self.average_steps)
@@ -58,14 +78,21 @@ class ReferenceOptimizer:
         self.step_count = self.skipped_steps = 0
         self.grad_norm = None
 
+    def accumulate(self, grads):
+        for name, gradient in grads.items():
+            if gradient is not None and not self.parameters[name].frozen:
+                self.parameters[name].accumulated.append(gradient)
+
     @np.errstate(all="ignore")
     def step(self, grads, grad_scale=1.0):
         """Returns whether the step should raise FloatingPointError."""
+        self.accumulate(grads)
         jobs = []
-        for name, gradient in grads.items():
-            if gradient is not None:
-                g, present = self.parameters[name].densified(gradient)
-                jobs.append((self.parameters[name], g * grad_scale, present))
+        for parameter in self.parameters.values():
+            gradients, parameter.accumulated = parameter.accumulated, []
+            if gradients:
+                g, present = parameter.densified(gradients)
+                jobs.append((parameter, g * grad_scale, present))
         self.grad_norm = math.sqrt(sum(np.sum(g * g) for _, g, _ in jobs))
 
         guarded = self.nonfinite != "propagate" and not math.isfinite(self.grad_norm)
@@ -90,10 +117,13 @@ class ReferenceOptimizer:
         entries = opt.state_dict()["state"]
         for name, expected in self.parameters.items():
             assert entries[name]["count"] == expected.count
-            actual = [params[name], *slots_of(entries[name]).values()]
-            for array, values in zip(actual, [expected.p, *expected.state], strict=True):
-                assert_close(array, values)
-        if any(parameter.ema is not None for parameter in self.parameters.values()):
+            assert_close(params[name], expected.p)
+            state = [] if expected.frozen and not expected.count else expected.state
+            for (key, array), values in zip(slots_of(entries[name]).items(), state, strict=True):
+                if expected.count or key != "z":  # The first update takes it from the weights.
+                    assert_close(array, values)
+        averages = isinstance(opt, fo.ScheduleFreeAdamW)
+        if averages or any(parameter.ema is not None for parameter in self.parameters.values()):
             with opt.averaged():
                 for name, expected in self.parameters.items():
                     assert_close(params[name], expected.average)

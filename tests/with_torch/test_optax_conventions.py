@@ -94,3 +94,22 @@ def test_what_the_page_calls_different_is(pair):
 def test_schedules(theirs, ours):
     assert_allclose([*map(ours, range(13))], [*map(theirs, range(13))], rtol=1e-6, atol=1e-12)
     assert fo.SGD(np.ones(1), lr=theirs).lr == pytest.approx(ours(0))
+
+
+@pytest.mark.parametrize("weight_decay", [0.0, 0.1])
+def test_lamb_for_200_steps_on_every_rank(weight_decay):
+    rng = np.random.default_rng(0)
+    params = [rng.normal(size=shape) for shape in (5, (7, 5), (2, 3, 4))] + [np.zeros(3)]
+    transformation, weights = (
+        optax.lamb(LR, weight_decay=weight_decay),
+        [*map(jax.numpy.array, params)],
+    )
+    state, opt = transformation.init(weights), fo.LAMB(params, LR, weight_decay=weight_decay)
+    update = jax.jit(transformation.update)
+    for _ in range(200):
+        grads = [rng.normal(size=p.shape) for p in params]
+        moves, state = update(grads, state, weights)
+        weights = optax.apply_updates(weights, moves)
+        opt.step(grads)
+    for p, expected in zip(params, weights, strict=True):
+        assert_allclose(p, expected, rtol=1e-10, atol=1e-10)

@@ -4,8 +4,19 @@
 cimport core
 cimport cython
 cimport numpy as cnp
+from libc.float cimport DBL_MAX, FLT_MAX
 
 import numpy as np
+
+
+cdef int clamp(array, const core.fo_settings *settings) except -1:
+    plain = np.asarray(array)
+    cdef double largest = DBL_MAX if plain.itemsize == 8 else FLT_MAX
+    if settings.low > -largest:
+        np.maximum(plain, plain.dtype.type(settings.low), out=plain)
+    if settings.high < largest:
+        np.minimum(plain, plain.dtype.type(settings.high), out=plain)
+    return 0
 
 
 @cython.final
@@ -25,7 +36,7 @@ cdef class Averaged:
         cdef list arrays = engine.read_parameters(self.params)
         cdef Py_ssize_t i
         cdef bint written
-        engine.lock()
+        engine.lock_unless_replaced()
         try:
             if engine.in_averaged:
                 raise RuntimeError("cannot use averaged() again inside `with opt.averaged():`")
@@ -33,13 +44,17 @@ cdef class Averaged:
             engine.bind_parameters(arrays)
             self.weights = {i: np.array(arrays[i]) for i in range(engine.tensor_count)
                             if engine.averages[i] is not None
-                            or core.fo_rule_averages(&engine.settings[engine.groups[i]])}
+                            or (core.fo_rule_averages(&engine.settings[engine.groups[i]])
+                                and engine.tensors[i].updates)}
             for i in range(engine.tensor_count):
                 engine.tensors[i].settings = &engine.settings[engine.groups[i]]
             with nogil:
                 written = core.fo_copy_averages_to_weights(engine.tensors, engine.tensor_count)
             if not written:
                 raise MemoryError()
+            for i in self.weights:
+                if engine.averages[i] is None:  # It was extrapolated from two iterates.
+                    clamp(arrays[i], engine.tensors[i].settings)
             self.arrays, engine.in_averaged = arrays, True
         finally:
             engine.unlock()
@@ -64,7 +79,7 @@ cdef class Averaged:
             present = self.engine.tree.leaves(self.params, "parameter")
             for i, copy in weights.items():
                 if present[i] is not arrays[i]:
-                    self.put_back(i, present[i], copy, problems)
+                    self.put_back(i, self.engine.as_reals(i, present[i]), copy, problems)
         finally:
             self.engine.in_averaged = False
         if problems:

@@ -29,6 +29,7 @@ cdef class Engine(Table):
     cdef atomic_int locked
     cdef double norm
     cdef bint has_norm
+    cdef core.fo_report *reports  # NULL, or where `run` puts each tensor's norms
 
     def __dealloc__(self):
         free(self.spans)
@@ -168,6 +169,7 @@ cdef class Engine(Table):
         cdef const char *problem
         self.check_overlaps()
         c.grad_scale = grad_scale
+        c.reports = self.reports
         c.executor = options.executor()
         for i in range(self.tensor_count):
             if self.tensors[i].settings == NULL:

@@ -53,6 +53,7 @@ cdef class Node:
     cdef tuple children  # None for a leaf
     cdef tuple keys  # a mapping's keys or the field names, and else None
     cdef Py_ssize_t leaf_count
+    cdef bint ignored  # whatever is in its place, or nothing, stands for None at each leaf
 
 
 @cython.final
@@ -122,14 +123,34 @@ cdef class Tree:
         collect(self.root, tree, noun, found)
         return found
 
+    cdef Node ignoring(self, list ignored):
+        """A root for `collect` that passes over each leaf whose flag is true."""
+        return marked(self.root, iter(ignored))
+
     def rebuild(self, leaves):
         """A tree of these leaves. Namedtuples and dataclasses keep their types."""
         return rebuilt(self.root, iter(leaves))
 
 
+cdef Node marked(Node node, flags):
+    cdef Node child, copy = Node()
+    copy.path, copy.kind, copy.keys = node.path, node.kind, node.keys
+    copy.leaf_count = node.leaf_count
+    if node.children is None:
+        copy.ignored = next(flags)
+    else:
+        copy.children = tuple([marked(child, flags) for child in node.children])
+        copy.ignored = node.leaf_count and all(
+            [child.ignored or not child.leaf_count for child in copy.children])
+    return copy
+
+
 cdef int collect(Node node, tree, str noun, list found) except -1:
     cdef Py_ssize_t i
     cdef Node child
+    if node.ignored:
+        found.extend([None] * node.leaf_count)
+        return 0
     if node.children is None:
         found.append(tree)
         return 0
@@ -153,7 +174,7 @@ cdef int collect(Node node, tree, str noun, list found) except -1:
         else:
             value = values[i]
         if child.children is None:
-            found.append(value)
+            found.append(None if child.ignored else value)
         else:
             collect(child, value, noun, found)
     return 0
@@ -181,8 +202,9 @@ cdef inline bint has_positions(Node node, tree) except -1:
 
 
 cdef list required_keys(Node node):
-    return [key for key, child in zip(node.keys, node.children) if (<Node>child).kind is not None
-            or (<Node>child).children is None]
+    cdef Node child
+    return [key for key, child in zip(node.keys, node.children)
+            if not child.ignored and (child.kind is not None or child.children is None)]
 
 
 cdef mismatch(Node node, tree, str noun):

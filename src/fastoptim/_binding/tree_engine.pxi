@@ -1,5 +1,5 @@
 # The engine of the NumPy classes: fixed shapes, state of its own, and leaves read at each step.
-# Needs settings.pxi, tree.pxi, arrays.pxi, table.pxi and engine.pxi.
+# Needs settings.pxi, tree.pxi, arrays.pxi, complex.pxi, table.pxi, engine.pxi and accumulator.pxi.
 cimport core
 cimport cython
 cimport numpy as cnp
@@ -7,6 +7,8 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, realloc
 
 import numpy as np
+
+from fastoptim._types import Norms
 
 
 @cython.final
@@ -18,7 +20,11 @@ cdef class TreeEngine(Engine):
     cdef Py_ssize_t group_count
     cdef Py_ssize_t *groups  # by tensor
     cdef list slots, averages, row_until  # keep the arrays that the table points to alive
-    cdef bint slots_bound
+    cdef tuple bound_settings  # those that the slots were last bound for
+    cdef Node gradient_root  # the tree, less the frozen parameters
+    cdef set complex_indices  # None without any
+    cdef Accumulator accumulator  # None until it is needed
+    cdef bint replaced
 
     def __cinit__(self, params):
         cdef Py_ssize_t i
@@ -32,6 +38,10 @@ cdef class TreeEngine(Engine):
         if self.groups == NULL:
             raise MemoryError()
         self.make_room_for(0)
+        self.gradient_root = self.tree.root
+        leaves = self.tree.leaves(params, "parameter")
+        self.complex_indices = {i for i in range(len(leaves))
+                                if is_complex_parameter(leaves[i])} or None
         leaves = self.read_parameters(params)
         for i in range(self.tensor_count):
             self.bind_weight(i, leaves[i])
@@ -49,7 +59,28 @@ cdef class TreeEngine(Engine):
             raise IndexError(i)
         return &self.tensors[i]
 
+    def __enter__(self):
+        self.lock_unless_replaced()
+
+    cdef inline int lock_unless_replaced(self) except -1:
+        self.lock()
+        if self.replaced:
+            self.unlock()
+            raise RuntimeError("the optimizer's params or groups were assigned after this call "
+                               "began; nothing was updated")
+        return 0
+
+    def replace(self, TreeEngine earlier not None):
+        """Takes over the counts of another engine, which then refuses every call."""
+        self.step_count, self.skipped_steps = earlier.step_count, earlier.skipped_steps
+        self.norm, self.has_norm = earlier.norm, earlier.has_norm
+        earlier.replaced = True
+
     # Parameters
+
+    cdef as_reals(self, Py_ssize_t i, array):
+        paired = i in (self.complex_indices or ()) and is_complex_parameter(array)
+        return as_pairs(array) if paired else array
 
     cdef list read_parameters(self, params):
         cdef list leaves = self.tree.leaves(params, "parameter")
@@ -57,6 +88,12 @@ cdef class TreeEngine(Engine):
         for i in range(self.tensor_count):
             if not cnp.PyArray_CheckExact(leaves[i]):
                 self.check_ndarray(i, core.FO_WEIGHT, leaves[i])
+        if self.complex_indices is not None:
+            for i in self.complex_indices:
+                if not is_complex_parameter(leaves[i]):
+                    raise self.refusal(TypeError, i, core.FO_WEIGHT,
+                                       f"has dtype {leaves[i].dtype} but was complex")
+                leaves[i] = as_pairs(leaves[i])
         return leaves
 
     cdef inline int bind_parameter(self, Py_ssize_t i, array) except -1:
@@ -77,15 +114,15 @@ cdef class TreeEngine(Engine):
         return self.check_overlaps()
 
     def parameters(self, params):
-        """The leaves, checked as a step checks them. Call it within `with engine:`."""
+        """The leaves as reals, checked as a step checks them. Call it within `with engine:`."""
         cdef list leaves = self.read_parameters(params)
         self.bind_parameters(leaves)
         return leaves
 
     # State
 
-    def bind_state(self, Py_ssize_t i, unsigned int group, key, slots, average):
-        """Gives tensor i its group and its state, where uint16 holds bfloat16.
+    def bind_state(self, Py_ssize_t i, key, slots, average):
+        """Gives tensor i its state, where uint16 holds bfloat16.
 
         The arrays are bound at the next step, whose settings say what each slot is.
         """
@@ -93,16 +130,14 @@ cdef class TreeEngine(Engine):
         cdef ArrayInfo info
         if self.slots[i] is not None:
             raise ValueError("the tensor has its state already")
-        self.make_room_for(group)
         self.slots[i], self.averages[i] = tuple(slots), average
-        self.slots_bound = False
+        self.bound_settings = None
         if average is not None:
             read_ndarray(average, &info)
             if info.format != core.fo_arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format):
                 raise TypeError(f"the average cannot have dtype {average.dtype}")
             self.bind_written(i, core.FO_AVERAGE, average, &info)
         tensor.key = key
-        self.groups[i] = group
 
     def progress(self, Py_ssize_t i):
         """Tensor i's updates, the steps of its average, and the step up to which that is current:
@@ -138,6 +173,18 @@ cdef class TreeEngine(Engine):
 
     # Groups
 
+    def set_groups(self, list groups not None, list frozen not None, list replicas not None):
+        """Takes each tensor's group, and each group's flag and number of replicas."""
+        cdef Py_ssize_t i
+        cdef unsigned int group
+        for i in range(self.tensor_count):
+            group = groups[i]
+            self.make_room_for(group)
+            self.groups[i] = group
+            self.tensors[i].replicas = replicas[group]
+        self.gradient_root = self.tree.ignoring([frozen[group] for group in groups])
+        self.bound_settings = None
+
     cdef int make_room_for(self, Py_ssize_t group) except -1:
         cdef void *grown
         if group >= self.group_count:
@@ -156,40 +203,90 @@ cdef class TreeEngine(Engine):
             self.settings[group] = given.c
             if rates is not None:
                 self.settings[group].lr = rates[group]
-        if not self.slots_bound:
+        if settings is not self.bound_settings:
+            self.bound_settings = None
             for i in range(self.tensor_count):
-                self.bind_slots(i, settings[self.groups[i]], self.slots[i] or (), 0, core.FO_UINT16)
-            self.slots_bound = True
+                if self.slots[i] is not None:
+                    self.bind_slots(i, settings[self.groups[i]], self.slots[i], 0, core.FO_UINT16)
+            self.bound_settings = settings
         return 0
 
     # The step
 
-    def step(self, params, grads, grad_scale, tuple settings not None, rates,
+    cdef list read_gradients(self, grads, bint to_keep):
+        """May run any Python code. `to_keep` copies what the accumulator would hold on to."""
+        cdef list gradients = []
+        cdef Py_ssize_t i
+        collect(self.gradient_root, grads, "gradient", gradients)
+        if self.complex_indices is not None:
+            for i in self.complex_indices:
+                if gradients[i] is not None:
+                    gradients[i] = self.paired(i, gradients[i])
+        for i in range(self.tensor_count):
+            gradients[i] = self.convert_gradient(i, gradients[i])
+            if to_keep and type(gradients[i]) is ReadableRows:
+                gradients[i] = own_rows(gradients[i], sum_type(&self.tensors[i]))
+        return gradients
+
+    cdef paired(self, Py_ssize_t i, gradient):
+        cdef const core.fo_view *view = &self.tensors[i].view
+        try:
+            return gradient_as_pairs(gradient, as_tuple(view.shape, view.ndim - 1))
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise self.refusal(kind, i, core.FO_GRADIENT, error) from None
+
+    def step(self, params, grads, grad_scale, report, tuple settings not None, rates,
              StepOptions options not None):
         """`rates` has one rate for each group, or is a function of the step count that does."""
         cdef double scale = checked_scale(grad_scale)
         cdef int64_t step_count = self.step_count
-        cdef Py_ssize_t i
+        cdef bint pending = self.has_sums(), reporting = report
 
         # All that may run Python code comes before the lock, which a signal handler may want.
         cdef bint scheduled = type(rates) is not tuple
         if scheduled:
             rates = rates(step_count)
-        cdef list gradients = self.tree.leaves(grads, "gradient")
-        for i in range(self.tensor_count):
-            gradients[i] = self.convert_gradient(i, gradients[i])
+        cdef list gradients = ([None] * self.tensor_count if pending and grads is None
+                               else self.read_gradients(grads, pending))
         cdef list leaves = self.read_parameters(params)
 
-        self.lock()
+        self.lock_unless_replaced()
         try:
             if self.in_averaged:
                 raise RuntimeError("cannot step inside `with opt.averaged():`; nothing was updated")
-            if scheduled and self.step_count != step_count:
+            if (scheduled and self.step_count != step_count) or self.has_sums() != pending:
                 raise in_use()
             self.load_settings(settings, rates)
+            if pending:
+                self.add(leaves, gradients)
+                gradients = self.accumulator.take()
+            if reporting:
+                return self.update_and_report(leaves, gradients, scale, options)
             self.update(leaves, gradients, scale, options)
         finally:
             self.unlock()
+
+    cdef dict update_and_report(self, list leaves, list gradients, double scale,
+                                StepOptions options):
+        cdef Py_ssize_t i
+        cdef int64_t step_count = self.step_count
+        cdef core.fo_report *reports = <core.fo_report *>calloc(self.tensor_count + 1,
+                                                                sizeof(core.fo_report))
+        if reports == NULL:
+            raise MemoryError()
+        self.reports = reports
+        try:
+            self.update(leaves, gradients, scale, options)
+            return {
+                self.tree.names[i]: tuple.__new__(
+                    Norms, (reports[i].gradient, reports[i].update, reports[i].weight))
+                for i in range(self.tensor_count)
+                if gradients[i] is not None and self.step_count != step_count
+            }
+        finally:
+            self.reports = NULL
+            free(reports)
 
     @cython.boundscheck(False)
     @cython.wraparound(False)
@@ -203,8 +300,7 @@ cdef class TreeEngine(Engine):
             if gradients[i] is None:
                 tensor.settings = NULL
                 continue
-            tensor.settings = &self.settings[self.groups[i]]
-            self.bind_gradient(i, gradients[i])
+            self.bind_with_settings(i, gradients[i])
             if tensor.average.row_until:
                 tracks_rows = True
             elif tensor.gradient.kind == core.FO_ROWS and tensor.view.arrays[core.FO_AVERAGE].data:
@@ -218,6 +314,66 @@ cdef class TreeEngine(Engine):
             if self.tensors[i].settings != NULL and self.tensors[i].gradient.kind != core.FO_ROWS:
                 self.forget_rows(i)  # The step has brought every row up to date.
         return 0
+
+    cdef inline int bind_with_settings(self, Py_ssize_t i, gradient) except -1:
+        if self.slots[i] is None:
+            raise self.refusal(ValueError, i, core.FO_WEIGHT, "has no state")
+        self.tensors[i].settings = &self.settings[self.groups[i]]
+        return self.bind_gradient(i, gradient)
+
+    # Micro-batches
+
+    def accumulate(self, params, grads, tuple settings not None):
+        cdef list gradients = self.read_gradients(grads, True)
+        cdef list leaves = self.read_parameters(params)
+        self.lock_unless_replaced()
+        try:
+            self.load_settings(settings, None)
+            self.add(leaves, gradients)
+        finally:
+            self.unlock()
+
+    cdef int add(self, list leaves, list gradients) except -1:
+        """Refuses now what the step would refuse later."""
+        cdef const char *problem
+        cdef Py_ssize_t i
+        self.bind_parameters(leaves)
+        for i in range(self.tensor_count):
+            if gradients[i] is not None:
+                self.bind_with_settings(i, gradients[i])
+                problem = core.fo_why_unfit(&self.tensors[i])
+                if problem:
+                    raise self.refusal(ValueError, i, core.FO_WEIGHT, problem.decode())
+        self.check_overlaps()
+        self.factors = None
+        self.sums().add(self, leaves, gradients)
+        return 0
+
+    cdef inline bint has_sums(self) noexcept:
+        return self.accumulator is not None and self.accumulator.holds_any()
+
+    cdef Accumulator sums(self):
+        if self.accumulator is None:
+            self.accumulator = Accumulator(self.tree.names)
+        return self.accumulator
+
+    def accumulated(self, Py_ssize_t i):
+        """Tensor i's pending dense sum, row ids and rows. Each may be None."""
+        if self.accumulator is None:
+            return None, None, None
+        cdef ReadableRows rows = self.accumulator.joined_rows(i)
+        dense = self.accumulator.dense[i]
+        return (dense, None, None) if rows is None else (dense, rows.ids, rows.values)
+
+    def set_accumulated(self, Py_ssize_t i, dense, ids, values):
+        """Takes what `accumulated` gives, and keeps the arrays."""
+        if dense is None and ids is None and self.accumulator is None:
+            return
+        cdef Accumulator sums = self.sums()
+        sums.rows[i] = None if ids is None else [readable_rows(Rows(ids, values))]
+        sums.dense[i] = dense
+        if dense is not None:
+            sums.buffers[i] = dense
 
     def averaged(self, params, tuple settings not None):
         return Averaged(self, params, settings)  # defined in averaged.pxi

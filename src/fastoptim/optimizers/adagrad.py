@@ -1,11 +1,19 @@
 """Adagrad."""
 
-from typing import Literal, Unpack
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack
 
-from fastoptim._checks import non_negative, one_of, positive
+from fastoptim._checks import flag, non_negative, one_of, positive
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
 from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+
+
+def _variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
+    if not options["rowwise"] or options["ndim"] < 2:
+        return spec
+    by_row = spec.slots[0]._replace(extent="row", format="full")
+    return spec._replace(rule="rowwise_adagrad", slots=(by_row,))
 
 
 class Adagrad(Optimizer):
@@ -19,6 +27,8 @@ class Adagrad(Optimizer):
         lr_decay: Lowers the rate with each update.
         initial_accumulator_value: Where `s` starts.
         eps_mode: `"inside"` divides by `sqrt(s + eps)`, as optax and Keras do.
+        rowwise: Keeps one `s` for each index of the first axis, and adds the row's `mean(g*g)` to
+            it, as FBGEMM does for embedding tables.
 
     `Optimizer` describes the other arguments.
 
@@ -40,6 +50,7 @@ class Adagrad(Optimizer):
         lr_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
         eps_mode: Literal["outside", "inside"] = "outside",
+        rowwise: bool = False,
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
@@ -52,7 +63,11 @@ class Adagrad(Optimizer):
             "lr_decay": non_negative,
             "initial_accumulator_value": non_negative,
             "eps_mode": one_of("outside", "inside"),
+            "rowwise": flag,
         },
         (Slot("s", "sum", initial="initial_accumulator_value"),),
         uses_count="lr_decay",
+        variant=_variant,
+        by_rank=True,
+        rule_options=lambda options: {k: v for k, v in options.items() if k != "rowwise"},
     )

@@ -1,56 +1,48 @@
 """What all optimizer classes share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
 
 import numpy as np
 
 from fastoptim import _checks
 from fastoptim._checkpoint import archive, files
 from fastoptim._checkpoint.npy import storable
-from fastoptim._fastoptim import TreeEngine, uninterrupted
-from fastoptim._types import Array, ArrayTree, Rate
+from fastoptim._fastoptim import uninterrupted
+from fastoptim._types import Array, ArrayTree, Norms, Rate
 from fastoptim.optimizers import record, restore
 from fastoptim.optimizers.copies import refuse_orphans
-from fastoptim.optimizers.groups import assign_groups
-from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS, Hyperparameters
+from fastoptim.optimizers.groups import Group, Grouping
+from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS
 from fastoptim.optimizers.rates import Rates
 from fastoptim.optimizers.restore import Unmatched
-from fastoptim.optimizers.spec import STEP_DEFAULTS, Slot, Spec
-from fastoptim.optimizers.state import State
+from fastoptim.optimizers.setup import Setup, build
+from fastoptim.optimizers.spec import Slot, Spec
 
 _REBUILT_IN_A_COPY = ("_engine", "_engine_rates", "_hyperparameters", "_state")
-
-
-def _checked_leaves(engine: TreeEngine, params: ArrayTree) -> list[Array]:
-    leaves = engine.parameters(params)
-    if not leaves:
-        raise ValueError("params holds no array")
-    if any(a is not b for a, b in zip(leaves, engine.parameters(params), strict=True)):
-        raise TypeError(
-            "params makes a new array at each look-up, so updates would be lost; "
-            "copy it with dict(params)"
-        )
-    return leaves
 
 
 class Optimizer:
     """The base of the optimizers. It holds the container of parameters, and updates its arrays.
 
     `params` is an array or a tree of them, and `lr` a number or a function of the step count.
-    Every optimizer also takes these keywords. The first five apply in order, after `grad_scale`:
+    Every optimizer also takes these keywords. The first six apply in order, after `grad_scale`:
 
     - `clip_norm=None` scales all gradients by `min(1, clip_norm / norm)`.
     - `clip_value=None` clamps each element to `[-clip_value, clip_value]`.
     - `maximize=False` ascends if true.
     - `weight_decay` adds `weight_decay * p` to the gradient, unless the class decouples it.
+    - `bounds=None`, or `(low, high)` with numbers or None, clamps the updated weights.
     - `ema=None` keeps a bias-corrected average of the updated weights; see `averaged`.
     - `groups=None` lists `Group`s that override hyperparameters.
     - `nonfinite="raise"` raises FloatingPointError, and writes nothing, if a gradient is NaN,
       infinite or large enough to overflow the state. `"skip"` drops that step without raising, and
       `"propagate"` checks nothing.
     - `state_dtype="bfloat16"` or `"int8"` narrows the state. `seed=0` fixes its random rounding.
+    - `all_reduce=None`, or a function that sums an array in place over all processes, makes the
+      norm and the non-finite check those of a model that they share out.
 
     Each hyperparameter is also an attribute, and may be assigned between steps unless that would
     change which state is kept. A group's override stays in force.
@@ -65,52 +57,95 @@ class Optimizer:
         if unknown := shared.keys() - SHARED_DEFAULTS.keys():
             raise TypeError(f"{kind}() got an unexpected keyword {min(unknown)!r}")
         own = {name: arguments[name] for name in (*self._spec.options, "weight_decay")}
-        values = own | SHARED_DEFAULTS | shared
-        self._params, self._engine = params, TreeEngine(params)
+        values, rates = own | SHARED_DEFAULTS | shared, Rates.of(arguments["lr"])
+        self._adopt(build(self._spec, self._kind(), params, groups, values, rates, Grouping()))
         self._may_hold_orphans = False
-        leaves = _checked_leaves(self._engine, params)
-        overrides, self._membership = assign_groups(groups, self._engine.tree.names, leaves)
-        for key in {key for group in overrides for key in group}:
-            if key in STEP_DEFAULTS:
-                raise ValueError(f"{key} applies to a whole step, so a group cannot override it")
-            if key not in values and key not in ("lr", "lr_scale"):
-                raise TypeError(f"a group sets {key!r}, which {kind} does not take")
-        self._set_rates(Rates.of(arguments["lr"], overrides))
-        self._start(leaves, Hyperparameters(self._spec, values, overrides))
 
-    def _start(self, leaves: list[Array], hyperparameters: Hyperparameters) -> None:
-        groups = [self._membership[name] for name in self._engine.tree.names]
-        self._state = State(self._engine, leaves, groups, hyperparameters.configs)
-        self._hyperparameters = hyperparameters
-        for name, value in hyperparameters.values.items():
+    def _adopt(self, setup: Setup) -> None:
+        self._set_rates(setup.rates)
+        self._params, self._grouping, self._state = setup.params, setup.grouping, setup.state
+        self._hyperparameters = setup.hyperparameters
+        for name, value in setup.hyperparameters.values.items():
             super().__setattr__(name, value)
+        # A step reads this first, so on another thread it finds the rest no older.
+        self._engine = setup.state.engine
 
-    def step(self, grads: ArrayTree, grad_scale: float = 1.0) -> None:
+    def _rebuilt(
+        self, params: ArrayTree, groups: Any, with_state: Container[str] | None = None
+    ) -> Setup:
+        values, earlier = self._hyperparameters.values, (self._grouping, self._state)
+        return build(
+            self._spec, self._kind(), params, groups, values, self._rates, *earlier, with_state
+        )
+
+    def _switch_to(self, setup: Setup) -> None:
+        earlier = self._engine
+        setup.state.engine.replace(earlier)
+        self._adopt(setup)
+
+    @overload
+    def step(
+        self, grads: ArrayTree, grad_scale: float = ..., report: Literal[False] = ...
+    ) -> None: ...
+    @overload
+    def step(self, grads: ArrayTree, grad_scale: float = ..., report: bool = ...) -> Any: ...
+    def step(
+        self, grads: ArrayTree, grad_scale: float = 1.0, report: bool = False
+    ) -> dict[str, Norms] | None:
         """Updates the parameters in place.
 
         `grads` has the structure of the parameters. A leaf is an array of any real dtype and
-        layout, `Rows`, or None to skip that parameter. `grad_scale` multiplies the gradients,
-        which are never written. Bad input is refused before anything is written.
+        layout, `Rows`, `Outer`, or None to skip that parameter. A complex parameter's is
+        `dL/dx + 1j*dL/dy`, as in torch. `grad_scale` multiplies the gradients, which are never
+        written. Bad input is refused before anything is written.
+
+        With `report`, it returns `{name: (gradient, update, weight)}`, the 2-norms of each
+        parameter that was updated.
         """
         if self._may_hold_orphans:
             self._refuse_orphans()
-        given = self._hyperparameters
-        self._engine.step(
-            self._params, grads, grad_scale, given.settings, self._engine_rates, given.step_options
-        )
+        engine, given = self._engine, self._hyperparameters
+        rates, options = self._engine_rates, given.step_options
+        return engine.step(self._params, grads, grad_scale, report, given.settings, rates, options)
+
+    def accumulate(self, grads: ArrayTree) -> None:
+        """Adds a micro-batch to a sum, which the next `step` takes with its own `grads`, or None.
+
+        The sum is float32, or float64 for float64 weights, and `Rows` stay sparse. A step that
+        finds it not finite drops it too. Checkpoints keep it.
+        """
+        self._engine.accumulate(self._params, grads, self._hyperparameters.settings)
 
     @property
     def params(self) -> ArrayTree:
-        """The container. Assign one with the same names, shapes and dtypes to train its arrays."""
+        """The container. Assigning one matches its arrays to the present ones by name.
+
+        A kept parameter keeps its state and count, a new one starts fresh, and a dropped one frees
+        its state. An array may grow along axis 0, and its new rows start fresh.
+        """
         self._may_hold_orphans = False  # The caller reaches the arrays through us.
         return self._params
 
     @params.setter
     def params(self, params: ArrayTree) -> None:
-        with self._engine:
-            self._refuse_while_averaged("assign params")
-            _checked_leaves(self._engine, params)
-            self._params, self._may_hold_orphans = params, False
+        self._change("params", lambda: self._rebuilt(params, self.groups))
+        self._may_hold_orphans = False
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """The groups. Assign others to change them, and each parameter keeps its state."""
+        return self._grouping.groups
+
+    @groups.setter
+    def groups(self, groups: Iterable[Group] | None) -> None:
+        self._change("groups", lambda: self._rebuilt(self._params, groups))
+
+    def _change(self, what: str, rebuilt: Callable[[], Setup]) -> None:
+        def change() -> None:
+            self._refuse_while_averaged(f"assign {what}")
+            uninterrupted(partial(self._switch_to, rebuilt()))
+
+        self._state.locked(change)
 
     @property
     def lr(self) -> float:
@@ -147,14 +182,14 @@ class Optimizer:
     def grad_norm(self) -> float | None:
         """The last step's gradient norm, after `grad_scale` and before clipping.
 
-        It is None unless `clip_norm` or `nonfinite="skip"` had it measured. `clip_norm=math.inf`
-        measures without clipping.
+        It is None unless `clip_norm`, `nonfinite="skip"` or `report` had it measured.
         """
         return self._engine.grad_norm
 
     def averaged(self) -> AbstractContextManager[None]:
         """Puts the averaged weights in the parameters for a `with` block, then the weights back."""
-        if all(config.ema is None for config in self._hyperparameters.configs):
+        configs = self._hyperparameters.configs
+        if not self._spec.averages and all(config.ema is None for config in configs):
             raise RuntimeError("averaged() needs an optimizer built with ema=, such as ema=0.999")
         self._refuse_orphans()
         return self._engine.averaged(self._params, self._hyperparameters.settings)
@@ -223,28 +258,34 @@ class Optimizer:
         }
 
     def _record(self, k: int) -> dict[str, Any]:
-        return record.record(self._hyperparameters, self._rates, self._membership, k)
+        return record.record(self._hyperparameters, self._rates, self._state.groups, k)
 
     def _prepare_load(
         self, saved: Any, source: restore.Source, weights: list[Array] | None, strict: bool
     ) -> Callable[[], Unmatched]:
         """Checks a snapshot, and returns the function that copies it in."""
         saved = restore.upgraded(saved, self._engine.tree)
-        kind, rates = saved["optimizer"], self._rates
+        kind, rates, setup = saved["optimizer"], self._rates, None
         same_class = kind == self._kind()
         if _checks.flag("strict", strict):
             if not same_class:
                 raise ValueError(f"it was saved by {kind} but this optimizer is {self._kind()}")
-            restore.require_keys(saved["state"], self._membership, "parameter", "the state")
+            restore.require_keys(saved["state"], self._state.groups, "parameter", "the state")
             record.require_same(saved, self._record(saved["step_count"]))
+            # Whether a frozen parameter has state depends on the run's past.
+            trained = restore.updated(saved["state"])
+            if self._state.frozen - trained != self._state.stateless:
+                setup = self._rebuilt(self._params, self.groups, trained)
             rates = rates.restored(saved)
         foreign_slots = None if same_class else _slots_of(kind)
-        plan = restore.Restore(self._state, source, strict, foreign_slots)
+        plan = restore.Restore(setup.state if setup else self._state, source, strict, foreign_slots)
         plan.match(self._engine.tree.names, saved["state"], weights)
 
         def commit() -> Unmatched:
+            plan.apply(partial(self._engine.parameters, self._params))
+            if setup:
+                self._switch_to(setup)
             self._set_rates(rates)
-            plan.apply()
             if same_class and plan.same_parameters:
                 self._engine.step_count = saved["step_count"]
                 self._engine.skipped_steps = saved["skipped_steps"]
@@ -263,7 +304,8 @@ class Optimizer:
 
     def _weights(self, action: str) -> list[Array]:
         self._refuse_while_averaged(action)
-        return self._engine.parameters(self._params)
+        self._engine.parameters(self._params)
+        return self._engine.tree.leaves(self._params, "parameter")
 
     def _refuse_orphans(self) -> None:
         if self._may_hold_orphans:
@@ -273,15 +315,15 @@ class Optimizer:
     def __getstate__(self) -> tuple[Any, ...]:
         self._state.locked(lambda: self._weights("copy or pickle the optimizer"), only_reads=True)
         attributes = {k: v for k, v in vars(self).items() if k not in _REBUILT_IN_A_COPY}
-        given = self._hyperparameters
-        return attributes, given.values, given.overrides, Optimizer.state_dict(self)
+        return attributes, self._hyperparameters.values, Optimizer.state_dict(self)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        attributes, values, overrides, snapshot = state
+        attributes, values, snapshot = state
         vars(self).update(attributes, _may_hold_orphans=True)
-        self._engine = TreeEngine(self._params)
-        leaves = self._engine.parameters(self._params)
-        self._start(leaves, Hyperparameters(self._spec, values, overrides))
+        given = self._params, self.groups, values, self._rates, self._grouping
+        self._adopt(
+            build(self._spec, self._kind(), *given, with_state=restore.updated(snapshot["state"]))
+        )
         # The settings came along, and a schedule may belong to an object that is not yet restored.
         Optimizer.load_state_dict(self, snapshot, strict=False)
 
@@ -306,7 +348,7 @@ class Optimizer:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        arrays = f"<{len(self._membership)} arrays>"
+        arrays = f"<{len(self._state.groups)} arrays>"
         return f"{type(self).__name__}({arrays}, lr={self._rates!r}{self._hyperparameters!r})"
 
 

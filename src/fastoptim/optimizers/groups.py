@@ -1,28 +1,64 @@
 """Hyperparameters for some of the parameters."""
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from functools import partial
+from types import FunctionType, MappingProxyType
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
 
 from fastoptim._types import Array
+
+Select = str | Callable[[str, Array], Any]
+
+
+def unchanging(value: Any) -> Any:
+    """A copy of a list or array, so that an attribute goes on showing what the steps use."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(value) if isinstance(value, list | Iterator) else value
 
 
 class Group:
     """Overrides hyperparameters for the parameters that `select` matches.
 
     `select` is a glob on the whole name, in which `*` also matches `/`, or a callable
-    `(name, array)`. A parameter belongs to the first group that matches it.
+    `(name, array)`, which is asked once for each name. Each setting comes from the first matching
+    group that sets it. To change a group, assign new ones to `opt.groups`.
 
-    Any hyperparameter may be overridden except `clip_norm`, `nonfinite` and `seed`, which apply to
-    a step as a whole. `lr=` gives the group a rate or schedule of its own, and `lr_scale=` a
-    multiple of the optimizer's. Assigning a number to `opt.lr` scales both kinds in proportion.
+    Any hyperparameter may be overridden except `clip_norm`, `nonfinite`, `seed` and `all_reduce`,
+    which apply to a step as a whole. A group also takes:
+
+    - `lr=`, a rate or schedule of its own, and `lr_scale=`, a multiple of the rate. Assigning a
+      number to `opt.lr` scales both kinds in proportion.
+    - `frozen=True`: no update, decay or count, and no share in the norm. The gradient may be
+      anything or absent. State is kept if there is any, and otherwise not made until a thaw.
+    - `replicas=n`, with `all_reduce`: `n` processes hold these alike, and they count once.
+
+    ```python
+    groups = [Group("*/bias", weight_decay=0), Group("encoder/*", lr_scale=0.1)]
+    ```
     """
 
-    def __init__(self, select: str | Callable[[str, Array], Any], **overrides: Any) -> None:
+    __slots__ = ("overrides", "select")
+    select: Select
+    overrides: Mapping[str, Any]
+
+    def __init__(self, select: Select, **overrides: Any) -> None:
         if not isinstance(select, str) and not callable(select):
             raise TypeError(f"select must be a glob or a callable (name, array), not {select!r}")
-        self.select = select
-        self.overrides = overrides
+        overrides = {key: unchanging(value) for key, value in overrides.items()}
+        object.__setattr__(self, "select", select)
+        object.__setattr__(self, "overrides", MappingProxyType(overrides))
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError("a Group cannot be edited; assign new groups to opt.groups")
+
+    __delattr__ = __setattr__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Group, **self.overrides), (self.select,)
 
     def __repr__(self) -> str:
         overrides = "".join(f", {key}={value!r}" for key, value in self.overrides.items())
@@ -34,20 +70,51 @@ class Group:
         return bool(self.select(name, array))
 
 
-def assign_groups(
-    groups: Iterable[Group] | None, names: Sequence[str], arrays: Sequence[Array]
-) -> tuple[list[dict[str, Any]], dict[str, int]]:
-    """Returns each group's overrides, with none in group 0, and each name's group."""
-    overrides: list[dict[str, Any]] = [{}]
-    membership = dict.fromkeys(names, 0)
-    for group in [groups] if isinstance(groups, Group) else groups or ():
-        if not isinstance(group, Group):
-            raise TypeError(f"groups must hold fastoptim.Group objects, not {group!r}")
-        matched = [n for n, array in zip(names, arrays, strict=True) if group._matches(n, array)]
-        if not matched:
-            shown = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
-            raise ValueError(f"{group!r} matches no parameter; the names are {shown}")
-        for name in matched:
-            membership[name] = membership[name] or len(overrides)
-        overrides.append(dict(group.overrides))
-    return overrides, membership
+def _left_behind(name: str, array: Array) -> NoReturn:
+    raise RuntimeError(
+        f"a group's function was not pickled with this optimizer, so it cannot be asked about "
+        f"{name!r}; assign opt.groups first"
+    )
+
+
+class Grouping(NamedTuple):
+    """The groups, and for each whether it matches each parameter's name."""
+
+    groups: tuple[Group, ...] = ()
+    answers: tuple[dict[str, bool], ...] = ()
+
+    def applied(self, groups: Iterable[Group] | None, arrays: Mapping[str, Array]) -> Self:
+        """The grouping of other groups or parameters. A group that is new must match one."""
+        groups = (groups,) if isinstance(groups, Group) else tuple(groups or ())
+        earlier, answers = dict(zip(self.groups, self.answers, strict=True)), []
+        for group in groups:
+            if not isinstance(group, Group):
+                raise TypeError(f"groups must hold fastoptim.Group objects, not {group!r}")
+            known = earlier.get(group, {})
+            answer = {n: known[n] if n in known else group._matches(n, arrays[n]) for n in arrays}
+            if not known and not any(answer.values()):
+                shown = ", ".join(map(repr, list(arrays)[:8])) + ", ..." * (len(arrays) > 8)
+                raise ValueError(f"{group!r} matches no parameter; the names are {shown}")
+            answers.append(answer)
+        return type(self)(groups, tuple(answers))
+
+    def matching(self, name: str) -> tuple[int, ...]:
+        return tuple([g for g, answer in enumerate(self.answers) if answer[name]])
+
+    def overrides(self, matching: Iterable[int]) -> dict[str, Any]:
+        """Each setting from the first of these groups that has it."""
+        last_first = (self.groups[g].overrides for g in sorted(matching, reverse=True))
+        return {key: value for overrides in last_first for key, value in overrides.items()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(copy.deepcopy(self.groups, memo), self.answers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A lambda cannot be pickled, and its answers serve until there is a new parameter."""
+
+        def picklable(select: Select) -> Select:
+            named = isinstance(select, FunctionType) and "<" not in select.__qualname__
+            return select if named or isinstance(select, str) else _left_behind
+
+        groups = tuple(Group(picklable(group.select), **group.overrides) for group in self.groups)
+        return type(self), (groups, self.answers)

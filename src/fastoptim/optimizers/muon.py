@@ -39,7 +39,7 @@ MATRIX_SPEC = Spec(
 
 def _variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
     if options["ndim"] == 2 and not options["adamw"]:
-        return MATRIX_SPEC._replace(rule_options=lambda o: {k: o[k] for k in MATRIX_SPEC.options})
+        return spec._replace(rule_options=lambda o: {k: o[k] for k in MATRIX_SPEC.options})
     plain = {"amsgrad": False, "bias_correction": True, "eps_mode": 0}
     return AdamW._spec._replace(
         slots=AdamW._spec.slots[:2],
@@ -113,6 +113,7 @@ class Muon(Optimizer):
             "adamw_betas": decay_pair,
             "adamw_eps": positive,
         },
+        slots=(*MATRIX_SPEC.slots, Slot("v", "exp_avg_sq", when="adamw")),
         variant=_variant,
         by_rank=True,
     )

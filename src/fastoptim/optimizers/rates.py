@@ -40,10 +40,14 @@ class Rates(NamedTuple):
     assigned_scale: float = 1.0
 
     @classmethod
-    def of(cls, lr: Any, overrides: Sequence[dict[str, Any]]) -> Self:
+    def of(cls, lr: Any) -> Self:
+        return cls(_checked(lr), (None,), (1.0,))
+
+    def with_groups(self, overrides: Sequence[Mapping[str, Any]]) -> Self:
+        """The first group is the optimizer's own, and overrides nothing."""
         rates = tuple(_checked(o["lr"]) if "lr" in o else None for o in overrides)
         scales = tuple(_checks.non_negative("lr_scale", o.get("lr_scale", 1.0)) for o in overrides)
-        return cls(_checked(lr), rates, scales)
+        return self._replace(group_rates=rates, group_scales=scales)
 
     @property
     def follows_schedule(self) -> bool:

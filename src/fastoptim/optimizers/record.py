@@ -15,6 +15,7 @@ from fastoptim.optimizers.rates import Rates, rate_at
 
 # Two schedules may agree now and part later, as after a common warm-up.
 _STEPS_AHEAD = tuple(4**power for power in range(12))
+_NOT_PLAIN = ("state_dtype", "all_reduce")
 
 
 def record(
@@ -24,9 +25,10 @@ def record(
     groups: list[dict[str, Any]] = []
     for g, values in enumerate(hyperparameters.by_group):
         own = rates.group_rates[g]
-        plain = {name: _plain(value) for name, value in values.items() if name != "state_dtype"}
+        plain = {name: _plain(value) for name, value in values.items() if name not in _NOT_PLAIN}
         plain["state_dtype"] = _checks.state_dtype(values["state_dtype"])
         plain["lr"] = _sampled(own, k) if callable(own) else own
+        plain["frozen"] = hyperparameters.frozen[g]
         plain["lr_scale"] = rates.group_scales[g]
         groups.append({"parameters": [], "hyperparameters": plain})
     for name, g in sorted(membership.items()):

@@ -15,7 +15,7 @@ from fastoptim._fastoptim import Tree, subject
 from fastoptim._types import Array
 from fastoptim.optimizers import narrow
 from fastoptim.optimizers.spec import AVERAGE, Slot
-from fastoptim.optimizers.state import MAX_COUNT, State
+from fastoptim.optimizers.state import ACCUMULATED, MAX_COUNT, State
 
 VERSION = 2
 
@@ -71,6 +71,12 @@ def upgraded(snapshot: Any, tree: Tree) -> dict[str, Any]:
     return saved
 
 
+def updated(entries: Mapping[str, Any]) -> set[str]:
+    """The names with a count. `Restore` refuses an entry that is not sound."""
+    counts = {name: e.get("count") for name, e in entries.items() if isinstance(e, Mapping)}
+    return {name for name, count in counts.items() if np.any(count)}
+
+
 def require_keys(
     saved: Collection[str], wanted: Collection[str], noun: str, place: str, optional: Any = ()
 ) -> None:
@@ -114,6 +120,8 @@ class Restore:
         self._foreign_slots = foreign_slots
         self._copies: list[tuple[Fill, Array]] = []
         self._progress: list[tuple[int, int, int, Any]] = []
+        self._accumulated: list[tuple[int, Any, Any, Any]] = []
+        self._restarted: list[tuple[int, Array]] = []
         self.unmatched = Unmatched([], [])
         self.same_parameters = True
 
@@ -130,11 +138,17 @@ class Restore:
         self.unmatched.unexpected_keys.extend(left_over)
         self.same_parameters &= not left_over
 
-    def apply(self) -> None:
+    def apply(self, reals: Callable[[], list[Array]]) -> None:
+        """`reals` gives the parameters, as the engine has them."""
         for fill, array in self._copies:
             fill(array)
+        leaves = reals() if self._restarted else []
+        for i, array in self._restarted:
+            array[...] = leaves[i]
         for progress in self._progress:
             self._state.engine.set_progress(*progress)
+        for accumulated in self._accumulated:
+            self._state.engine.set_accumulated(*accumulated)
 
     def _match(self, i: int, name: str, entry: Any, weights: Any) -> bool:
         """Returns False if the entry belongs to a parameter of another shape or dtype."""
@@ -146,6 +160,10 @@ class Restore:
             if not (fill := self._array(entry.pop("weights"), weights, parameter)):
                 return False
             self._copies.append((fill, weights))
+
+        takes_sums = self._foreign_slots is None and name not in self._state.frozen
+        sums = self._sums(i, entry if takes_sums else {}, parameter)
+        self._accumulated.append((i, *sums))
 
         slots, arrays = self._state.slots[i], self._state.arrays[i]
         count = _checks.integer(f"the count of {parameter}", entry.pop("count", None), 0, MAX_COUNT)
@@ -166,7 +184,8 @@ class Restore:
         rule_slots = [slot for slot in slots if slot is not AVERAGE]
         fits = [slot.name in fills for slot in rule_slots]
         whole = all(slot.when or slot.name in fills for slot in rule_slots)
-        if whole and (any(fits) if fits else self._foreign_slots is None):
+        needs_none = self._foreign_slots is None and name not in self._state.stateless
+        if whole and (any(fits) if fits else needs_none):
             new_count = count
         else:
             new_count, fills = kept[0], {k: f for k, f in fills.items() if k == AVERAGE.name}
@@ -177,11 +196,50 @@ class Restore:
         self._progress.append((i, new_count, *averaged))
         self._copies += [(fill, arrays[key]) for key, fill in fills.items()]
 
+        # An iterate of the old weights would pull the new ones back.
+        iterates = (s.name for s in slots if s.initial == "weights" and s.name not in fills)
+        self._restarted += [(i, arrays[key]) for key in iterates if weights is not None]
+
         if not self._strict:
             for keys, found in zip(self.unmatched, (arrays, entry), strict=True):
                 unused = (key for key in found if key not in fills and key not in _AVERAGE_COUNTS)
                 keys.extend(f"{name}/{key}" if name else key for key in unused)
         return True
+
+    def _sums(self, i: int, entry: dict[str, Any], parameter: str) -> list[Array | None]:
+        """Takes the pending micro-batches out of the entry: a dense sum, row ids and rows."""
+        shape, dtype = self._state.shapes[i], self._state.precisions[i]
+
+        def read(key: str, shape: tuple[int, ...] | None, dtype: Any) -> Array:
+            found = []
+
+            def check(header: Header) -> None:
+                wanted = (math.prod(header.shape),) if shape is None else shape
+                found.append(np.broadcast_to(np.empty((), dtype), wanted))
+                _require_like(header, found[0], f"{key!r} of {parameter}")
+
+            fill = self._source(entry[key], check)
+            fill(array := np.empty(found[0].shape, dtype))
+            return array
+
+        dense_key, ids_key, rows_key = ACCUMULATED
+        dense = ids = rows = None
+        try:
+            if dense_key in entry:
+                dense = read(dense_key, shape, dtype)
+            if ids_key in entry and rows_key in entry and shape:
+                ids = read(ids_key, None, np.int64)
+                rows = read(rows_key, ids.shape + shape[1:], dtype)
+                if ((ids < 0) | (ids >= shape[0])).any():
+                    raise _MisfitError(f"{ids_key!r} of {parameter} lies outside its rows")
+        except _MisfitError:
+            if self._strict:
+                raise
+            return [None, None, None]
+        for key, array in zip(ACCUMULATED, (dense, ids, rows), strict=True):
+            if array is not None:
+                del entry[key]
+        return [dense, ids, rows]
 
     def _means_the_same(self, slot: Slot) -> bool:
         """Rules reuse letters, as in Adam's `v` and Momentum's. torch's keys tell them apart."""

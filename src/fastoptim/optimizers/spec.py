@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from fastoptim import _checks
 from fastoptim._fastoptim import NONFINITE_MODES, Settings, StepOptions
+from fastoptim._types import Array
 from fastoptim.optimizers.groups import Group
 
 
@@ -15,18 +16,26 @@ class SharedOptions(TypedDict, total=False):
     maximize: bool
     clip_norm: float | None
     clip_value: float | None
+    bounds: tuple[float | None, float | None] | None
     ema: float | None
     groups: list[Group] | tuple[Group, ...] | None
     nonfinite: Literal["raise", "skip", "propagate"]
     state_dtype: Literal["bfloat16", "int8"] | None
     seed: int
+    all_reduce: Callable[[Array], object] | None
 
 
 # The first apply to a step as a whole. The second may differ from group to group.
-STEP_DEFAULTS: dict[str, Any] = {"clip_norm": None, "nonfinite": "raise", "seed": 0}
+STEP_DEFAULTS: dict[str, Any] = {
+    "clip_norm": None,
+    "nonfinite": "raise",
+    "seed": 0,
+    "all_reduce": None,
+}
 GROUP_DEFAULTS: dict[str, Any] = {
     "maximize": False,
     "clip_value": None,
+    "bounds": None,
     "ema": None,
     "state_dtype": None,
 }
@@ -151,7 +160,7 @@ class Spec(NamedTuple):
             maximize=_checks.flag("maximize", given["maximize"]),
             clip_value=_checks.bound("clip_value", given["clip_value"]),
             ema=ema,
-            bounds=_checks.interval("bounds", given.get("bounds")),
+            bounds=_checks.interval("bounds", given["bounds"]),
         )
         state_dtype = _checks.state_dtype(given["state_dtype"])
         uses_count = bool(value(spec.uses_count))
@@ -178,4 +187,5 @@ def step_options(
         _checks.integer("seed", hyperparameters.get("seed", 0), 0, 2**64 - 1),
         threads,
         openmp,
+        all_reduce=_checks.function("all_reduce", hyperparameters.get("all_reduce")),
     )

@@ -32,7 +32,9 @@ class SGD(Adapter, optim.SGD):
 class Adagrad(Adapter, optim.Adagrad):
     """`torch.optim.Adagrad` as one compiled pass."""
 
-    _spec = TorchSpec(optimizers.Adagrad._spec, gradients=("dense", "sparse"), eps_mode="outside")
+    _spec = TorchSpec(
+        optimizers.Adagrad._spec, gradients=("dense", "sparse"), eps_mode="outside", rowwise=False
+    )
 
     def _hyperparameters(self, group: Group) -> Group:
         key = "initial_accumulator_value"  # torch reads it from the defaults only

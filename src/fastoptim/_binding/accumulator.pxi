@@ -1,0 +1,122 @@
+# The sum of the micro-batches that wait for a step. Nothing here runs Python code once it has begun
+# to write, so an interrupt finds a micro-batch whole or not at all.
+# Needs settings.pxi, gradients.pxi, table.pxi and engine.pxi.
+cimport core
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+import numpy as np
+
+cdef Settings ADD = Settings("sum", {"overwrite": False}, ())
+cdef Settings OVERWRITE = Settings("sum", {"overwrite": True}, ())
+cdef StepOptions UNCHECKED = StepOptions(None, "propagate")
+
+
+cdef int sum_type(const core.fo_tensor *tensor) noexcept:
+    cdef int format = core.fo_arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format)
+    return cnp.NPY_DOUBLE if format == core.FO_FLOAT64 else cnp.NPY_FLOAT
+
+
+cdef ReadableRows own_rows(ReadableRows given, int type_number):
+    """A copy, since the caller may fill the same arrays with the next micro-batch."""
+    cdef ReadableRows rows = ReadableRows()
+    rows.ids = given.ids.copy()
+    with np.errstate(over="ignore"):
+        rows.values = readable_array(given.values).astype(cnp.PyArray_DescrFromType(type_number))
+    return rows
+
+
+@cython.final
+@cython.internal
+cdef class Accumulator(Engine):
+    """Its weights are the dense sums, which it keeps from step to step. Rows are listed apart."""
+
+    cdef tuple names
+    cdef list buffers
+    cdef list dense  # a buffer that holds a sum, or None
+    cdef list rows  # a list of ReadableRows with flat ids, or None
+
+    def __cinit__(self, tuple names not None):
+        self.names = names
+        self.last_shared_operand = core.FO_WEIGHT
+        self.make_table(len(names))
+        self.buffers = [None] * len(names)
+        self.clear()
+
+    cdef str name(self, Py_ssize_t i):
+        return self.names[i]
+
+    cdef int clear(self) except -1:
+        self.dense, self.rows = [None] * self.tensor_count, [None] * self.tensor_count
+        return 0
+
+    cdef bint holds_any(self) noexcept:
+        cdef Py_ssize_t i
+        for i in range(self.tensor_count):
+            if self.dense[i] is not None or self.rows[i] is not None:
+                return True
+        return False
+
+    cdef int add(self, Table owner, list weights, list gradients) except -1:
+        """Adds all of them or none. The owner has bound them, and so checked their shapes."""
+        cdef Py_ssize_t i
+        cdef list sparse = []
+        try:
+            for i in range(self.tensor_count):
+                self.tensors[i].settings = NULL
+                if type(gradients[i]) is ReadableRows:
+                    sparse.append((i, self.checked_rows(i, &owner.tensors[i], gradients[i])))
+                elif gradients[i] is not None:
+                    if self.buffers[i] is None:
+                        dtype = cnp.PyArray_DescrFromType(sum_type(&owner.tensors[i]))
+                        self.buffers[i] = cnp.PyArray_FROM_OF(
+                            weights[i], cnp.NPY_ARRAY_ENSUREARRAY).astype(dtype)
+                    self.bind_weight(i, self.buffers[i])
+                    self.tensors[i].settings = &OVERWRITE.c if self.dense[i] is None else &ADD.c
+                    self.bind_gradient(i, gradients[i])
+            self.run(UNCHECKED, 1)
+        finally:
+            self.factors = None
+        for i in range(self.tensor_count):
+            if self.tensors[i].settings != NULL:
+                self.dense[i] = self.buffers[i]
+        for i, rows in sparse:
+            if self.rows[i] is None:
+                self.rows[i] = []
+            self.rows[i].append(rows)
+        return 0
+
+    cdef ReadableRows checked_rows(self, Py_ssize_t i, const core.fo_tensor *tensor,
+                                   ReadableRows rows):
+        cdef const int64_t *ids = <const int64_t *>cnp.PyArray_DATA(rows.ids)
+        cdef Py_ssize_t k, count = cnp.PyArray_SIZE(rows.ids), height = tensor.view.shape[0]
+        for k in range(count):
+            if not 0 <= ids[k] < height:
+                raise self.refusal(IndexError, i, core.FO_GRADIENT,
+                                   f"has row id {ids[k]} but its parameter has {height} rows")
+        rows.ids = rows.ids.ravel()
+        rows.values = rows.values.reshape(
+            (count,) + as_tuple(tensor.view.shape + 1, tensor.view.ndim - 1))
+        return rows
+
+    cdef ReadableRows joined_rows(self, Py_ssize_t i):
+        cdef ReadableRows rows, joined = ReadableRows()
+        if self.rows[i] is None:
+            return None
+        joined.ids = cnp.PyArray_Concatenate([rows.ids for rows in self.rows[i]], 0)
+        joined.values = cnp.PyArray_Concatenate([rows.values for rows in self.rows[i]], 0)
+        return joined
+
+    cdef list take(self):
+        """The sums, as gradients that last until the next `add`."""
+        cdef list sums = self.dense
+        cdef list sparse = [self.joined_rows(i) for i in range(self.tensor_count)]
+        cdef ReadableRows rows
+        self.clear()
+        for i, rows in enumerate(sparse):
+            if sums[i] is None:
+                sums[i] = rows
+            elif rows is not None:
+                np.add.at(sums[i], rows.ids, rows.values)
+        return sums

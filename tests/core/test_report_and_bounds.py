@@ -1,0 +1,74 @@
+"""`report=True` against NumPy's norms, and the edges of `bounds`. test_stages.py combines them."""
+
+import copy
+
+import numpy as np
+import pytest
+from array_cases import bfloat16, widened
+from numpy.linalg import norm
+from observing import bits
+from optimizer_table import each_class
+
+import fastoptim as fo
+
+
+@each_class
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16])
+def test_report_has_the_norms_and_changes_no_bit(variant, dtype):
+    rng = np.random.default_rng(0)
+    shapes = {"dense": (70, 500), "outer": (9, 20), "rows": (30, 4), "bias": (5,), "idle": (2,)}
+    params = {name: rng.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
+    opt = variant.build(params, lr=0.1, weight_decay=0.1, clip_norm=1, ema=0.9, bounds=(-2, 2))
+    twin, twin_params = copy.deepcopy((opt, params))
+    for _ in range(2):
+        grads = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        grads["outer"] = fo.Outer(rng.normal(size=(3, 9)), rng.normal(size=(3, 20)))
+        grads["rows"] = variant.gradient(fo.Rows([4, 9, 4], grads["rows"][:3]), shapes["rows"])
+        before = {name: widened(p) for name, p in params.items()}
+        report = opt.step(grads | {"idle": None}, -0.5, report=True)
+        assert twin.step(grads | {"idle": None}, -0.5) is None
+        assert list(report) == list(shapes)[:-1]
+        for name, norms in report.items():
+            g, p = np.zeros(shapes[name]) + grads[name], widened(params[name])
+            touched = p[[4, 9]] if isinstance(grads[name], fo.Rows) else p
+            expected = 0.5 * norm(np.asarray(g)), norm(p - before[name]), norm(touched)
+            assert (norms.gradient, norms.update, norms.weight) == pytest.approx(expected, rel=1e-4)
+    assert bits([params, opt]) == bits([twin_params, twin])
+
+
+def test_report_is_the_same_on_any_threads(restore_runtime):
+    g, reports = np.random.default_rng(0).standard_normal(300_000, np.float32), []
+    for threads in (1, 2, 5):
+        fo.set_num_threads(threads)
+        reports.append(fo.Adam(g.copy()).step(g, report=True))
+    assert reports[1:] == reports[:-1]
+
+
+def test_a_skipped_step_reports_nothing():
+    assert fo.SGD(np.ones(1), nonfinite="skip").step([np.nan], report=True) == {}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@each_class
+def test_weights_and_their_average_stay_within_bounds(variant, dtype):
+    rng = np.random.default_rng(0)
+    p, sign = np.full((20, 30), 0.2, dtype), rng.choice([-1, 1], (20, 30))
+    opt = variant.build(p, lr=1, ema=0.9, bounds=(0.1, 0.3))
+    low, high = np.float32([0.1, 0.3])
+    for _ in range(30):
+        opt.step(100 * sign + rng.normal(size=p.shape))
+        assert low <= widened(p).min() <= widened(p).max() <= high
+        with opt.averaged():
+            assert low <= widened(p).min() <= widened(p).max() <= high
+    assert np.ptp(widened(p)) > 0.1
+
+
+def test_bounds_that_arrive_late_hold_for_a_schedule_free_average():
+    p = np.full(2, -1.0)
+    opt = fo.ScheduleFreeAdamW(p, lr=1)
+    opt.step(np.zeros(2))
+    opt.bounds = (0, None)
+    for _ in range(2):
+        opt.step([-1, 1])
+        with opt.averaged():
+            assert (p >= 0).all()
