@@ -16,11 +16,13 @@ from pathlib import Path
 import fastoptim as fo
 from benchmarks import avx2, chart, tables
 from benchmarks.race import Result, run_row
-from benchmarks.rows import ROWS, Row, with_baseline, without_avx512
+from benchmarks.row import Row, for_cpu, with_baseline
+from benchmarks.rows import ROWS
 from benchmarks.worker import Workers
 
 ROOT = Path(__file__).parent.parent
 _PACKAGES = ("fastoptim", "numpy", "torch", "deepspeed", "jax", "optax", "numba", "bitsandbytes")
+_PACKAGES += ("schedulefree", "scikit-learn")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,6 +58,7 @@ def _machine(threads: int) -> Result:
         "cores": os.cpu_count(),
         "threads": threads,
         "isa": "avx2" if avx2.is_held() else fo.info()["isa"],
+        "bfloat16_units": avx2.has_bfloat16_units(),
         "system": f"{platform.system()} {platform.machine()}",
         "versions": versions,
     }
@@ -111,8 +114,8 @@ def main() -> None:
         if options.isa not in fo.info()["available_isas"]:
             parser.error(f"this CPU cannot run {options.isa}")
         avx2.hold()
-    if (options.isa or fo.info()["isa"]) != "avx512":
-        rows = [without_avx512(row) for row in rows]
+    has_avx512 = (options.isa or fo.info()["isa"]) == "avx512"
+    rows = [for_cpu(row, has_avx512, avx2.has_bfloat16_units()) for row in rows]
     if options.baseline:
         if not (options.baseline / "fastoptim").is_dir():
             parser.error(f"{options.baseline} holds no fastoptim; use pip install --target")

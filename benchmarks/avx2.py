@@ -1,6 +1,8 @@
 """Holds every contender to AVX2, as on a CPU that has nothing wider."""
 
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 
@@ -26,3 +28,9 @@ def hold() -> None:
 
 def is_held() -> bool:
     return os.environ.get("FASTOPTIM_ISA") == "avx2"
+
+
+def has_bfloat16_units() -> bool:
+    """Whether torch may multiply with them. Only Linux is asked; elsewhere they are assumed."""
+    flags = Path("/proc/cpuinfo")
+    return not is_held() and (not flags.exists() or bool(re.search(r"bf16\b", flags.read_text())))

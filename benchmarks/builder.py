@@ -5,8 +5,16 @@ from typing import Any
 
 from benchmarks.contenders import Contender, Stepper
 from benchmarks.timing import Trial
-from benchmarks.trials import Dense, Factored, Import, NumpyLoop, Sparse
+from benchmarks.trials import Dense, Factored, Import, NumpyLoop, Sparse, Whole
 from benchmarks.workloads import Workload
+
+_TRIALS = {
+    "dense": Dense,
+    "whole": Whole,
+    "sparse": Sparse,
+    "factors": Factored,
+    "numpy loop": NumpyLoop,
+}
 
 
 def build(contender: Contender, workload: Workload) -> Trial:
@@ -26,7 +34,6 @@ def build(contender: Contender, workload: Workload) -> Trial:
 
         trial = TorchLoop(workload, factory)
     else:
-        kinds = {"dense": Dense, "sparse": Sparse, "factors": Factored, "numpy loop": NumpyLoop}
-        trial = kinds[workload.kind](workload, factory)
+        trial = _TRIALS[workload.kind](workload, factory)
     trial.check()
     return trial

@@ -1,4 +1,4 @@
-"""The chart: the speed-up on each row, and the time per weight at each size."""
+"""The chart: the speed-up on the headline rows, and the time per weight at each size."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
 from benchmarks.race import Result, ratio_of
-from benchmarks.tables import number
+from benchmarks.tables import HEADLINES, number
 
 _BLUE = "#1f63b5"
 _CURVES = {
@@ -24,10 +24,11 @@ _CURVES = {
 
 
 def draw(run: Result, path: Path) -> None:
-    figure = Figure(figsize=(13, 7.5), layout="constrained")
+    figure = Figure(figsize=(13, 5.5), layout="constrained")
     bars, curves = figure.subplots(1, 2, width_ratios=(1, 1))
     sizes = [row for row in run["rows"] if row["name"].startswith("size-")]
-    _speedups(bars, [row for row in run["rows"] if row["peer"] and row not in sizes])
+    compared = [row for row in run["rows"] if row["peer"] and row not in sizes]
+    _speedups(bars, [row for row in compared if row["name"] in HEADLINES] or compared)
     _time_per_weight(curves, sizes)
     for axes in (bars, curves):
         axes.spines[["top", "right"]].set_visible(False)
@@ -53,7 +54,7 @@ def _speedups(axes: Axes, rows: list[Result]) -> None:
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_ylim(len(rows), -1)
-    axes.set_title("Speed-up by default over the fastest of NumPy, torch, optax, DeepSpeed")
+    axes.set_title("Speed-up by default over the fastest peer")
 
 
 def _time_per_weight(axes: Axes, rows: list[Result]) -> None:

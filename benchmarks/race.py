@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders import Contender
-from benchmarks.rows import Row, Target
+from benchmarks.row import Row, Target
 from benchmarks.timing import SLOW
 from benchmarks.worker import ContenderError, Workers
 

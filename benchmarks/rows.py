@@ -1,67 +1,15 @@
-"""The rows of the comparison: each has a workload, its contenders and its targets."""
+"""The rows of the comparison, in the order of the tables."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from benchmarks import contenders as c
 from benchmarks.contenders import Contender
+from benchmarks.row import Row, Target
+from benchmarks.rule_rows import RULE_ROWS
 from benchmarks.workloads import Workload, gpt2_small, mlp
 
 MILLION = 1_000_000
 LARGE = 33 * MILLION
-
-
-@dataclass(frozen=True)
-class Target:
-    """`subject` is `factor` times as fast as the fastest rival, or at most that times as slow.
-
-    Peers do not check their gradients, so the usual subject is fastoptim without its check.
-    """
-
-    label: str
-    rivals: tuple[Contender, ...]
-    factor: float
-    at_most: bool = False
-    measure: str = "step"
-    subject: Contender = c.PROPAGATE
-    without_avx512: float | None = None  # The factor there, if it differs.
-
-
-@dataclass(frozen=True)
-class Row:
-    """The first contender is ours, with its defaults. Those that may come close are listed next."""
-
-    name: str
-    title: str
-    workload: Workload
-    contenders: tuple[Contender, ...]
-    targets: tuple[Target, ...] = ()
-    peers: tuple[Contender, ...] = ()
-    measure: str = "step"
-    statistic: str = "median"
-    seconds: float = 0.04  # The timed part of a turn.
-    repeats: int = 1  # Multiplies the rounds for "at most" targets, a matter of a few percent.
-    memory: bool = False  # Needs tensors of over 32 MiB, which malloc maps and unmaps whole.
-
-    @property
-    def ours(self) -> tuple[Contender, ...]:
-        """The contenders that ratios are taken over."""
-        subjects = [self.contenders[0], c.PROPAGATE, *(target.subject for target in self.targets)]
-        return tuple(x for x in self.contenders if x in subjects)
-
-
-def with_baseline(row: Row, install: str) -> Row:
-    """Adds a twin of each of ours from another install. The last of ours must be no slower."""
-    twins = tuple(
-        replace(x, name=x.name.replace("fastoptim", "baseline"), install=install) for x in row.ours
-    )
-    target = Target("baseline", twins[-1:], 1.05, True, row.measure, row.ours[-1])
-    return replace(row, contenders=(*row.contenders, *twins), targets=(*row.targets, target))
-
-
-def without_avx512(row: Row) -> Row:
-    targets = (replace(t, factor=t.without_avx512 or t.factor) for t in row.targets)
-    return replace(row, targets=tuple(targets))
-
 
 _BOTH = (c.OURS, c.PROPAGATE)
 _COST_OF_CHECKING = Target('"propagate"', (c.PROPAGATE,), 1.25, at_most=True, subject=c.OURS)
@@ -235,6 +183,13 @@ def _deferred(width: int, factor: float) -> Row:
     return Row(name, title, workload, contenders, (target,), peers, "iteration", seconds=0.1)
 
 
+def _sklearn_fit() -> Row:
+    workload, peers = Workload(mlp(64, 512, 512, 10), kind="fit"), (c.SKLEARN,)
+    target = Target("scikit-learn", peers, 1.6, subject=c.ESTIMATOR)
+    title = "scikit-learn's fit, digits, (512, 512)"
+    return Row("sklearn-fit", title, workload, (c.ESTIMATOR, *peers), (target,), peers)
+
+
 _IMPORTS = (
     (c.OURS, "fastoptim"),
     (c.NUMPY, "numpy"),
@@ -308,6 +263,8 @@ ROWS = (
     _outer_loop(),
     _deferred(2048, 1.35),
     _deferred(4096, 2),
+    _sklearn_fit(),
+    *RULE_ROWS,
     _against_itself(
         "aged",
         "1M, after 2,000 zero gradients",

@@ -9,7 +9,13 @@ from benchmarks.contenders import PROPAGATE
 from benchmarks.race import Result, ratio_of
 
 HEADLINES = ("tiny", "many", "mlp", "1m-adam", "large-gpt2", "clip-adamw-ema", "bf16-all")
-HEADLINES += ("sparse-adam", "iteration-1024", "torch-transformer")
+HEADLINES += (
+    "sparse-adam",
+    "iteration-1024",
+    "torch-transformer",
+    "sklearn-fit",
+    "adafactor-block",
+)
 
 
 def number(x: float) -> str:
@@ -137,11 +143,22 @@ def _memory(rows: Sequence[Result]) -> str:
     return _table(("workload", "contender", "peak bytes a weight"), lines)
 
 
+def _fits(rows: Sequence[Result]) -> str:
+    lines = [
+        (row["title"], name, _time(result, "step"), result.get("note", ""))
+        for row in rows
+        for name, result in row["contenders"].items()
+    ]
+    return _table(("workload", "estimator", "time", "result"), lines)
+
+
 def _setup(run: Result) -> str:
     machine = run["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    units = "with" if machine["bfloat16_units"] else "without"
     return (
-        f"{machine['cpu']}, {machine['threads']} threads on {machine['cores']} cores, "
+        f"{machine['cpu']} {units} bfloat16 units, "
+        f"{machine['threads']} threads on {machine['cores']} cores, "
         f"{machine['isa']} kernels, {machine['system']}; {run['rounds']} rounds a row.\n{versions}."
     )
 
@@ -167,6 +184,11 @@ def figures(run: Result) -> dict[str, str]:
         "outer": _times(named("outer-")),
         "outer-loop": _times(named("loop-outer"), "iteration"),
         "deferred": _times(named("deferred-"), "iteration"),
+        "sklearn": _fits(named("sklearn-")),
+        "rules": _times(named("adafactor-", "schedule-free-", "lamb-")),
+        "muon": _times(named("muon-")),
+        "rowwise": _times(named("rowwise-")),
+        "options": _times(named("option-")),
         "awkward": _times(named("aged", "gradient-")),
         "python": _times(named("python-")),
         "memory": _memory(run["rows"]),

@@ -27,7 +27,7 @@ class Stepping(Trial):
 
     def __init__(self, workload: Workload, stepper: Stepper) -> None:
         self.workload, self.stepper, self.step = workload, stepper, stepper.step
-        self.rule = getattr(reference, workload.rule)
+        self.rule = stepper.formula or getattr(reference, workload.rule)
 
     def next_gradients(self, step: int) -> list[Any]:
         """Gives the stepper new gradients, and returns them."""
@@ -41,6 +41,9 @@ class Stepping(Trial):
             parts.append(array.flat[np.r_[ends, 0 : array.size : array.size // 8192 | 1]])
         return np.concatenate(parts).astype(np.float64)
 
+    def first_state(self, sample: Array) -> list[Any]:
+        return self.workload.reference_state(sample.shape)
+
     def follow(self, p: Array, gradients: list[Any], state: list[Array], **options: Any) -> None:
         gradients = [g.a.T @ g.b if isinstance(g, Factors) else g for g in gradients]
         g = self.sample(gradients)
@@ -52,7 +55,7 @@ class Stepping(Trial):
     def check(self) -> None:
         first = self.sample(self.stepper.weights())
         expected, average = first.copy(), np.zeros(first.shape)
-        state = [np.zeros(first.shape) for _ in range(self.workload.moments)]
+        state = self.first_state(first)
         options = self.workload.hyperparameters
         if self.stepper.eps_mode:
             options["eps_mode"] = self.stepper.eps_mode
@@ -72,6 +75,7 @@ class Stepping(Trial):
         move = math.sqrt(np.mean(np.square(moves)))
         share = 0.05 if "bfloat16" in (self.workload.dtype, self.workload.state_dtype) else 0.002
         share = 0.25 if self.workload.state_dtype == "int8" else share
+        share = self.stepper.tolerance or share
         rounding = self.checked_steps * float(np.spacing(np.ones((), self.workload.dtype)))
         error = np.abs(self.sample(arrays) - expected)
         if not np.all(error <= share * move + rounding * np.abs(expected)):
@@ -98,6 +102,21 @@ class Dense(Stepping):
             self.stepper.feed([0 * g for g in self.workload.gradients(0)])
             for _ in range(self.workload.zero_gradients):
                 self.step()
+
+
+class Whole(Dense):
+    """For a rule that takes sums or products over a tensor. Every weight is checked."""
+
+    def sample(self, arrays: list[Array]) -> Array:
+        return np.concatenate(arrays, axis=None, dtype=np.float64)
+
+    def first_state(self, sample: Array) -> list[Any]:
+        return [self.workload.reference_state(shape) for shape in self.workload.shapes]
+
+    def follow(self, p: Array, gradients: list[Any], state: list[Any], **options: Any) -> None:
+        parts = np.split(p, np.cumsum([g.size for g in gradients[:-1]], dtype=int))
+        for part, g, own in zip(parts, gradients, state, strict=True):
+            self.rule(part.reshape(g.shape), g, *own, **options)
 
 
 class Factored(Dense):

@@ -13,6 +13,8 @@ from fastoptim import reference
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+# "whole" is a dense step in which a weight's move depends on other elements.
+Kind = Literal["dense", "whole", "sparse", "factors", "numpy loop", "torch loop", "fit", "import"]
 
 CLIP_NORM = 1.0
 EMA = 0.999
@@ -38,13 +40,14 @@ class Factors(NamedTuple):
 class Workload:
     shapes: tuple[Shape, ...] = ()
     rule: str = "adam"  # The name of a function in fastoptim.reference.
-    kind: Literal["dense", "sparse", "factors", "numpy loop", "torch loop", "import"] = "dense"
+    kind: Kind = "dense"
     options: dict[str, Any] = field(default_factory=dict)  # Those that are not the default.
     dtype: str = "float32"
     state_dtype: str | None = None  # None is full precision.
     gradient_dtype: str | None = None  # None is the parameters' dtype.
     gradient_order: Literal["C", "F"] = "C"
     clip_and_average: bool = False
+    report: bool = False
     zero_gradients: int = 0  # The steps that age the state before it is timed.
     batch: int = BATCH
     model: str | None = None  # A torch loop takes its shapes from this.
@@ -69,6 +72,16 @@ class Workload:
         arguments = self._reference_arguments().values()
         required = [a for a in arguments if a.default is a.empty and a.kind != a.KEYWORD_ONLY]
         return len(required) - 2  # Less the weights and the gradient.
+
+    def reference_state(self, shape: Shape) -> list[Array]:
+        """The state that the reference starts from, for weights of this shape."""
+        if self.rule == "adafactor":
+            shapes = [shape, (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])]
+        elif self.rule == "schedulefreeadamw":
+            shapes = [shape, shape, (), ()]
+        else:
+            shapes = [shape[:1] if self.options.get("rowwise") else shape] * self.moments
+        return [np.zeros(shape) for shape in shapes]
 
     def _reference_arguments(self) -> dict[str, inspect.Parameter]:
         return dict(inspect.signature(getattr(reference, self.rule)).parameters)
@@ -122,8 +135,10 @@ def mlp(*widths: int) -> tuple[Shape, ...]:
     return tuple(shape for n, m in pairwise(widths) for shape in ((n, m), (m,)))
 
 
-def gpt2_small() -> tuple[Shape, ...]:
-    d = 768
+def gpt2_block(d: int = 768) -> tuple[Shape, ...]:
     norm = ((d,), (d,))
-    block = (*norm, *mlp(d, 3 * d), *mlp(d, d), *norm, *mlp(d, 4 * d, d))
-    return ((50257, d), (1024, d), *block * 12, *norm)
+    return (*norm, *mlp(d, 3 * d), *mlp(d, d), *norm, *mlp(d, 4 * d, d))
+
+
+def gpt2_small(d: int = 768) -> tuple[Shape, ...]:
+    return ((50257, d), (1024, d), *gpt2_block(d) * 12, (d,), (d,))

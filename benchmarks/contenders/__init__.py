@@ -13,6 +13,8 @@ class Stepper:
 
     step: Callable[[], object]
     eps_mode: str | None = None  # Set where the library's formula is not the reference's default.
+    formula: Callable[..., None] | None = None  # Replaces the reference, where no option fits.
+    tolerance: float | None = None  # As a share of the typical move, for narrow arithmetic.
     takes_factors = False  # Whether a NumPy loop leaves the gradient's product to the step.
 
     def attach(self, model: Any) -> None:
@@ -63,6 +65,8 @@ OUTER = replace(OURS, name="fastoptim Outer", factory="WithOuter")
 MATMUL = replace(OURS, name="matmul + fastoptim", factory="AfterMatmul")
 ADAPTER = Contender("fastoptim.torch", _in("adapter"), "Adapter")
 DEFERRED = replace(ADAPTER, name="fastoptim.torch deferred", factory="Deferred")
+ESTIMATOR = Contender("fastoptim.sklearn", _in("with_sklearn"), "Ours", own_process=True)
+SKLEARN = replace(ESTIMATOR, name="scikit-learn", factory="Theirs")
 LIMIT = Contender("limit", _in("limit"), "Limit", tunes_itself=True)
 PYTHON = Contender("pure Python", _in("pure_python"), "PurePython")
 REFERENCE = Contender("fo.reference", _in("with_numpy"), "Reference")
@@ -74,6 +78,10 @@ TORCH = Contender("torch default", _in("with_torch"), "Torch")
 TORCH_FOREACH = replace(TORCH, name="torch foreach", options={"foreach": True})
 TORCH_FUSED = replace(TORCH, name="torch fused", options={"fused": True})
 TORCH_SPARSE = replace(TORCH, name="torch sparse")
+TORCH_MUON = replace(TORCH, name="torch (bfloat16)", factory="NarrowMuon")
+TORCH_FLOAT32_MUON = replace(TORCH, name="torch operations", factory="Float32Muon")
+SCHEDULEFREE = replace(TORCH, name="schedulefree", factory="ScheduleFree")
+SCHEDULEFREE_LOOP = replace(SCHEDULEFREE, name="schedulefree loop", options={"foreach": False})
 OPTAX = Contender("optax", _in("with_optax"), "Optax")
 OPTAX_SYNC = Contender("optax sync", _in("with_optax_sync"), "Optax")
 BITSANDBYTES = Contender("bitsandbytes", _in("with_bitsandbytes"), "Bitsandbytes")

@@ -18,6 +18,8 @@ class Ours(Stepper):
             options["state_dtype"] = workload.state_dtype
         self.params = params
         self.optimizer = class_for(workload.rule, fo)(params, **options)
+        if workload.report:
+            self.step = lambda: self.optimizer.step(self.gradients, report=True)
 
     def feed(self, gradients: list[Any]) -> None:
         self.gradients = [fo.Rows(*g) if isinstance(g, SparseGradient) else g for g in gradients]

@@ -13,6 +13,8 @@ from fastoptim import reference
 
 Rule = Callable[..., None]
 
+MUON_COEFFICIENTS = 3.4445, -4.775, 2.0315
+
 
 class PerTensor(Stepper):
     """Owns the state, and calls `rule(p, g, *state, step=, lr=)` for each tensor."""
@@ -74,6 +76,20 @@ class Textbook(PerTensor):
         v += 0.001 * g * g
         m_hat, v_hat = m / (1 - 0.9**step), v / (1 - 0.999**step)
         p -= lr * m_hat / (np.sqrt(v_hat) + 1e-8)
+
+    @staticmethod
+    def muon(p: Array, g: Array, m: Array, *, step: int, lr: float) -> None:
+        """NumPy gives a product with its own transpose to BLAS's `syrk`, which does half."""
+        a, b, c = MUON_COEFFICIENTS
+        m *= 0.95
+        m += 0.05 * g
+        x = 0.95 * m + 0.05 * g
+        x /= max(np.linalg.norm(x), 1e-7)
+        for _ in range(5):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * (gram @ gram.T)) @ x
+        p *= 1 - lr * 0.1
+        p -= lr * 0.2 * math.sqrt(max(p.shape)) * x
 
 
 class InPlace(PerTensor):

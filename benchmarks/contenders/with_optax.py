@@ -9,6 +9,7 @@ import optax
 
 from benchmarks.contenders import Stepper
 from benchmarks.workloads import CLIP_NORM, EMA, Array, Workload
+from fastoptim import reference
 
 jax.config.update("jax_platforms", "cpu")
 
@@ -20,6 +21,8 @@ def _transform(workload: Workload) -> optax.GradientTransformation:
         "momentum": optax.sgd(lr * 0.1, momentum=0.9),
         "adagrad": optax.adagrad(lr, initial_accumulator_value=0, eps=1e-20),
         "rmsprop": optax.rmsprop(lr, decay=0.99, eps_in_sqrt=False),
+        "schedulefreeadamw": optax.contrib.schedule_free_adamw(lr),
+        "muon": optax.contrib.muon(lr, weight_decay=0.1, consistent_rms=0.2),
     }
     rule = unlike_torch.get(workload.rule) or getattr(optax, workload.rule)(lr, **options)
     if workload.clip_and_average:
@@ -27,10 +30,18 @@ def _transform(workload: Workload) -> optax.GradientTransformation:
     return rule
 
 
+def _muon(p: Array, g: Array, m: Array, *, step: int, **options: Any) -> None:
+    """optax corrects the bias of the two terms of Nesterov's momentum, and torch does not."""
+    m[...] = 0.95 * m + 0.05 * g
+    ahead = 0.95 * m / (1 - 0.95 ** (step + 1)) + 0.05 * g / (1 - 0.95**step)
+    reference.muon(p, ahead, np.zeros_like(m), momentum=0, **options)
+
+
 class Optax(Stepper):
     def __init__(self, workload: Workload, params: list[Array]) -> None:
         jax.config.update("jax_enable_x64", workload.dtype == "float64")
         transform = _transform(workload)
+        self.formula = _muon if workload.rule == "muon" else None
 
         def update(params: Any, state: Any, sums: Any, gradients: Any) -> Any:
             updates, state = transform.update(gradients, state, params)

@@ -1,11 +1,13 @@
 """torch.optim, on tensors that torch allocates, or on NumPy's memory inside a NumPy loop."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks.contenders import Stepper
+from benchmarks.contenders.with_numpy import MUON_COEFFICIENTS
 from benchmarks.workloads import CLIP_NORM, EMA, Array, SparseGradient, Workload, class_for
 
 torch.sparse.check_sparse_tensor_invariants.disable()  # The default; saying so ends a warning.
@@ -92,3 +94,40 @@ class Torch(Stepper):
 
     def averages(self) -> list[Array]:
         return [as_array(total / (1 - EMA**self.count)) for total in self.sums]
+
+
+class NarrowMuon(Torch):
+    """torch's own class, which always multiplies in bfloat16."""
+
+    tolerance = 0.2
+
+
+class Float32Muon(Torch):
+    """The same operations in float32."""
+
+    def __init__(self, workload: Workload, params: list[Any]) -> None:
+        super().__init__(workload, params)
+        self.momenta = [torch.zeros_like(p) for p in self.params]
+        self.lr, self.step = workload.hyperparameters["lr"], self._step
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        a, b, c = MUON_COEFFICIENTS
+        for p, m in zip(self.params, self.momenta, strict=True):
+            x = p.grad.lerp(m.lerp_(p.grad, 0.05), 0.95)
+            x /= x.norm().clamp(min=1e-7)
+            for _ in range(5):
+                gram = x @ x.T
+                x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+            p.mul_(1 - self.lr * 0.1).sub_(x, alpha=self.lr * 0.2 * math.sqrt(max(p.shape)))
+
+
+class ScheduleFree(Torch):
+    """It normalizes `.grad` in place, so each timed step takes what the last one left there."""
+
+    def build(self, options: dict[str, Any]) -> torch.optim.Optimizer:
+        from schedulefree import AdamWScheduleFree  # The other contenders here do not need it.
+
+        optimizer = AdamWScheduleFree(self.params, **options)
+        optimizer.train()
+        return optimizer

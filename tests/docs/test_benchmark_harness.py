@@ -14,7 +14,8 @@ from benchmarks.builder import build
 from benchmarks.contenders import OURS, PROPAGATE, Contender
 from benchmarks.contenders.ours import Ours, WithOuter
 from benchmarks.race import judge, needs_more, run_row
-from benchmarks.rows import ROWS, Row, Target, with_baseline
+from benchmarks.row import Row, Target, for_cpu, with_baseline
+from benchmarks.rows import ROWS
 from benchmarks.timing import WrongResultError
 from benchmarks.worker import Workers
 from benchmarks.workloads import Workload, gpt2_small
@@ -70,6 +71,24 @@ def test_a_wrong_result_is_caught_where_the_right_one_passes(contender, workload
     build(OURS, workload)
     with pytest.raises(WrongResultError):
         build(contender, workload)
+
+
+class SkipsAMiddleWeight(Ours):
+    def step(self):
+        middle = self.params[0][150, 1]
+        super().step()
+        self.params[0][150, 1] = middle
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [("adafactor", {}), ("lamb", {}), ("muon", {}), ("adagrad", {"rowwise": True})],
+)
+def test_every_weight_is_checked_under_a_rule_with_sums(rule, options):
+    workload = Workload(((300, 70), (5, 3)), rule, "whole", options)
+    build(OURS, workload)
+    with pytest.raises(WrongResultError):
+        build(fake("SkipsAMiddleWeight"), workload)
 
 
 class SkipsASample(WithOuter):
@@ -130,6 +149,12 @@ def test_a_peer_stops_early_only_if_it_decides_nothing(times, has_own_target, go
     turns = {fast.name: [{"step": 1e-3}] * 3, slow.name: [{"step": t * 1e-3} for t in times]}
     assert needs_more(row, fast, turns)
     assert needs_more(row, slow, turns) == goes_on
+
+
+@pytest.mark.parametrize(("has_bfloat16", "factors"), [(True, [1.5, 1]), (False, [1.5, 20])])
+def test_muons_target_follows_the_bfloat16_units(has_bfloat16, factors):
+    (row,) = (row for row in ROWS if row.name == "muon-384x1536")
+    assert [target.factor for target in for_cpu(row, True, has_bfloat16).targets] == factors
 
 
 def test_a_baseline_is_imported_from_its_own_folder(tmp_path):
