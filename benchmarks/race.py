@@ -73,12 +73,17 @@ class _Race:
             self.results[contender.name] = {"status": error.status, "note": error.reason}
 
     def build(self, contenders: Sequence[Contender]) -> None:
-        """Two workers build at a time. More would add to the peak of memory."""
+        """Two workers build at a time. More would add to the peak of memory.
+
+        Where a check multiplies matrices it is one, since two spinning pools stall each other.
+        """
+        workload = self.row.workload
+        multiplies = workload.kind not in ("dense", "whole", "sparse") or workload.rule == "muon"
         queues = defaultdict(list)
         for contender in contenders:
             if not contender.tunes_itself:
                 queues[self.workers.of(contender)].append(contender)
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(1 if multiplies else 2) as pool:
             list(pool.map(lambda queue: list(map(self._build, queue)), queues.values()))
         for contender in contenders:
             if contender.tunes_itself:

@@ -51,6 +51,8 @@ class TorchLoop(Stepping):
         # deferred `.grad` would send the step down the ordinary path.
         shared = {id(p): nn.Parameter(p.detach()) for p in self.model.parameters()}
         self.twin = copy.deepcopy(self.model, shared)
+        if sum(p.numel() for p in self.model.parameters()) > 10**7:
+            self.checked_steps = 2  # As for a large step alone. More would outlast the timing.
         self.stepper.attach(self.model)
 
     def prepare(self) -> None:

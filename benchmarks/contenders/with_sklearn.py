@@ -1,4 +1,4 @@
-"""A whole `fit` on digits in float32, with scikit-learn's defaults but for the layers."""
+"""A whole `fit` on digits in float32, with the defaults but for the layers and the epochs."""
 
 import warnings
 
@@ -10,7 +10,10 @@ from sklearn.exceptions import ConvergenceWarning
 from benchmarks.timing import Trial, WrongResultError
 from benchmarks.workloads import Workload
 
+_EPOCHS = 20  # Left to stop by itself, a fit would end at an epoch that rounding decides.
 _CHECKED_EPOCHS = 3  # Rounding grows from one epoch to the next.
+
+warnings.simplefilter("ignore", ConvergenceWarning)
 
 
 class Theirs(Trial):
@@ -21,7 +24,7 @@ class Theirs(Trial):
         self.options = {"hidden_layer_sizes": hidden, "random_state": 0}
 
     def estimator(self) -> neural_network.MLPClassifier:
-        return neural_network.MLPClassifier(**self.options)
+        return neural_network.MLPClassifier(**self.options, max_iter=_EPOCHS)
 
     def step(self) -> neural_network.MLPClassifier:
         return self.estimator().fit(self.images, self.labels)
@@ -29,8 +32,7 @@ class Theirs(Trial):
     def check(self) -> None:
         """The first losses must be those of scikit-learn in float64."""
         expected = neural_network.MLPClassifier(**self.options, max_iter=_CHECKED_EPOCHS)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            expected.fit(self.images.astype(np.float64), self.labels)
+        expected.fit(self.images.astype(np.float64), self.labels)
         model = self.step()
         losses = model.loss_curve_[:_CHECKED_EPOCHS]
         if not np.allclose(losses, expected.loss_curve_, rtol=2e-3, atol=0):
@@ -42,4 +44,4 @@ class Ours(Theirs):
     def estimator(self) -> neural_network.MLPClassifier:
         from fastoptim.sklearn import MLPClassifier  # A baseline may not have it.
 
-        return MLPClassifier(**self.options)
+        return MLPClassifier(**self.options, max_iter=_EPOCHS)

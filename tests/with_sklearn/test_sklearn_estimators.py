@@ -13,6 +13,7 @@ from scipy import sparse
 from sklearn import neural_network
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import check_estimator
+from threadpoolctl import threadpool_limits
 
 import fastoptim.sklearn
 from fastoptim.sklearn import MLPClassifier, MLPRegressor
@@ -216,7 +217,8 @@ def test_an_overflow_of_adams_state_is_not_silent():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("cls", [MLPClassifier, MLPRegressor])
 def test_the_estimator_checks(cls):
-    check_estimator(cls(hidden_layer_sizes=(16,), learning_rate_init=0.03, max_iter=25))
+    with threadpool_limits(1):  # On a busy machine, BLAS's spinning threads stall small fits.
+        check_estimator(cls(hidden_layer_sizes=(16,), learning_rate_init=0.03, max_iter=25))
 
 
 def test_imports_are_lazy_refuse_other_internals_and_patch_nothing():
