@@ -112,9 +112,9 @@ def test_sample_weights_with_a_negative_sum():
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 def test_wide_layers_and_small_batches(solver, dtype, tolerance, container):
     """These take `Outer`, but for a sparse input."""
-    options = {"hidden_layer_sizes": (260, 260), "batch_size": 4, "max_iter": 2, "epsilon": 1e-3}
+    options = {"hidden_layer_sizes": (512,), "batch_size": 4, "max_iter": 2, "epsilon": 1e-3}
     ours, theirs, y = pair(solver=solver, activation="tanh", **options)
-    x, y, weights = container(np.tile(X[:14], 50).astype(dtype) / 7), y[:14], WEIGHTS[:14]
+    x, y, weights = container(np.tile(X[:9], 90).astype(dtype) / 9), y[:9], WEIGHTS[:9]
     assert_same(ours.fit(x, y, weights), theirs.fit(x, y, weights), tolerance)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from sklearn import neural_network
-from sklearn.neural_network._base import DERIVATIVES, LOSS_FUNCTIONS
+from sklearn.neural_network._base import ACTIVATIONS, DERIVATIVES, LOSS_FUNCTIONS
 
 from fastoptim import Outer
 from fastoptim._types import Array
@@ -13,20 +13,26 @@ from fastoptim.sklearn._solvers import Gradient, adopt
 
 # Outer saves a pass over the weights. That shows in a large layer whose product is cheap.
 _OUTER_MAX_BATCH = 64
-_OUTER_MIN_WEIGHTS_PER_SAMPLE = 1 << 14
+_OUTER_MIN_WEIGHTS = 1 << 18
 
 
 def _product(inputs: Any, delta: Array) -> Array | Outer:
     """`inputs.T @ delta`, left to the step where that is faster. `inputs` may be sparse."""
     batch, size = len(delta), inputs.shape[1] * delta.shape[1]
-    gains = batch <= min(_OUTER_MAX_BATCH, size // _OUTER_MIN_WEIGHTS_PER_SAMPLE)
+    # NumPy is slow on the product of a column and a row.
+    gains = batch == 1 or (batch <= _OUTER_MAX_BATCH and size >= _OUTER_MIN_WEIGHTS)
     return Outer(inputs, delta) if gains and isinstance(inputs, np.ndarray) else inputs.T @ delta
+
+
+def _relu(x: Array) -> None:
+    np.maximum(x, np.zeros(x.shape[1], x.dtype), out=x)  # NumPy is slower with a scalar.
 
 
 def _relu_derivative(output: Array, delta: Array) -> None:
     delta *= output != 0  # scikit-learn assigns through a mask, which mispredicts its branches.
 
 
+_ACTIVATIONS = ACTIVATIONS | {"relu": _relu}
 _DERIVATIVES = DERIVATIVES | {"relu": _relu_derivative}
 
 
@@ -46,7 +52,13 @@ class _FusedStep:
             arguments = X, y, sample_weight, activations, deltas, coef_grads, intercept_grads
             return super()._backprop(*arguments)  # type: ignore[misc]
         adopt(self._optimizer)
-        *inputs, output = self._forward_pass(activations)
+        inputs, output = [], X
+        for weights, bias in zip(self.coefs_, self.intercepts_, strict=True):
+            inputs.append(output)
+            output = output @ weights
+            output += bias
+            is_last = len(inputs) == len(self.coefs_)
+            _ACTIVATIONS[self.out_activation_ if is_last else self.activation](output)
         is_binary = self.loss == "log_loss" and self.out_activation_ == "logistic"
         loss_function = LOSS_FUNCTIONS["binary_log_loss" if is_binary else self.loss]
         loss = loss_function(y, output, sample_weight)
