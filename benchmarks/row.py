@@ -37,7 +37,7 @@ class Row:
     peers: tuple[Contender, ...] = ()
     measure: str = "step"
     statistic: str = "median"
-    seconds: float = 0.04  # The timed part of a turn.
+    seconds: float = 0.03  # The timed part of a turn.
     repeats: int = 1  # Multiplies the rounds for "at most" targets, a matter of a few percent.
     memory: bool = False  # Needs tensors of over 32 MiB, which malloc maps and unmaps whole.
 

@@ -35,7 +35,7 @@ class Trial:
         gc.disable()
         try:
             samples, cores = self._timed(seconds / 2, 1)
-            if (typical := statistics.median(step for step, _ in samples)) < SLOW:
+            if (typical := statistics.median(iteration for _, iteration in samples)) < SLOW:
                 # Reading the clock must not count against a step of a microsecond.
                 calls = 1 if self.prepare else math.ceil(20e-6 / typical)
                 samples, cores = self._timed(seconds, calls)
