@@ -33,7 +33,7 @@ cdef class ListAveraged(Table):
         self.engine.lock()
         try:
             if self.engine.in_averaged:
-                raise RuntimeError("cannot use averaged() again inside `with optimizer.averaged():`")
+                raise RuntimeError("cannot use averaged() inside `with optimizer.averaged():`")
             self.drop_copies()
             self.jobs = self.prepare()
             self.make_table(len(self.jobs))

@@ -83,8 +83,8 @@ cdef class ListEngine(Engine):
         `commits`, which `general_job` may add to, are called if the step has written. They must be
         built-in functions: in Python code a signal's handler could run, and leave half a step.
 
-        `shard_of(p, grad)` returns this process's part of the weight, gradient and state, the number
-        of processes that hold the same part, and that part's index.
+        `shard_of(p, grad)` returns this process's part of the weight, gradient and state, the
+        number of processes that hold the same part, and that part's index.
         """
         cdef Py_ssize_t i
         cdef ListGroup group
@@ -318,13 +318,14 @@ cdef int64_t *bind_average(Table table, Py_ssize_t i, int64_t steps, average, un
 
     table.read(i, core.FO_AVERAGE, until, &info)
     cdef int64_t *clock = <int64_t *>info.data
-    cdef bint by_rows = info.ndim == 1 and tensor.view.ndim and info.shape[0] == tensor.view.shape[0]
+    cdef bint by_rows = (info.ndim == 1 and tensor.view.ndim > 0
+                         and info.shape[0] == tensor.view.shape[0])
     if (info.format != core.FO_INT64 or info.strides != NULL or is_truncated(until)
             or (<uintptr_t>clock % sizeof(int64_t) and clock != <int64_t *>&nowhere)
             or not 0 <= steps < 2 ** 62
             or not (by_rows or (info.ndim == 0 and 0 <= clock[0] <= steps))):
         raise table.refusal(ValueError, i, core.FO_AVERAGE,
-                            "has an 'average_until' that does not fit it, or the group's 'ema_steps'")
+                            "has an 'average_until' that does not fit it, or 'ema_steps'")
     tensor.average.steps = steps
     tensor.average.until = 0 if by_rows else clock[0]
     tensor.average.row_until = clock if by_rows else NULL

@@ -130,7 +130,10 @@ def options_of(groups: list[Group], all_reduce: Callable[[Any], None] | None = N
                 )
     values, threads = tuple(map(plain, values)), torch.get_num_threads()
     checked = _options(values, threads, _threads.openmp)
-    return StepOptions(*values, threads, _threads.openmp, all_reduce) if all_reduce else checked
+    if all_reduce is None:
+        return checked
+    clip_norm, nonfinite, seed = values
+    return StepOptions(clip_norm, nonfinite, seed, threads, _threads.openmp, all_reduce)
 
 
 @lru_cache

@@ -57,8 +57,9 @@ class Update:
         if any(placement.is_partial() for placement in placements):
             raise self.refusal(TypeError, "parameter", "is a DTensor with a Partial placement")
         if self.group["state_dtype"] == "int8":
-            problem = "is a DTensor, so its state cannot be int8 (use bfloat16 state)"
-            raise self.refusal(TypeError, "parameter", problem)
+            raise self.refusal(
+                TypeError, "parameter", "is a DTensor, so its state cannot be int8 (use bfloat16)"
+            )
         if problem := _shards.why_missharded(self.spec, self.p, self.state):
             raise self.refusal(ValueError, "parameter", problem)
         if not _shards.is_sharded_as(self.p, self.grad):  # such as tensor parallelism's Partial
