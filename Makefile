@@ -40,7 +40,7 @@ docs: $(VENV)/fastoptim $(VENV)/group-docs $(VENV)/group-torch
 	@echo "The API reference is in docs/api/index.html"
 
 figures: $(VENV)/fastoptim $(VENV)/group-test
-	for name in paths loss_curves averages diagnosis; do \
+	for name in paths loss_curves averages diagnosis factorization; do \
 	  "$(BIN)/python" examples/$$name.py docs/images/$$name.png || exit 1; \
 	done
 

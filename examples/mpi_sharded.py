@@ -3,11 +3,13 @@
     pip install mpi4py mpich scikit-learn
     mpiexec -n 2 python -m mpi4py examples/mpi_sharded.py
 
-A step reduce-scatters the gradients, updates this rank's shard, and all-gathers the weights.
+A step reduce-scatters the gradients, updates this rank's shard, and all-gathers the weights. It
+clips by the norm of the whole model.
 """
 
 import argparse
 import math
+from functools import partial
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -16,7 +18,7 @@ import fastoptim as fo
 
 SHAPES = {"W1": (64, 127), "b1": (127,), "W2": (127, 10), "b2": (10,)}
 SIZE = sum(map(math.prod, SHAPES.values()))
-BATCH, STEPS, LR, HELD_OUT = 64, 200, 3e-3, 300
+BATCH, STEPS, LR, CLIP_NORM, HELD_OUT = 64, 200, 3e-3, 0.5, 300
 
 digits = load_digits()
 images, labels = (digits.data / 16).astype(np.float32), digits.target
@@ -61,7 +63,8 @@ def train():
     weights = initial_weights()
     shards = np.array_split(weights, world.size)  # views
     counts, shard = [len(s) for s in shards], shards[world.rank]
-    opt = fo.Adam(shard, lr=LR)
+    sum_over_ranks = partial(world.Allreduce, MPI.IN_PLACE)
+    opt = fo.Adam(shard, lr=LR, clip_norm=CLIP_NORM, all_reduce=sum_over_ranks)
     shard_gradient = np.empty_like(shard)
     for rows in batches():
         gradient = summed_gradient(weights, rows[world.rank :: world.size])

@@ -89,6 +89,8 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+# An interrupt that lands in ZipFile.__del__ is reported there, and goes no further.
+@pytest.mark.filterwarnings("ignore:.*ZipFile.__del__")
 @pytest.mark.parametrize("name", ["load", "load_state_dict"])
 def test_an_interrupted_load_is_all_or_nothing(name):
     outcomes, interrupts = before_and_after(ACTIONS[name]), 0

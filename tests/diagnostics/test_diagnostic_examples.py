@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from matplotlib.image import imread
 from numpy.testing import assert_allclose
+from sklearn.decomposition import NMF
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -74,3 +75,13 @@ def test_diagnosis(run):
     assert 0 < np.flatnonzero(rates < found["LR"])[0] * found["EVERY"] < overshoots[0]
     assert (np.diff(found["line"]) < 0).all()
     assert_allclose(found["line"][[0, -1]], (losses[0], losses[-1]))
+
+
+def test_factorization(run):
+    found = run("factorization")
+    images, known, params = found["images"], found["KNOWN"], found["opt"].params
+    assert min(p.min() for p in params.values()) == 0
+    np.testing.assert_array_equal(params["parts"], found["learned"])
+    peer = NMF(found["PARTS"], max_iter=1000, tol=1e-3, random_state=0).fit(images[:known])
+    best = np.linalg.norm(peer.transform(images) @ peer.components_ - images)
+    assert np.linalg.norm(params["strengths"] @ params["parts"] - images) < 1.03 * best

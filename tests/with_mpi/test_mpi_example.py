@@ -22,9 +22,12 @@ def single_process_weights():
     example = runpy.run_path(str(EXAMPLE))
     weights = example["initial_weights"]()
     m, v = np.zeros_like(weights), np.zeros_like(weights)
+    options, clipped = {"lr": example["LR"], "clip_norm": example["CLIP_NORM"]}, 0
     for step, rows in enumerate(example["batches"](), 1):
         gradient = example["summed_gradient"](weights, rows) / len(rows)
-        fo.reference.adam(weights, gradient, m, v, step=step, lr=example["LR"])
+        clipped += np.linalg.norm(gradient) > options["clip_norm"]
+        fo.reference.adam(weights, gradient, m, v, step=step, **options)
+    assert clipped > 20
     assert len(weights) % 2, "the shards should be uneven"
     return weights
 
