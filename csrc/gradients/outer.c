@@ -1,3 +1,4 @@
+/* Opens an outer gradient: chooses its precision, and packs its factors or stores their product. */
 #include <float.h>
 #include <stdlib.h>
 
@@ -8,7 +9,7 @@
 enum { MULTIPLY_ADDS_PER_UPDATE = 16 };
 
 /* With fewer rows or columns than this, tiles fill the vectors and use the packed factors badly. */
-enum { NARROW = 25 };
+enum { SHORT_SIDE = 25 };
 
 /* The step has no scratch space yet when a source opens. */
 static bool store_product(fo_outer *outer, fo_product product, char *memory, size_t stored_bytes,
@@ -106,7 +107,7 @@ static bool is_worth_storing(const fo_source *source)
     return !tensor->gradient.row_ids && !tensor->view.arrays[FO_GRADIENT].data &&
            tensor->view.size &&
            tensor->view.size <= (double)tensor->gradient.batch * (shape[0] + shape[1]) &&
-           (source->walked_again || smaller(shape[0], shape[1]) < NARROW);
+           (source->walked_again || smaller(shape[0], shape[1]) < SHORT_SIDE);
 }
 
 static bool open_outer(fo_source *source, fo_result *result)
@@ -120,7 +121,7 @@ static bool open_outer(fo_source *source, fo_result *result)
     }
     outer->is_stored = is_worth_storing(source);
     const bool t = outer->transposed =
-        outer->is_stored ? view->shape[1] < NARROW && view->shape[1] < view->shape[0]
+        outer->is_stored ? view->shape[1] < SHORT_SIDE && view->shape[1] < view->shape[0]
                          : !source->in_c_order && !g->row_ids && is_in_fortran_order(view);
     outer->product = (fo_product){.a = t ? g->b : g->a,
                                   .b = t ? g->a : g->b,

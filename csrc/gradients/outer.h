@@ -8,9 +8,8 @@
 
 typedef struct {
     fo_product product;
-    bool
-        transposed; /* the product is formed as B^T A: for weights in Fortran order, or if narrow */
-    bool is_stored; /* whole, in `stored`, because it is no larger than its factors */
+    bool transposed; /* formed as B^T A: for weights in Fortran order, or with few columns */
+    bool is_stored;  /* whole, in `stored`, because it is no larger than its factors */
     fo_array stored;
     ptrdiff_t stored_strides[2];
     char *memory;  /* of the packed factors, and the stored product */

@@ -1,5 +1,4 @@
-/* What the factors show of an outer gradient without forming it: its largest element and its norm.
- */
+/* What the factors show of an outer gradient: a bound on its elements, and its norm. */
 #include <math.h>
 #include <stdlib.h>
 

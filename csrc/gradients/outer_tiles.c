@@ -8,7 +8,7 @@ enum {
     BLOCK_COLUMNS = 4096,
     SHALLOW_TILE_COLUMNS = 512,
     CACHED_FACTOR = 65536, /* elements of B that stay in the second-level cache */
-    NARROW = 128           /* rows with fewer columns are joined into one run */
+    FEW_COLUMNS = 128      /* rows with fewer columns are joined into one run */
 };
 _Static_assert(FO_SCRATCH_BYTES + FO_TILE_BYTES <= FO_THREAD_SCRATCH_BYTES, "no room for a tile");
 
@@ -77,7 +77,7 @@ static void visit_rows_directly(const tiling *t, const fo_tile *tile)
 static void visit_tile(tiling *t, const fo_tile *tile)
 {
     const bool needs_positions = t->outer->transposed && fo_rounds_stochastically(&t->view);
-    if (t->flat && t->shape[1] < NARROW && !needs_positions) {
+    if (t->flat && t->shape[1] < FEW_COLUMNS && !needs_positions) {
         const ptrdiff_t bytes = tile->columns * fo_format_size(t->outer->product.precision);
         for (ptrdiff_t i = 1; i < tile->rows && bytes != tile->row_step; i++)
             memmove(tile->data + i * bytes, tile->data + i * tile->row_step, bytes);
@@ -163,7 +163,7 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
     t->relay.in_c_order &= !t->flat;
 }
 
-/* Rows that share int8 blocks stay in one tile. They are so narrow that it still fits. */
+/* Rows that share int8 blocks stay in one tile. They are so short that it still fits. */
 static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
 {
     ptrdiff_t multiple = rows;
@@ -177,7 +177,7 @@ static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
 static void walk_block(tiling *t, const fo_source *source, fo_tile block)
 {
     const fo_product *p = &t->outer->product;
-    const bool tall = p->depth > FO_BLOCK_DEPTH || p->columns < NARROW;
+    const bool tall = p->depth > FO_BLOCK_DEPTH || p->columns < FEW_COLUMNS;
     const bool along = p->depth * block.columns <= CACHED_FACTOR;
     const ptrdiff_t rows = tall ? in_whole_groups(t, FO_TILE_ROWS) : FO_MICRO_ROWS;
     const ptrdiff_t columns =
@@ -215,9 +215,10 @@ void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker
     start_tiling(&t, outer, view, walker);
     const fo_product *p = &t.outer->product;
     /* Fewer rows in a block would read B more often, and more would leave threads without work. */
-    const ptrdiff_t rows = p->columns < NARROW || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32)
-                               ? in_whole_groups(&t, FO_TILE_ROWS)
-                               : 2 * FO_MICRO_ROWS;
+    const ptrdiff_t rows =
+        p->columns < FEW_COLUMNS || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32)
+            ? in_whole_groups(&t, FO_TILE_ROWS)
+            : 2 * FO_MICRO_ROWS;
     const ptrdiff_t columns = source->in_c_order ? p->columns : BLOCK_COLUMNS;
     const ptrdiff_t across = divide_up(p->columns, columns),
                     blocks = divide_up(p->rows, rows) * across;

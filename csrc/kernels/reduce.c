@@ -94,7 +94,8 @@ FO_INLINE void measure_as(int rule, int slots, const void *coefficients, const f
             element e = {.p = load(p, at), .g = load(g, at) * scale};
             for (int k = 0; k < slots; k++)
                 e.state[k] = load(state[k], at);
-            const vec move = apply_rule(rule, coefficients, &e) + s.decoupled_decay.share * e.p;
+            const vec decayed = (vec)((vec_mask)e.p & vec_is_finite(e.p));
+            const vec move = apply_rule(rule, coefficients, &e) + s.decoupled_decay.share * decayed;
             weights[v] += e.p * e.p;
             moves[v] += move * move;
         }

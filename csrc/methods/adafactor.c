@@ -159,11 +159,11 @@ FO_INLINE void update_variances(const factored *f, fo_format format, const fo_te
 }
 
 /* From item->sums: the weights' size sets the rate, and a large move is scaled down. */
-static double rate_of(const fo_item *item, adafactor_options o)
+static double rate_of(fo_step *step, fo_item *item, adafactor_options o)
 {
     const fo_tensor *tensor = item->tensor;
-    const double weights = sqrt(item->sums[0] / tensor->view.size);
     const double move = sqrt(item->sums[1] / tensor->view.size);
+    const double weights = fo_norm_of_weights(step, item, item->sums[0]) / sqrt(tensor->view.size);
     const double relative = fmin(tensor->settings->lr, 1 / sqrt(tensor->updates + 1));
     return fmax(o.eps2, weights) * relative / fmax(1, move / o.d);
 }
@@ -193,7 +193,7 @@ static void apply_to_matrices(fo_step *step, fo_item *item, fo_scale scale, adaf
         update_variances(&f, FO_FLOAT32, tensor, gain, o.eps1);
     fo_run_pass(step,
                 (fo_pass){measure_part, &f, item, FO_METHOD_TASK, .backwards = true, .sums = true});
-    fo_plan_descent(step, &descent, tensor, rate_of(item, o), true);
+    fo_plan_descent(step, &descent, tensor, rate_of(step, item, o), true);
     fo_run_last_pass(step, item, update_part, &f);
 }
 
@@ -208,7 +208,7 @@ static void apply_to_vector(fo_step *step, fo_item *item, fo_scale scale, adafac
     fo_plan plan;
     fo_plan_with(step, &plan, tensor, &undecayed, scale);
     fo_measure_move(step, item, &plan, RULE_adafactor_vector);
-    fo_set_move_rate(&settings, rate_of(item, o));
+    fo_set_move_rate(&settings, rate_of(step, item, o));
     fo_plan_with(step, &plan, tensor, &settings, scale);
     fo_update_with(step, item, &plan);
 }

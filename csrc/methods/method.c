@@ -67,6 +67,59 @@ void fo_measure_move(fo_step *step, fo_item *item, const fo_plan *plan, int rule
                 (fo_pass){measure_part, &m, item, FO_METHOD_TASK, .backwards = true, .sums = true});
 }
 
+bool fo_is_in_range(const fo_tensor *tensor, double sum_squares)
+{
+    const bool wide = tensor->view.arrays[FO_WEIGHT].format == FO_FLOAT64;
+    return sum_squares >= (wide ? 0x1p-900 : 0x1p-70) && sum_squares < INFINITY;
+}
+
+typedef struct {
+    const fo_part *part;
+    double factor;
+} rescaled_sum;
+
+static void add_finite_squares(void *context, const fo_run *run)
+{
+    const rescaled_sum *r = context;
+    const fo_precision_kernels *kernels = fo_kernels_for(r->part->step, r->part->item->tensor);
+    const bool wide = run->formats[FO_WEIGHT] == FO_FLOAT64;
+    double ordinary = 0, large = 0;
+    fo_chunk buffer;
+    FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
+        const void *const p = kernels->load_real(&slice, FO_WEIGHT, buffer.bytes);
+        if (p != buffer.bytes) /* It may be unaligned. */
+            memcpy(buffer.bytes, p, slice.length * (wide ? sizeof(double) : sizeof(float)));
+        for (ptrdiff_t i = 0; i < slice.length; i++) {
+            const double x = wide ? ((double *)buffer.bytes)[i] : ((float *)buffer.bytes)[i];
+            if (fabs(x) < 0x1p400)
+                ordinary += (x * r->factor) * (x * r->factor);
+            else if (!isinf(x))
+                large += (x * 0x1p-600) * (x * 0x1p-600);
+        }
+    }
+    r->part->sums[0] += ordinary;
+    r->part->sums[1] += large;
+}
+
+static void add_finite_weights(void *factor, const fo_part *part)
+{
+    rescaled_sum r = {part, *(const double *)factor};
+    const fo_view weights = fo_select_operands(&part->item->tensor->view, 1 << FO_WEIGHT);
+    fo_walk(&(fo_walker){add_finite_squares, &r, .scratch = part->scratch}, &weights, part->begin,
+            part->end);
+}
+
+double fo_norm_of_weights(fo_step *step, fo_item *item, double sum_squares)
+{
+    if (fo_is_in_range(item->tensor, sum_squares))
+        return sqrt(sum_squares);
+    const bool wide = item->tensor->view.arrays[FO_WEIGHT].format == FO_FLOAT64;
+    double factor = wide && sum_squares < 1 ? 0x1p600 : 1;
+    fo_run_pass(step, (fo_pass){add_finite_weights, &factor, item, FO_METHOD_TASK, .sums = true});
+    const double ordinary = item->sums[0], large = item->sums[1];
+    return large ? sqrt(large + ordinary * 0x1p-600 * 0x1p-600) * 0x1p600 : sqrt(ordinary) / factor;
+}
+
 void fo_run_last_pass(fo_step *step, fo_item *item, fo_part_handler *handler, void *context)
 {
     fo_run_pass(step,

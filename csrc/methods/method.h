@@ -28,8 +28,7 @@
     fo_settings_for(tensor, RULE_##name, &(name##_options){__VA_ARGS__}, sizeof(name##_options))
 fo_settings fo_settings_for(const fo_tensor *tensor, int rule, const void *options, size_t size);
 
-/* Changes the rate of the rule's move, and keeps the decoupled decay that the tensor's own gives.
- */
+/* Changes the rate of the rule's move, but not the share of the weights that decay takes. */
 void fo_set_move_rate(fo_settings *settings, double rate);
 
 /* The plan that subtracts `rate` times a direction, which stands in for the gradient. */
@@ -41,6 +40,13 @@ void fo_plan_with(const fo_step *step, fo_plan *plan, const fo_tensor *tensor,
 
 /* One pass, after which item->sums hold the squares of the weights and of the plan's move. */
 void fo_measure_move(fo_step *step, fo_item *item, const fo_plan *plan, int rule);
+
+/* Whether a sum of squares in the tensor's arithmetic has neither overflowed nor lost its terms. */
+bool fo_is_in_range(const fo_tensor *tensor, double sum_squares);
+
+/* The norm of the weights but for infinite ones. Unless a kernel's sum is in range, it takes a pass
+ * that replaces item->sums. */
+double fo_norm_of_weights(fo_step *step, fo_item *item, double sum_squares);
 
 /* The last pass of a method whose move is an elementwise rule's. */
 void fo_update_with(fo_step *step, fo_item *item, const fo_plan *plan);

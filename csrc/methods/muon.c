@@ -7,8 +7,7 @@ FO_METHOD_OPTIONS(muon, momentum, nesterov, ns_coefficient1, ns_coefficient2, ns
 
 enum { ADJUST_ORIGINAL, ADJUST_MATCH_RMS_ADAMW };
 
-/* The iteration wants no more rows than columns, so a tall matrix's direction is kept transposed.
- */
+/* The iteration needs a wide matrix, so a tall one's direction is kept transposed. */
 static fo_wide_matrix direction_of(const fo_tensor *tensor)
 {
     const ptrdiff_t *shape = tensor->view.shape;
@@ -29,8 +28,7 @@ typedef struct {
     fo_view view;
 } pass;
 
-/* The momentum rule subtracts its move from zeros that stand in for the weights, at a rate of -1.
- */
+/* At a rate of -1, the momentum rule adds its move to zeros that stand in for the weights. */
 static void advance_run(void *context, const fo_run *run)
 {
     const pass *p = context;
@@ -94,8 +92,10 @@ static void apply(fo_step *step, fo_item *item, fo_scale scale)
     fo_run_pass(step, (fo_pass){advance_part, &p, item, FO_METHOD_TASK, .sums = true});
 
     const double coefficients[] = {o.ns_coefficient1, o.ns_coefficient2, o.ns_coefficient3};
+    /* Below this the norm's inverse would overflow, or its squares would have underflowed. */
+    const double least = fmax(o.eps, x.format == FO_FLOAT64 ? 0x1p-450 : 0x1p-126);
     const double norm = sqrt(item->sums[0]);
-    fo_newton_schulz(x, norm < o.eps ? o.eps : norm, coefficients, (int)o.ns_steps, &step->threads);
+    fo_newton_schulz(x, norm < least ? least : norm, coefficients, (int)o.ns_steps, &step->threads);
 
     fo_plan_descent(step, &plan, tensor, tensor->settings->lr * adjustment(o, shape[0], shape[1]),
                     true);

@@ -89,7 +89,7 @@ void fo_newton_schulz(fo_wide_matrix x, double norm, const double coefficients[3
         it.squares[k] = it.packed;
         it.packed += aligned_bytes(x.rows * x.rows, x.format);
     }
-    double gain = norm ? 1 / norm : 0;
+    double gain = 1 / norm;
     /* The first product can divide for free, unless the squares might leave the range. */
     if (!steps || !(norm > 0x1p-30 && norm < 0x1p30)) {
         fo_in_precision(fo_current_kernels(), x.format)

@@ -15,7 +15,7 @@ typedef struct {
 /* The size of the workspace that begins with the matrix. */
 size_t fo_newton_schulz_bytes(fo_wide_matrix x);
 
-/* Divides x by `norm`, and then iterates in place. */
+/* Divides x by `norm`, which is not 0, and then iterates in place. */
 void fo_newton_schulz(fo_wide_matrix x, double norm, const double coefficients[3], int steps,
                       const fo_threads *threads);
 

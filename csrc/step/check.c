@@ -46,13 +46,16 @@ static void flag_unless_below(const fo_part *part, int exponent)
     bound_check c = {part->step->kernels->all_below, exponent, true};
     const fo_source *source = &part->item->source;
     const fo_view *view = &source->tensor->view;
-    if (source->exponent >= exponent - 1) {
+    /* A source adds up its terms before the scale applies, perhaps in float32. */
+    const int in_range = view->arrays[FO_WEIGHT].format == FO_FLOAT64 ? 1023 : 127;
+    const int half = (exponent < in_range ? exponent : in_range) - 1;
+    if (source->exponent >= half) {
         fo_read_part(part, 0, check_run, &c);
     } else if (view->arrays[FO_GRADIENT].data) {
         /* The source vouches for the rest, and each of the two may take half of the limit. */
         const fo_view stored = fo_select_operands(view, 1 << FO_GRADIENT);
         const fo_walker walker = {.visit = check_run, .context = &c, .scratch = part->scratch};
-        c.exponent--;
+        c.exponent = half;
         fo_walk(&walker, &stored, part->begin, part->end);
     }
     if (!c.passed)

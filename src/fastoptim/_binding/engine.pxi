@@ -95,7 +95,7 @@ cdef class Engine(Table):
         cdef Py_ssize_t i, found = 0
         cdef int operand, slot
         cdef Span *spans = <Span *>realloc(
-            self.spans, (self.tensor_count * (core.FO_MAX_SLOTS + 1) + 1) * sizeof(Span))
+            self.spans, (self.tensor_count * (core.FO_MAX_SLOTS + 2) + 1) * sizeof(Span))
         if spans == NULL:
             raise MemoryError()
         self.spans = spans

@@ -301,7 +301,8 @@ cdef class Table:
             raise self.refusal(TypeError, i, place,
                                "has a step count or scalar state that is not one float")
         cdef uintptr_t address = <uintptr_t>info.data
-        if bound.data != info.data or bound.format != info.format:
+        if (bound.data != info.data or bound.format != info.format
+                or bound.extent != core.FO_PER_TENSOR):
             self.check_memory(i, place, array, Span(address, address + info.itemsize))
             bound[0] = core.fo_reduced_slot(info.data, info.format, core.FO_PER_TENSOR)
         return 0

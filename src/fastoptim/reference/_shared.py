@@ -106,9 +106,14 @@ def coupled(p: Array, g: Array, weight_decay: float) -> Array:
     return g + weight_decay * p if weight_decay else g
 
 
+def unmasked(p: Array) -> Array:
+    """An infinite weight, used as a mask, counts as zero in decay and in norms."""
+    return np.where(np.isinf(p), 0, p)
+
+
 def subtract(p: Array, move: Array, decoupled_decay: float) -> None:
     """One subtraction, since a small decay alone would be rounded away."""
-    p -= move + decoupled_decay * p if decoupled_decay else move
+    p -= move + decoupled_decay * unmasked(p) if decoupled_decay else move
 
 
 def divisor(x: Array, eps: float, eps_mode: str) -> Array:

@@ -5,7 +5,14 @@ import math
 import numpy as np
 
 from fastoptim.reference._elementwise import adam_move
-from fastoptim.reference._shared import Array, norm_of, subtract, update_number, with_shared_options
+from fastoptim.reference._shared import (
+    Array,
+    norm_of,
+    subtract,
+    unmasked,
+    update_number,
+    with_shared_options,
+)
 
 
 def _rms(x: Array) -> float:
@@ -36,7 +43,7 @@ def adafactor(
         col_var[...] = (1 - gain) * col_var + gain * np.mean(g * g, -2, keepdims=True)
         variance = row_var / np.maximum(np.mean(row_var, -2, keepdims=True), eps1) * col_var
     u = g / np.maximum(np.sqrt(variance), eps1)
-    size = max(eps[1], _rms(p)) * min(lr, 1 / math.sqrt(t))
+    size = max(eps[1], _rms(unmasked(p))) * min(lr, 1 / math.sqrt(t))
     subtract(p, size / max(1, _rms(u) / d) * u, lr * weight_decay)
 
 
@@ -46,8 +53,9 @@ def lamb(
     betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-6, weight_decay: float = 0.0,
 ) -> None:
     """One update of `fastoptim.LAMB`."""
-    u = adam_move(g, m, v, None, step, 1.0, betas, eps, False, True, "outside") + weight_decay * p
-    weights, move = norm_of(p), norm_of(u)
+    q = unmasked(p)
+    u = adam_move(g, m, v, None, step, 1.0, betas, eps, False, True, "outside") + weight_decay * q
+    weights, move = norm_of(q), norm_of(u)
     p -= lr * (weights / move if weights and move else 1) * u
 
 
