@@ -6,7 +6,7 @@
 #include "layout/int8.h"
 
 /* Blocks at a time. A few stay in the first-level cache; transposed arrays need many rows. */
-enum { FLAT_BLOCKS = 16, STRIDED_BLOCKS = 480 };
+enum { FLAT_BLOCKS = 32, STRIDED_BLOCKS = 480 };
 
 /* In elements, with a spare block for the kernels. */
 #define BUFFER_LENGTH(blocks) (((blocks) + 1) * FO_BLOCK_LENGTH)
