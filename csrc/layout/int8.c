@@ -84,7 +84,10 @@ static void walk_whole(const fo_walker *walker, fo_view view, const decoded *d)
             view.arrays[FO_STATE + k] =
                 (fo_array){.data = (char *)(d->slots[k] + (walker->position - d->position)),
                            .format = FO_BFLOAT16};
-    fo_walk(walker, &view, 0, view.size);
+    /* In the buffers' order, since the transposes of wider elements are faster than theirs. */
+    fo_walker inner = *walker;
+    inner.in_c_order = true;
+    fo_walk(&inner, &view, 0, view.size);
 }
 
 /* Walks exactly the elements from `begin` to `end` in C order: the end of a row, whole rows, and
