@@ -18,7 +18,8 @@ void fo_update_run(const fo_part *part, const fo_plan *plan, const fo_run *run)
     const bool wide = run->formats[FO_WEIGHT] == FO_FLOAT64;
     FO_FOR_EACH_SLICE (slice, run, REPORTED_RUN) {
         union {
-            float narrow[FO_SUMS * FO_PARTIALS];
+            /* A vector that is stored across two cache lines is slow to load again. */
+            _Alignas(64) float narrow[FO_SUMS * FO_PARTIALS];
             double wide[FO_SUMS * FO_PARTIALS];
         } partials = {.wide = {0}};
         slice.sums = &partials;
