@@ -51,3 +51,8 @@ def test_checkpoints_do_not_record_it():
     alone = fo.SGD({"own": np.zeros(1), "both": np.zeros(1)})
     alone.load(io.BytesIO(file.getvalue()))
     assert (alone.all_reduce, alone.params["own"][0]) == (None, -3)
+
+
+def test_replicas_are_refused_without_it():
+    with pytest.raises(ValueError, match="replicas needs an optimizer with all_reduce"):
+        fo.SGD(np.ones(1), groups=[fo.Group("*", replicas=2)])

@@ -66,6 +66,7 @@ def test_a_freeze_equals_steps_without_a_gradient_across_a_checkpoint(variant, t
         resumed, 2 * (not trained_first)
     )  # It has state where the file has none, and the reverse.
     resumed.groups = [FROZEN]
+    resumed.params["base"] = resumed.params.pop("base")  # The order of a dict means nothing.
     resumed.load(io.BytesIO(file.getvalue()))
     train(twin)
     for run in (resumed, pickle.loads(pickle.dumps(opt)), opt):

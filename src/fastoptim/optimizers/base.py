@@ -275,14 +275,17 @@ class Optimizer:
             # Whether a frozen parameter has state depends on the run's past.
             trained = restore.updated(saved["state"])
             if self._state.frozen - trained != self._state.stateless:
+                self._weights("load")
                 setup = self._rebuilt(self._params, self.groups, trained)
             rates = rates.restored(saved)
         foreign_slots = None if same_class else _slots_of(kind)
-        plan = restore.Restore(setup.state if setup else self._state, source, strict, foreign_slots)
-        plan.match(self._engine.tree.names, saved["state"], weights)
+        state = setup.state if setup else self._state
+        plan = restore.Restore(state, source, strict, foreign_slots)
+        by_name = weights and dict(zip(self._engine.tree.names, weights, strict=True))
+        plan.match(saved["state"], by_name or None)
 
         def commit() -> Unmatched:
-            plan.apply(partial(self._engine.parameters, self._params))
+            plan.apply(partial(state.engine.parameters, self._params))
             if setup:
                 self._switch_to(setup)
             self._set_rates(rates)

@@ -33,6 +33,8 @@ class Hyperparameters:
         self.replicas = [
             _checks.integer("replicas", o.get("replicas", 1), 1, 2**31 - 1) for o in overrides
         ]
+        if max(self.replicas) > 1 and self.values["all_reduce"] is None:
+            raise ValueError("a group with replicas needs an optimizer with all_reduce")
         self.configs = [
             spec.configure(group, combination.ndim)
             for group, combination in zip(self.by_group, combinations, strict=True)

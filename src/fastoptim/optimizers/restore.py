@@ -125,12 +125,10 @@ class Restore:
         self.unmatched = Unmatched([], [])
         self.same_parameters = True
 
-    def match(
-        self, names: Sequence[str], entries: Mapping[str, Any], weights: Sequence[Array] | None
-    ) -> None:
+    def match(self, entries: Mapping[str, Any], weights: Mapping[str, Array] | None) -> None:
         left_over = dict.fromkeys(entries)
-        for i, name in enumerate(names):
-            if name in entries and self._match(i, name, entries[name], weights and weights[i]):
+        for i, name in enumerate(self._state.engine.tree.names):
+            if name in entries and self._match(i, name, entries[name], weights and weights[name]):
                 del left_over[name]
             else:
                 self.unmatched.missing_keys.append(name)
@@ -162,8 +160,8 @@ class Restore:
             self._copies.append((fill, weights))
 
         takes_sums = self._foreign_slots is None and name not in self._state.frozen
-        sums = self._sums(i, entry if takes_sums else {}, parameter)
-        self._accumulated.append((i, *sums))
+        dense, ids, rows = self._sums(i, entry if takes_sums else {}, parameter)
+        self._accumulated.append((i, dense, ids, rows))
 
         slots, arrays = self._state.slots[i], self._state.arrays[i]
         count = _checks.integer(f"the count of {parameter}", entry.pop("count", None), 0, MAX_COUNT)

@@ -81,7 +81,7 @@ class State:
         self.precisions = [full_precision(p.reals) for p in parameters]
         self.arrays: list[dict[str, Array]] = []
 
-        sources = [earlier and self._source(i, earlier) for i in range(len(names))]
+        sources = [self._source(i, earlier) if earlier else None for i in range(len(names))]
         small = [p for p in parameters if p.reals.size < _OWN_BUFFER]
         packed = iter(buffers.zeros_like([self._requests(p) for p in small]))
         for i, (p, j) in enumerate(zip(parameters, sources, strict=True)):
