@@ -3,7 +3,7 @@
 #include "kernels/storage.h"
 
 /* Which of the stages after the rule a copy of the loop may meet. */
-typedef enum { ANY_STAGES, NO_STAGES, UNDITHERED_DECAY } last_stages;
+typedef enum { ANY_STAGES, NO_STAGES, UNDITHERED_DECAY, DECAY_AND_SUMS } last_stages;
 
 /* What a copy of the loop is compiled for. Each constant in it removes branches. */
 typedef struct {
@@ -42,10 +42,26 @@ FO_INLINE void add_square(real *sums, vec x)
 }
 
 /* An infinite weight that stays as it is has not moved. */
+FO_INLINE vec change_of(vec before, vec after)
+{
+    return (vec)((vec_mask)(after - before) & (vec_mask)(after != before));
+}
+
 FO_INLINE void add_to_sums(real *sums, vec before, vec after)
 {
-    add_square(sums, (vec)((vec_mask)(after - before) & (vec_mask)(after != before)));
+    add_square(sums, change_of(before, after));
     add_square(sums + FO_PARTIALS, after);
+}
+
+/* One sum's partials in registers. They rotate, so that the next to be added to is the first. */
+enum { HELD = FO_PARTIALS / LANES };
+#define EACH_HELD(k) _Pragma("GCC unroll 8") for (int k = 0; k < HELD; k++)
+
+FO_INLINE void add_held_square(vec held[HELD], vec x)
+{
+    const vec sum = held[0] + x * x;
+    EACH_HELD (k)
+        held[k] = k + 1 < HELD ? held[(k + 1) % HELD] : sum;
 }
 
 #define EACH_VECTOR(i) _Pragma("GCC unroll 2") for (int i = 0; i < v.vectors; i++)
@@ -77,6 +93,12 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
     }
     real *const sums = v.last == ANY_STAGES ? run->sums : NULL;
     rng rng = rng_start(run->key, run->position, run->position_step);
+    vec changes[HELD], weights[HELD];
+    if (v.last == DECAY_AND_SUMS)
+        EACH_HELD (k) {
+            changes[k] = vec_load(run->sums, k * LANES, REAL_FORMAT);
+            weights[k] = vec_load(run->sums, FO_PARTIALS + k * LANES, REAL_FORMAT);
+        }
 
     for (ptrdiff_t at = 0; at < length; at += v.vectors * LANES) {
         element e[2];
@@ -110,7 +132,7 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
         if (v.last == UNDITHERED_DECAY)
             EACH_VECTOR (i)
                 move[i] += undithered_decay(e[i].p, s.decoupled_decay.share);
-        if (v.last == ANY_STAGES && s.has_decoupled_decay)
+        if ((v.last == ANY_STAGES || v.last == DECAY_AND_SUMS) && s.has_decoupled_decay)
             EACH_VECTOR (i)
                 move[i] += decay_of_weight(e[i].p, s.decoupled_decay);
         EACH_VECTOR (i)
@@ -120,6 +142,10 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
                 p[i] = vec_min(vec_splat(s.high), vec_max(vec_splat(s.low), p[i]));
         store(v, weight, at, v.weight, p, random_bits(hash, FO_WEIGHT));
 
+        if (v.last == DECAY_AND_SUMS) {
+            add_held_square(changes, change_of(e[0].p, p[0]));
+            add_held_square(weights, p[0]);
+        }
         if (sums || average)
             EACH_VECTOR (i) {
                 const ptrdiff_t here = at + i * LANES;
@@ -131,6 +157,12 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
                     store_real(average, here, move_towards(mean[i], stored, s.average_gain));
             }
     }
+    if (v.last == DECAY_AND_SUMS)
+        EACH_HELD (k) {
+            const ptrdiff_t at = (length + k * LANES) % FO_PARTIALS;
+            store_real(run->sums, at, changes[k]);
+            store_real(run->sums, FO_PARTIALS + at, weights[k]);
+        }
 }
 
 FO_INLINE bool is_plain(int usual_slots, const fo_plan *plan, const fo_run *run)
@@ -160,8 +192,10 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
                 c, plan, run, length)
 
     const stages *s = &body_of(plan)->stages;
-    if (plain && gradient == full && weight == full && state == full && !s->has_bounds &&
-        !run->sums) {
+    if (plain && gradient == full && weight == full && state == full && !s->has_bounds) {
+        if (run->sums)
+            return loop((variant){rule, usual_slots, true, full, full, full, 1, DECAY_AND_SUMS}, c,
+                        plan, run, length);
         /* Nearly every step is one of these two, in which even untaken branches show. */
         if (!s->has_decoupled_decay)
             return loop((variant){rule, usual_slots, true, full, full, full, 1, NO_STAGES}, c, plan,

@@ -1,15 +1,17 @@
 """`report=True` against NumPy's norms, and the edges of `bounds`. test_stages.py combines them."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
 from array_cases import bfloat16, widened
 from numpy.linalg import norm
 from observing import bits
-from optimizer_table import each_class
+from optimizer_table import each_class, each_precision
 
 import fastoptim as fo
+from fastoptim import _fastoptim
 
 
 @each_class
@@ -36,12 +38,15 @@ def test_report_has_the_norms_and_changes_no_bit(variant, dtype):
     assert bits([params, opt]) == bits([twin_params, twin])
 
 
-def test_report_is_the_same_on_any_threads(restore_runtime):
-    g, reports = np.random.default_rng(0).standard_normal(300_000, np.float32), []
-    for threads in (1, 2, 5):
+@each_precision
+def test_report_is_the_same_on_any_threads_and_instruction_set(restore_runtime, dtype):
+    g, reports = np.random.default_rng(0).standard_normal(300_013, dtype), []
+    for threads, isa in itertools.product((1, 2, 5), fo.info()["available_isas"]):
         fo.set_num_threads(threads)
-        reports.append(fo.Adam(g.copy()).step(g, report=True))
+        _fastoptim.set_isa(isa)
+        reports.append(fo.AdamW(p := g.copy(), lr=0.1).step(g, report=True)[""])
     assert reports[1:] == reports[:-1]
+    assert reports[0] == pytest.approx([norm(widened(x)) for x in (g, p - g, p)], rel=1e-5)
 
 
 def test_a_skipped_step_reports_nothing():
