@@ -33,6 +33,12 @@ def from_storage(g):
     return torch.empty(0, dtype=g.dtype).set_(g.untyped_storage()).clone()
 
 
+def as_data_of_another(g):
+    other = torch.empty(0)
+    other.data = g
+    return other.mul_(2)
+
+
 def in_inference_mode(g):
     with torch.inference_mode():
         return g.norm()
@@ -83,6 +89,7 @@ USES = {
     "write detached": lambda g: g.detach().mul_(3),
     "write numpy": lambda g: g.numpy().fill(2),
     "assign data": lambda g: setattr(g, "data", torch.ones(g.shape, dtype=g.dtype)),
+    "as data": as_data_of_another,
     "set storage": lambda g: g.set_(torch.ones(g.shape, dtype=g.dtype)) is g,
     "share": lambda g: g.share_memory_().is_shared(),
     "as operand": lambda g: torch.ones(g.shape, dtype=g.dtype).add_(g),
@@ -250,3 +257,11 @@ def test_gradients_from_autograd_grad_are_plain():
         return found, batched, for_x
 
     check_twins(scenario)
+
+
+def test_native_code_gets_an_error_in_place_of_a_null_address():
+    model = network()
+    ft.defer_gradients(model)
+    backward(model)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(model[0].weight.grad)

@@ -284,6 +284,16 @@ def test_dtypes(dtype, tolerance):
     check_twins(train, lambda: nn.Linear(INPUTS, OUTPUTS, dtype=dtype), tolerance=tolerance)
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (2,), (5, 7)])
+def test_the_inputs_gradient_in_float32(shape):
+    def scenario(model, _):
+        x = batch(0, shape, torch.float32).requires_grad_()
+        model(x).sum().backward()
+        return x.grad if x.numel() else x.grad.shape
+
+    check_twins(scenario, lambda: nn.Linear(INPUTS, OUTPUTS), tolerance=1e-5)
+
+
 def test_lazy_layer():
     model = deferred(nn.LazyLinear(OUTPUTS, dtype=torch.float64))
     backward(model)

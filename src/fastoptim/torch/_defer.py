@@ -64,11 +64,16 @@ def defer_gradients(model: nn.Module) -> DeferHandle:
 # Pickled models refer to this function by its name. TorchScript needs these annotations.
 def defer_output(layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     """The forward hook. It gives the layer's output our backward pass in place of torch's."""
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a test of its own)
-        if not torch.compiler.is_compiling() and _can_defer(layer, inputs, output):
-            weight = layer.weight
-            return _linear(inputs[0], weight, weight.t(), layer.bias, [output])
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        output = _with_our_backward(layer, inputs, output)
     return output
+
+
+def _with_our_backward(layer: nn.Linear, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not _can_defer(layer, inputs, output):
+        return output
+    weight = layer.weight
+    return _linear(inputs[0], weight, weight.t(), layer.bias, [output])
 
 
 def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
@@ -110,26 +115,23 @@ class _Linear(torch.autograd.Function):
         if grad is None:
             return (None,) * 5
         x, transposed = ctx.saved_tensors
-        for_x = None if transposed is None else grad @ transposed.t()
+        a, b = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+        use = _private.use_of_gradient(ctx.next_functions[1][0])
+        # Grad mode is on with create_graph=True.
+        is_plain = (
+            type(a) is Tensor and not torch.is_grad_enabled() and _private.is_plain_autograd()
+        )
+        if use == "accumulated" and is_plain:
+            # Copies, since the caller may reuse either buffer before the step.
+            a, b = a.clone(memory_format=torch.contiguous_format), b.clone()
+            shape = torch.Size((a.shape[1], b.shape[1]))
+            for_weight: Tensor | None = DeferredGradient.of(Terms(((a, b),)), shape, a.dtype)
+            multiply: Callable[..., Tensor] = _private.multiply_few_rows
+        else:
+            for_weight, multiply = None if use is None else a.t() @ b, Tensor.mm
+        for_x = None if transposed is None else multiply(a, transposed.t()).view(x.shape)
         for_bias = grad if ctx.needs_input_grad[3] else None  # Autograd sums it over the batch.
-        return for_x, _weight_gradient(ctx, x, grad), None, for_bias, None
+        return for_x, for_weight, None, for_bias, None
 
 
 _linear: Callable[..., Tensor] = _Linear.apply
-
-
-def _weight_gradient(ctx: Any, x: Tensor, grad: Tensor) -> Tensor | None:
-    use = _private.use_of_gradient(ctx.next_functions[1][0])
-    if use is None:
-        return None
-    a, b = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
-    if (
-        use == "returned"
-        or torch.is_grad_enabled()  # create_graph=True
-        or type(a) is not Tensor
-        or not _private.is_plain_autograd()
-    ):
-        return a.t() @ b
-    # Copies, since the caller may reuse either buffer before the step.
-    factors = a.clone(memory_format=torch.contiguous_format), b.detach().clone()
-    return DeferredGradient.of(Terms((factors,)), torch.Size((a.shape[1], b.shape[1])), a.dtype)

@@ -77,7 +77,7 @@ class DeferredGradient(Tensor):
 
     @staticmethod
     def of(terms: Terms, shape: torch.Size, dtype: torch.dtype) -> "DeferredGradient":
-        self = _private.tensor_without_storage(DeferredGradient, shape, dtype)
+        self = _private.tensor_without_storage(DeferredGradient, shape, dtype, _form_all)
         self.terms, self._is_stored, self._lock = terms, False, threading.RLock()
         return self
 

@@ -1,6 +1,7 @@
 """The private names of torch that deferred gradients use. Look here first when torch changes."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -11,17 +12,59 @@ from torch.utils._pytree import tree_map_only
 
 Subclass = TypeVar("Subclass", bound=Tensor)
 
+_CPU = torch.device("cpu")
+_HAS_X86_ONEDNN = torch._C.has_mkl and torch._C._has_mkldnn
+
 foreach_zero = torch._foreach_zero_
 map_instances = tree_map_only
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch = torch._C._DisableTorchDispatch
 
 
-def tensor_without_storage(kind: type[Subclass], shape: torch.Size, dtype: torch.dtype) -> Subclass:
-    """An extension that asks for its address gets an error, and not a null pointer."""
-    tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+@cache
+def _watch_data_assignments(callback: Callable[[Tensor], None]) -> tuple[Any, Any]:
+    """`other.data = tensor` takes the tensor's storage, and asks its subclass nothing. It does
+    dispatch one check, so we answer that under a key that all but random operations pass by.
+
+    Returns the key for such tensors, and the registration, which lasts while it is held.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(target: Tensor, source: Tensor) -> Any:
+        callback(source)
+        with without_subclass_functions():
+            return check.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl(check, checked, "VmapMode")  # type: ignore[no-untyped-call]
+    key: Any = torch._C._parse_dispatch_key("VmapMode")
+    return torch._C.DispatchKeySet(key), library
+
+
+def tensor_without_storage(
+    kind: type[Subclass], shape: torch.Size, dtype: torch.dtype, form: Callable[[Tensor], None]
+) -> Subclass:
+    """`form(tensor)` is called before another tensor takes its storage. An extension that asks for
+    its address gets an error, and not a null pointer."""
+    keys, _ = _watch_data_assignments(form)
+    tensor = Tensor._make_wrapper_subclass(
+        kind, shape, dtype=dtype, device=_CPU, _extra_dispatch_keys=keys
+    )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def multiply_few_rows(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix`. On x86 `mm` goes to MKL, which takes up to twice oneDNN's time for this."""
+    if (
+        _HAS_X86_ONEDNN
+        and torch.backends.mkldnn.enabled
+        and rows.dtype is torch.float32
+        and len(rows) > 1
+    ):
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix.t(), None, "none", [], "")
+        return product
+    return rows @ matrix
 
 
 def own_weight(layer: nn.Linear) -> Tensor | None:
