@@ -1,7 +1,7 @@
-"""Fine-tunes distilgpt2 with the Hugging Face Trainer: with torch's AdamW, then with fastoptim's.
+"""Fine-tunes distilgpt2 with the Hugging Face Trainer: with an optimizer, then with fastoptim's.
 
-    pip install torch transformers accelerate
-    python examples/finetune_gpt2.py --steps 20
+    pip install torch transformers accelerate schedulefree
+    python examples/finetune_gpt2.py --rule adamw --steps 20
 
 The text is the language reference that ships with Python. The model is downloaded on first use.
 """
@@ -12,6 +12,7 @@ import tempfile
 import time
 from pydoc_data.topics import topics
 
+import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -23,18 +24,25 @@ from transformers import (
 
 import fastoptim.torch
 
-MODEL, TOKENS, BATCH, LR = "distilbert/distilgpt2", 64, 2, 1e-4
+MODEL, TOKENS, BATCH = "distilbert/distilgpt2", 64, 2
+RATES = {"adamw": 1e-4, "adafactor": 1e-3, "schedule-free": 1e-4}
 
 
-class StepTimer(TrainerCallback):
+class Timer(TrainerCallback):
     def __init__(self):
-        self.seconds = []
+        self.steps, self.iterations = [], []
+
+    def on_step_begin(self, *args, **kwargs):
+        self.iteration_start = time.perf_counter()
 
     def on_pre_optimizer_step(self, *args, **kwargs):
-        self.start = time.perf_counter()
+        self.step_start = time.perf_counter()
 
     def on_optimizer_step(self, *args, **kwargs):
-        self.seconds.append(time.perf_counter() - self.start)
+        self.steps.append(time.perf_counter() - self.step_start)
+
+    def on_step_end(self, *args, **kwargs):
+        self.iterations.append(time.perf_counter() - self.iteration_start)
 
 
 def passages():
@@ -44,22 +52,26 @@ def passages():
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
-def adamw_for(args):
-    """fastoptim's class, with the keywords that the Trainer would have given to torch's."""
-    _, keywords = Trainer.get_optimizer_cls_and_kwargs(args)
-    return fastoptim.torch.AdamW, keywords
+def optimizer_for(args, rule="adamw", ours=True):
+    """A class, with the keywords that the Trainer would have given to the original."""
+    if rule == "adafactor":  # The Trainer's own Adafactor is not torch's.
+        return (fastoptim.torch if ours else torch.optim).Adafactor, {"lr": args.learning_rate}
+    original, keywords = Trainer.get_optimizer_cls_and_kwargs(args)
+    replacement = fastoptim.torch.AdamW if rule == "adamw" else fastoptim.torch.ScheduleFreeAdamW
+    return replacement if ours else original, keywords
 
 
-def finetune(choose_optimizer, dataset, steps):
-    """Returns each step's loss, and the median seconds in the optimizer."""
-    timer = StepTimer()
+def finetune(rule, ours, dataset, steps):
+    """Returns each step's loss, and the median seconds of a step and of a whole iteration."""
+    timer, schedule_free = Timer(), rule == "schedule-free"
     with tempfile.TemporaryDirectory() as output:
         args = TrainingArguments(
             output,
             max_steps=steps,
             per_device_train_batch_size=BATCH,
-            optim="adamw_torch_fused",
-            learning_rate=LR,
+            optim="schedule_free_adamw" if schedule_free else "adamw_torch_fused",
+            lr_scheduler_type="constant" if schedule_free else "linear",
+            learning_rate=RATES[rule],
             weight_decay=0.01,
             logging_steps=1,
             save_strategy="no",
@@ -71,26 +83,28 @@ def finetune(choose_optimizer, dataset, steps):
             args,
             train_dataset=dataset,
             callbacks=[timer],
-            optimizer_cls_and_kwargs=choose_optimizer(args),
+            optimizer_cls_and_kwargs=optimizer_for(args, rule, ours),
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return losses, statistics.median(timer.seconds)
+    return losses, statistics.median(timer.steps), statistics.median(timer.iterations)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rule", choices=RATES, default="adamw")
     parser.add_argument("--steps", type=int, default=20)
-    steps, dataset = parser.parse_args().steps, passages()
-    theirs, their_time = finetune(Trainer.get_optimizer_cls_and_kwargs, dataset, steps)
-    ours, our_time = finetune(adamw_for, dataset, steps)
+    options, dataset = parser.parse_args(), passages()
+    theirs, *their_times = finetune(options.rule, False, dataset, options.steps)
+    ours, *our_times = finetune(options.rule, True, dataset, options.steps)
 
-    print("step     torch fastoptim")
+    print("step  original fastoptim")
     for step, (a, b) in enumerate(zip(theirs, ours, strict=True), 1):
         print(f"{step:4} {a:9.5f} {b:9.5f}")
     gap = max(abs(a - b) for a, b in zip(theirs, ours, strict=True))
     print(f"largest difference in loss: {gap:.1e}")
-    print(f"optimizer step: torch (fused) {their_time:.3f} s, fastoptim {our_time:.3f} s")
+    for part, a, b in zip(("optimizer step", "iteration"), their_times, our_times, strict=True):
+        print(f"{part}: original {a:.3f} s, fastoptim {b:.3f} s ({a / b:.2f} times as fast)")
     if not gap < 1e-3:
         raise SystemExit("The losses disagree.")

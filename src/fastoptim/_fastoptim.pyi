@@ -132,6 +132,8 @@ class ListGroup:
         state_dtype: str | None = None,
         general_job: Callable[[int, Any, Any], tuple[Any, ...] | None] | None = None,
         ema_steps: int | None = None,
+        vector_settings: Settings | None = None,
+        state: dict[str, Any] | None = None,
     ) -> None: ...
 
 @final

@@ -10,7 +10,8 @@ from torch.nn import Parameter
 import fastoptim.torch as ft
 
 SHAPES = [(5, 7), (33,), (), (0, 3)]
-CLASSES = [name for name in ft.__all__ if name != "defer_gradients"]
+MORE_RULES = ("Adafactor", "LAMB", "Muon", "ScheduleFreeAdamW")  # These have a test file.
+CLASSES = [name for name in ft.__all__ if name not in ("defer_gradients", *MORE_RULES)]
 DENSE = [name for name in CLASSES if name != "SparseAdam"]
 
 # Each class with its defaults, and with every option that it has.

@@ -336,6 +336,30 @@ def what_shards_cannot_have_is_refused():
         ft.SGD(crossed, clip_norm=1.0).step()
 
 
+@check
+def rules_that_need_whole_tensors_refuse_shards():
+    matrices = [p for p in sharded().parameters() if p.ndim == 2]
+    for kind in (ft.Adafactor, ft.LAMB, ft.Muon):
+        with pytest.raises(ValueError, match="needs whole tensors"):
+            kind(matrices).step()
+    with pytest.raises(ValueError, match="needs whole tensors"):
+        ft.Adagrad(matrices, rowwise=True).step()
+
+
+@check
+def schedule_free_under_fsdp2_evaluates_the_average():
+    outputs = []
+    for model in (sharded(), network()):
+        optimizer = ft.ScheduleFreeAdamW(model.parameters(), lr=0.1)
+        optimizer.train()
+        train(model, optimizer)
+        with torch.no_grad():
+            outputs.append([model(batch(0))])
+            optimizer.eval()
+            outputs[-1].append(model(batch(0)))
+    assert_close(*outputs)
+
+
 def recipe(word, model):
     return run_recipe("docs/distributed.md", word, model=model, torch=torch)
 

@@ -152,6 +152,7 @@ def test_ctrl_c_leaves_the_weights():
             pass
 
     for _ in interrupts(look):
+        assert torch.is_grad_enabled()
         assert_same_bits(snapshot(optimizer), before)
     run(optimizer, 1)
 

@@ -87,11 +87,12 @@ def first_steps():
 
     for name in set(ft.__all__) - {"defer_gradients"}:
         p.grad = sparse if name in ("SparseAdam", "Adagrad") else dense
-        optimizer, before = getattr(ft, name)([p]), p[-1, -1].item()
+        optimizer, p.data[-1, -1] = getattr(ft, name)([p]), 0
+        getattr(optimizer, "train", int)()
         optimizer.step()
         optimizer.load_state_dict(optimizer.state_dict())
         optimizer.step()
-        assert p[-1, -1].item() < before
+        assert p[-1, -1].item() < 0
 
 in_a_child(first_steps)
 import fastoptim.torch as ft

@@ -151,7 +151,7 @@ def test_the_lightning_recipe_trains_as_torch_does(tmp_path):
 
 
 def test_the_trainer_recipe_passes_the_trainers_arguments_on(tmp_path):
-    recipe = runpy.run_path(str(ROOT / "examples" / "finetune_gpt2.py"))["adamw_for"]
+    recipe = runpy.run_path(str(ROOT / "examples" / "finetune_gpt2.py"))["optimizer_for"]
     config = transformers.GPT2Config(
         vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
     )

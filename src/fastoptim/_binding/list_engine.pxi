@@ -22,20 +22,24 @@ cdef class ListGroup:
     `updates` is the number so far: an int, None if it is not kept, or a 0-d float tensor that the
     step advances. `average` is (average, until) if the group has `ema_steps`, and otherwise None.
 
-    A group without settings is left out.
+    A group without settings is left out. `vector_settings` are for parameters of fewer than two
+    axes. Unless `state` is empty, all parameters take their count and per-tensor slots from it.
     """
 
     cdef object params, general_job, ema_steps
-    cdef Settings settings
+    cdef Settings settings, vector_settings
+    cdef dict state
     cdef list keys  # of the slots, in a parameter's state
     cdef bint narrow, int8
 
     def __cinit__(self, params, Settings settings=None, state_dtype=None, general_job=None,
-                  ema_steps=None):
+                  ema_steps=None, Settings vector_settings=None, dict state=None):
         self.params, self.settings, self.general_job = params, settings, general_job
-        self.ema_steps = ema_steps
+        self.ema_steps, self.vector_settings = ema_steps, vector_settings or settings
+        self.state = state
         if settings is not None:
-            self.keys = [slot and slot.name for slot in settings.slots]
+            slots = [a or b for a, b in zip(settings.slots, self.vector_settings.slots)]
+            self.keys = [slot and slot.name for slot in slots]
         self.narrow, self.int8 = state_dtype is not None, state_dtype == "int8"
 
 
@@ -211,11 +215,13 @@ cdef class ListEngine(Engine):
         if self.entries[i].dims == NULL or not self.has_shape(i, &info):
             self.set_shape(i, &info)
         self.bind_written(i, core.FO_WEIGHT, p, &info)
-        self.tensors[i].settings = &group.settings.c
+        cdef Settings settings = group.vector_settings if info.ndim < 2 else group.settings
+        self.tensors[i].settings = &settings.c
 
         cdef bint rounds = group.narrow or weight_format == core.FO_BFLOAT16
-        return (self.bind_plain_count(i, state.get("step"), self.always_counts or rounds)
-                and self.bind_plain_slots(i, group, state, weight_format)
+        count = (group.state or state).get("step")
+        return (self.bind_plain_count(i, count, self.always_counts or rounds)
+                and self.bind_plain_slots(i, group, settings, state, weight_format)
                 and self.bind_plain_gradient(i, grad)
                 and self.bind_plain_average(i, group, state, weight_format))
 
@@ -255,29 +261,39 @@ cdef class ListEngine(Engine):
         # From 2^24 on, adding 1 does not change a float32.
         return updates < 2.0 ** 24 or self.counters[i].format == core.FO_FLOAT64
 
-    cdef inline bint bind_plain_slots(self, Py_ssize_t i, ListGroup group, state,
+    cdef inline bint bind_plain_slots(self, Py_ssize_t i, ListGroup group, Settings settings, state,
                                       int weight_format) except -1:
         cdef core.fo_tensor *tensor = &self.tensors[i]
         cdef ArrayInfo info
         cdef int slot, extent, operand
-        cdef int wanted = (core.FO_INT8 if group.int8 else core.FO_BFLOAT16 if group.narrow
-                           else core.fo_arithmetic_format(weight_format))
+        cdef int full = core.fo_arithmetic_format(weight_format)
+        cdef int wanted = core.FO_INT8 if group.int8 else core.FO_BFLOAT16 if group.narrow else full
         for slot in range(core.FO_MAX_SLOTS):
-            extent, operand = group.settings.extents[slot], core.FO_STATE + slot
-            array = None if extent == UNUSED else state.get(group.keys[slot])
-            if extent == core.FO_PER_ELEMENT:
-                if self.read_plain(array, &info) != wanted:
+            extent, operand = settings.extents[slot], core.FO_STATE + slot
+            # The general path also unbinds what another parameter or option has left here.
+            if (extent != core.FO_PER_ELEMENT and slot < core.FO_MAX_ELEMENT_SLOTS
+                    and tensor.view.arrays[operand].data):
+                return False
+            if extent in (UNUSED, core.FO_PER_ELEMENT) and tensor.reduced[slot].data:
+                return False
+            if extent == core.FO_PER_TENSOR:
+                scalar = (group.state or state).get(group.keys[slot])
+                if not self.bind_plain_scalar(i, operand, scalar, &tensor.reduced[slot]):
                     return False
-                if group.int8:
-                    info.format = core.FO_INT8_BLOCKS
-                self.bind_written(i, operand, array, &info)
+            elif extent != UNUSED:
+                array = state.get(group.keys[slot])
+                if self.read_plain(array, &info) != (
+                        wanted if settings.follows_state_dtype[slot] else full):
+                    return False
                 self.held.append(array)
-            elif extent == core.FO_PER_TENSOR:
-                if not self.bind_plain_scalar(i, operand, array, &tensor.reduced[slot]):
+                if info.format == core.FO_INT8:
+                    info.format = core.FO_INT8_BLOCKS
+                if extent == core.FO_PER_ELEMENT:
+                    self.bind_written(i, operand, array, &info)
+                elif info.strides == NULL:
+                    self.bind_reduced(i, slot, extent, array)
+                else:
                     return False
-            elif extent != UNUSED or tensor.reduced[slot].data or (
-                    slot < core.FO_MAX_ELEMENT_SLOTS and tensor.view.arrays[operand].data):
-                return False  # The general path also unbinds a slot that has been switched off.
         return True
 
     cdef inline bint bind_plain_average(self, Py_ssize_t i, ListGroup group, state,

@@ -21,32 +21,40 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         f"API, but this is torch {torch.__version__}"
     )
 
+from fastoptim.torch._adagrad import Adagrad
 from fastoptim.torch._defer import defer_gradients
 from fastoptim.torch._optimizers import (
+    LAMB,
     SGD,
     Adadelta,
-    Adagrad,
+    Adafactor,
     Adam,
     Adamax,
     AdamW,
     Lion,
+    Muon,
     NAdam,
     RAdam,
     RMSprop,
     SparseAdam,
 )
+from fastoptim.torch._schedule_free import ScheduleFreeAdamW
 
 __all__ = [
+    "LAMB",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
     "Lion",
+    "Muon",
     "NAdam",
     "RAdam",
     "RMSprop",
+    "ScheduleFreeAdamW",
     "SparseAdam",
     "defer_gradients",
 ]

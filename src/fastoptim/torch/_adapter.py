@@ -165,7 +165,7 @@ class Adapter(torch.optim.Optimizer):
         """State that torch's constructor makes has the parameter's dtype, which may not be ours."""
         for group in map(self._hyperparameters, self.param_groups if self.state else ()):
             for p in (p for p in group["params"] if not _fallback.takes(group, p)):
-                config = self._spec.configure(group)
+                config = self._spec.configure(group, p.ndim)
                 if p in self.state and _state.slot_dtype(config, p) is not p.dtype:
                     self.state[p] = _state.completed(self._spec, config, p, {})
 
@@ -218,12 +218,25 @@ class Adapter(torch.optim.Optimizer):
                     for_torch += (p for p in params if p.grad is not None)
                     listed.append(ListGroup(params))
                     continue
-                config = self._spec.configure(group)
-                settings = config.settings(_groups.rate_of(group))
-                general_job = partial(self._general_job, group, name_of, commits, for_torch)
+                config, rate = self._spec.configure(group), _groups.rate_of(group)
+                for_vectors = settings = config.settings(rate)
+                if self._spec.by_rank:
+                    for_vectors = self._spec.configure(group, 1).settings(rate)
+                shared = self._group_state(group, originals[g], commits)
+                general_job = partial(self._general_job, group, shared, name_of, commits, for_torch)
                 if (steps := _averages.steps_of(group)) is not None:
                     commits.append(partial(setitem, originals[g], "ema_steps", steps + 1))
-                listed.append(ListGroup(params, settings, config.state_dtype, general_job, steps))
+                listed.append(
+                    ListGroup(
+                        params,
+                        settings,
+                        config.state_dtype,
+                        general_job,
+                        steps,
+                        for_vectors,
+                        shared,
+                    )
+                )
             options = _groups.options_of(groups, all_reduce)
             with _threads.fork_safe():
                 self._engine.step(listed, self.state, name_of, options, commits, shard_of)
@@ -233,6 +246,7 @@ class Adapter(torch.optim.Optimizer):
     def _general_job(
         self,
         group: Group,
+        group_state: _state.State,
         name_of: Callable[[int], str],
         commits: list[Commit],
         for_torch: list[Tensor],
@@ -247,7 +261,7 @@ class Adapter(torch.optim.Optimizer):
             for_torch.append(p)
             return None
         state = self.state.get(p, {})
-        update = Update(self._spec, dict(group), p, grad, dict(state), name, commits)
+        update = Update(self._spec, dict(group), p, grad, dict(state), name, commits, group_state)
         # State made in inference mode could not be used by torch outside it.
         with torch.inference_mode(False), torch.no_grad():
             if is_sharded := _private.is_dtensor(p):
@@ -261,6 +275,10 @@ class Adapter(torch.optim.Optimizer):
             commits += partial(state.update, update.state), partial(self.state.update, {p: state})
         return job
 
+    def _group_state(self, group: Group, original: Group, commits: list[Commit]) -> _state.State:
+        """For one step, the tensors that stand in for state that a class keeps in `original`."""
+        return {}
+
     def _prepare(self, update: Update) -> None:
         """Lets a class change an update on the general path, such as a parameter's first."""
 
@@ -272,7 +290,7 @@ class Adapter(torch.optim.Optimizer):
 
         def jobs() -> list[Any]:
             groups = [self._hyperparameters(group) for group in self.param_groups]
-            with _threads.fork_safe(), torch.no_grad():
+            with _threads.fork_safe():
                 return _averages.jobs(self._spec, groups, self.state)
 
         return ListAveraged(self._engine, jobs, _private.drop_gathered_weights)

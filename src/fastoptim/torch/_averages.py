@@ -46,10 +46,11 @@ def jobs(spec: TorchSpec, groups: list[Group], states: Mapping[Any, State]) -> l
         if steps is None or "average" not in state:
             continue
         weight, name = _private.local_of(p), name_of(groups, position)
-        if problem := why_unwritable(weight) or _state.why_unfit(spec, p, state):
+        config = spec.configure(group, p.ndim)
+        if problem := why_unwritable(weight) or _state.why_unfit(spec, config, p, state):
             raise ValueError(f"{subject('parameter', name)} {problem}")
         weight = weight.detach()
         average = operands(weight, _shards.local_state(state))
-        settings = spec.configure(group).settings(0.0)
+        settings = config.settings(0.0)
         found.append((name, p, weight.clone(), settings, as_plain(weight), steps, *average))
     return found

@@ -22,7 +22,9 @@ EXTRAS: Group = STEP_EXTRAS | {"state_dtype": None, "clip_value": None, "ema": N
 
 # What some of torch's classes have, and the value for those that do not.
 _COMMON: Group = {"weight_decay": 0.0, "maximize": False}
-_IMPLIED: Group = _COMMON | EXTRAS | {"differentiable": False, "capturable": False}
+_IMPLIED: Group = (
+    _COMMON | EXTRAS | dict.fromkeys(("differentiable", "capturable", "rowwise"), False)
+)
 
 _CONFIGS_KEPT = 256
 _step_extras_of = itemgetter(*STEP_EXTRAS)
@@ -46,7 +48,8 @@ class TorchSpec:
 
     Args:
         spec: Its options are read from the group.
-        count: How torch keeps `state["step"]`.
+        count: How torch keeps `state["step"]`. With "group", the count and the slots of one number
+            are not a parameter's, and come from `Adapter._group_state`.
         gradients: The kinds that torch takes.
         fixed: Values for the spec's options that torch does not have.
     """
@@ -54,43 +57,46 @@ class TorchSpec:
     def __init__(
         self,
         spec: Spec,
-        count: Literal["tensor", "int", "none"] = "tensor",
+        count: Literal["tensor", "int", "none", "group"] = "tensor",
         gradients: tuple[Literal["dense", "sparse"], ...] = ("dense",),
         **fixed: Any,
     ) -> None:
-        self.slots = {slot.torch_key: slot._replace(name=slot.torch_key) for slot in spec.slots}
+        slots = tuple(slot._replace(name=slot.torch_key) for slot in spec.slots)
+        self.slots = {s.name: s for s in slots if count != "group" or s.extent != "tensor"}
         self.elementwise = {k for k, s in self.slots.items() if s.extent == "element"} | {"average"}
         self.count = count
         self.gradients = gradients
+        self.by_rank, self.takes_complex = spec.by_rank, spec.takes_complex
         self.options = [name for name in spec.options if name not in fixed]
-        self._spec = spec._replace(slots=tuple(self.slots.values()))
+        self._spec = spec._replace(slots=slots)
         self._fixed = fixed
         self._keys = (*self.options, *_COMMON, "state_dtype", "clip_value", "ema")
         self._values_of = itemgetter(*self._keys)
         self._configs: dict[tuple[Any, ...], GroupConfig] = {}
 
-    def configure(self, hyperparameters: Group) -> GroupConfig:
+    def configure(self, hyperparameters: Group, ndim: int = 2) -> GroupConfig:
         """Cached, because right after a backward pass, with cold caches, checking a group takes as
         long as updating a layer. Only plain values are keys, so tensors are read at every step."""
-        values = self._values_of(hyperparameters)
+        values, rank = self._values_of(hyperparameters), self._spec.rank(ndim)
         try:
-            return self._configs[values]
+            return self._configs[values, rank]
         except (KeyError, TypeError):
             values = plain(values)
         if len(self._configs) >= _CONFIGS_KEPT:
             self._configs.clear()
-        config = self._configs[values] = self._check(dict(zip(self._keys, values, strict=True)))
+        given = dict(zip(self._keys, values, strict=True))
+        config = self._configs[values, rank] = self._check(given, rank)
         return config
 
     def rule_of(self, hyperparameters: Group) -> str:
         """The C rule that the group's matrices get."""
         return str(self.configure(hyperparameters).settings.args[0])  # type: ignore[attr-defined]
 
-    def _check(self, given: Group) -> GroupConfig:
+    def _check(self, given: Group, rank: int) -> GroupConfig:
         if given.get("eps") == 0:
             given["eps"] = math.ulp(0.0)
         given.update(weight_decay=given["weight_decay"] or 0.0, maximize=bool(given["maximize"]))
-        config = self._spec.configure(given | self._fixed)
+        config = self._spec.configure(given | self._fixed, rank)
         return GroupConfig(config.settings, config.slots, config.state_dtype)
 
 

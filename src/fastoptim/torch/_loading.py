@@ -29,6 +29,8 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
         # An extra keyword at its default was not given, and 0.1.0 saved those too.
         group = {key: value for key, value in theirs.items() if key not in EXTRAS}
         kept = {key: ours[key] for key in ("params", "param_names", *EXTRAS) if key in ours}
+        if ours.get("rowwise"):
+            kept["rowwise"] = True
         loaded.append(deepcopy(group) | kept | given_extras(theirs))
         if ours.get("state_dtype"):  # The saved state is converted.
             loaded[-1]["state_dtype"] = ours["state_dtype"]
@@ -37,7 +39,8 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
 
 def check_options(spec: TorchSpec, groups: list[Group], defaults: Group, owner: str) -> None:
     # Dicts of older releases of torch lack some of the flags.
-    needed = ["lr", *(name for name in spec.options if not isinstance(defaults[name], bool))]
+    flags = {name for name in spec.options if isinstance(defaults.get(name, False), bool)}
+    needed = ["lr", *(name for name in spec.options if name not in flags)]
     if missing := [name for group in groups for name in needed if name not in group]:
         raise ValueError(
             f"the state dict's groups have no {missing[0]!r}, so it is not that of {owner}; "
@@ -53,13 +56,14 @@ def copied_states(
     members = [(p, group) for group in groups for p in group["params"]]
     for position, (p, group) in enumerate(members):
         if state := unclaimed.pop(ids[position], None):
-            if problem := _state.why_unfit(spec, p, state):
+            config = spec.configure(group, p.ndim)
+            if problem := _state.why_unfit(spec, config, p, state):
                 name = subject("parameter", name_of(groups, position))
                 raise ValueError(f"{name} {problem}; nothing was loaded")
             if _fallback.takes(group, p):
                 states[p] = _fallback.loaded(spec, group, p, state)
             else:
-                states[p] = _state.loaded(spec, spec.configure(group), p, state)
+                states[p] = _state.loaded(spec, config, p, state)
     return states | unclaimed  # torch keeps entries that belong to no parameter
 
 

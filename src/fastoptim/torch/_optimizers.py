@@ -7,9 +7,10 @@ from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
 from fastoptim import _checks, optimizers
+from fastoptim.optimizers.muon import MATRIX_SPEC
 from fastoptim.torch import _momentum
 from fastoptim.torch._adapter import Adapter
-from fastoptim.torch._groups import Group, TorchSpec
+from fastoptim.torch._groups import TorchSpec
 from fastoptim.torch._tensors import as_plain
 from fastoptim.torch._update import Update
 
@@ -27,18 +28,6 @@ class SGD(Adapter, optim.SGD):
     def _prepare(self, update: Update) -> None:
         if update.group["momentum"]:
             _momentum.prepare(update)
-
-
-class Adagrad(Adapter, optim.Adagrad):
-    """`torch.optim.Adagrad` as one compiled pass."""
-
-    _spec = TorchSpec(
-        optimizers.Adagrad._spec, gradients=("dense", "sparse"), eps_mode="outside", rowwise=False
-    )
-
-    def _hyperparameters(self, group: Group) -> Group:
-        key = "initial_accumulator_value"  # torch reads it from the defaults only
-        return super()._hyperparameters(group) | {key: self.defaults[key]}
 
 
 class RMSprop(Adapter, optim.RMSprop):
@@ -101,6 +90,41 @@ class Adadelta(Adapter, optim.Adadelta):
     """`torch.optim.Adadelta` as one compiled pass."""
 
     _spec = TorchSpec(optimizers.Adadelta._spec)
+
+
+class Adafactor(Adapter, optim.Adafactor):
+    """`torch.optim.Adafactor`, with no temporary of the parameter's size."""
+
+    _spec = TorchSpec(optimizers.Adafactor._spec)
+
+
+class Muon(Adapter, optim.Muon):
+    """`torch.optim.Muon`, with its products in float32, or float64 for float64 weights."""
+
+    _spec = TorchSpec(MATRIX_SPEC, count="none")
+
+
+class _LAMBArguments(optim.Optimizer):
+    """Stands in for the class that torch does not have."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, own | {"maximize": maximize})
+
+
+class LAMB(Adapter, _LAMBArguments):
+    """`fastoptim.LAMB` for tensors: Adam with each parameter's step scaled to its norm."""
+
+    _spec = TorchSpec(optimizers.LAMB._spec)
 
 
 class _LionArguments(optim.Optimizer):

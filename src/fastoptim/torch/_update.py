@@ -45,6 +45,7 @@ class Update:
     state: State
     name: Callable[[], str]
     commits: list[Commit] = field(default_factory=list)
+    group_state: State = field(default_factory=dict)
 
     def refusal(self, kind: type[Exception], noun: str, problem: str) -> Exception:
         return kind(f"{subject(noun, self.name())} {problem}; nothing was updated")
@@ -83,7 +84,10 @@ class Update:
             raise self.refusal(
                 TypeError, "parameter", "is complex, so its state cannot be bfloat16 or int8"
             )
-        if self.state and (problem := _state.why_unfit(self.spec, p, self.state)):
+        if p.is_complex() and not self.spec.takes_complex:
+            raise self.refusal(TypeError, "parameter", "is complex, which this rule does not take")
+        config = self.spec.configure(self.group, p.ndim)
+        if self.state and (problem := _state.why_unfit(self.spec, config, p, self.state)):
             raise self.refusal(ValueError, "parameter", problem)
         if grad.shape != p.shape:
             problem = f"has shape {tuple(grad.shape)} but its parameter has shape {tuple(p.shape)}"
@@ -108,17 +112,18 @@ class Update:
 
     def job(self) -> tuple[Any, ...]:
         """Completes the state, and returns the engine's job."""
-        config = self.spec.configure(self.group)
+        config = self.spec.configure(self.group, self.p.ndim)
         state = _state.completed(self.spec, config, self.p, self.state)
         if problem := _state.why_irreplaceable(self.state, state):
             raise self.refusal(TypeError, "parameter", problem)
-        self.state, count = state, state.get("step")
+        self.state, count = state, self.group_state.get("step", state.get("step"))
         if type(count) is int:  # The engine advances a tensor.
             state["step"] += 1
 
         elementwise = [s.name for s in config.slots if s and s.extent == "element"]
         gradient, (weight, *arrays) = self._operands([self.p, *map(state.get, elementwise)])
-        operands = state | dict(zip(elementwise, map(as_plain, arrays), strict=True))
+        operands = state | self.group_state
+        operands.update(zip(elementwise, map(as_plain, arrays), strict=True))
         slots = (slot and operands[slot.name] for slot in config.slots)
         settings = config.settings(rate_of(self.group))
         average = None

@@ -1,0 +1,63 @@
+"""Adagrad, which adds `rowwise` to torch's class."""
+
+import inspect
+from typing import Any
+
+from torch import optim
+from torch.optim.optimizer import ParamsT
+
+from fastoptim import _checks, optimizers
+from fastoptim.torch import _state
+from fastoptim.torch._adapter import Adapter
+from fastoptim.torch._groups import Group, TorchSpec
+from fastoptim.torch._update import Update
+
+
+class _Arguments(optim.Adagrad):
+    def __init__(self, params: ParamsT, *args: Any, rowwise: bool = False, **kwargs: Any) -> None:
+        """Hides row-wise parameters from torch's constructor, which would give each a full sum."""
+        own = {"rowwise": True} if _checks.flag("rowwise", rowwise) else {}
+        optim.Optimizer.__init__(self, params, own)
+        groups = self.param_groups
+        members = [group["params"] for group in groups]
+        for group in groups:
+            group["params"] = [] if group.get("rowwise") else group["params"]
+        super().__init__(groups, *args, **kwargs)
+        self.defaults.update(own)
+        for group, params in zip(groups, members, strict=True):
+            group["params"] = params
+
+    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            *inspect.signature(optim.Adagrad.__init__).parameters.values(),
+            inspect.signature(__init__).parameters["rowwise"],
+        ]
+    )
+
+
+class Adagrad(Adapter, _Arguments):
+    """`torch.optim.Adagrad` as one compiled pass.
+
+    Args:
+        rowwise: Keeps one sum for each index of the first axis, and adds the mean of the row's
+            squared gradients to it, as FBGEMM does for embedding tables. It may differ by group.
+    """
+
+    _spec = TorchSpec(optimizers.Adagrad._spec, gradients=("dense", "sparse"), eps_mode="outside")
+
+    def _hyperparameters(self, group: Group) -> Group:
+        key = "initial_accumulator_value"  # torch reads it from the defaults only
+        return super()._hyperparameters(group) | {key: self.defaults[key]}
+
+    def _remake_initial_state(self) -> None:
+        super()._remake_initial_state()
+        for group in map(self._hyperparameters, self.param_groups):
+            for p in group["params"] if group["rowwise"] else ():
+                config = self._spec.configure(group, p.ndim)
+                self.state[p] = _state.completed(self._spec, config, p, {})
+
+    def _prepare(self, update: Update) -> None:
+        """A row's sum moves all of its entries together, so they cannot be stepped apart."""
+        if update.group["rowwise"] and update.grad.is_sparse and update.grad.sparse_dim() != 1:
+            update.check_indices()
+            update.grad = update.grad.to_dense()
