@@ -178,6 +178,14 @@ def zero_clips_by_the_whole_norm():
 
 
 @check
+def zero_keeps_tensors_whole():
+    model, single = network(), network()
+    train(model, ZeroRedundancyOptimizer(model.parameters(), ft.Adafactor, clip_norm=0.5))
+    train(single, torch.optim.Adafactor(single.parameters()), clip=0.5)
+    assert_close(weights(model), weights(single))
+
+
+@check
 def all_ranks_skip_or_raise_together():
     for mode in ("skip", "raise"):
         model = sharded()
@@ -303,6 +311,8 @@ def fsdp1_trains_and_refuses_what_needs_the_whole_model():
                 ValueError, match=f"{next(iter(extra))} .* FullyShardedDataParallel"
             ):
                 ft.AdamW(model.parameters(), **extra).step()
+        with pytest.raises(ValueError, match="whole tensors, and cannot step FullySharded"):
+            ft.Adagrad(model.parameters(), rowwise=True).step()
         with FullyShardedDataParallel.summon_full_params(model):
             assert_close(weights(model), weights(single))
 
@@ -314,6 +324,8 @@ def what_shards_cannot_have_is_refused():
         train(model, ft.Adam(model.parameters(), state_dtype="int8"))
     with pytest.raises(ValueError, match="ema cannot be used under ZeroRedundancyOptimizer"):
         zero_over([1.0], ema=0.9)
+    with pytest.raises(ValueError, match="a schedule-free rule cannot be used under Zero"):
+        ZeroRedundancyOptimizer(single.parameters(), ft.ScheduleFreeAdamW)
 
     train(single, unsharded := ft.Adam(single.parameters()))
     optimizer = ft.Adam(model.parameters())
@@ -403,6 +415,8 @@ def the_deepspeed_recipe_and_what_it_cannot_have():
     for stage, extra in ((1, {"clip_norm": 1.0}), (2, {"ema": 0.9}), (3, {"nonfinite": "skip"})):
         with pytest.raises(ValueError, match=f"{next(iter(extra))} cannot be used under DeepSpeed"):
             train_with_deepspeed(engine_for(stage, **extra))
+    with pytest.raises(ValueError, match="whole tensors, and cannot step DeepSpeed's flat slices"):
+        train_with_deepspeed(engine_for(2, ft.LAMB))
 
 
 def run_rank(rank, folder):

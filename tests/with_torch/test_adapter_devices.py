@@ -1,6 +1,6 @@
 """What goes to torch's own implementation, and the hosts that build one optimizer for each tensor.
 
-The `meta` device stands in for a GPU. It has no values, so those are checked with `differentiable`.
+The `meta` device stands in for a GPU. It has no values, so `Elsewhere` does too.
 """
 
 import contextlib
@@ -39,6 +39,12 @@ EXTRAS = [
 ]
 
 
+class Elsewhere(Parameter):
+    """Has values, but claims to be on another device."""
+
+    is_cpu = False
+
+
 def on_meta(*shape):
     p = Parameter(torch.empty(shape, device="meta", dtype=torch.bfloat16))
     p.grad = torch.empty_like(p)
@@ -73,9 +79,6 @@ def test_one_optimizer_serves_two_devices(name, options):
 
 @pytest.mark.parametrize("options", [options for name, options in CASES if name == "Lion"])
 def test_lion_on_another_device_follows_the_formula(options):
-    class Elsewhere(Parameter):
-        is_cpu = False
-
     Pair("Lion", options, lambda: [Elsewhere(p) for p in parameters()]).run(3).check()
 
 
@@ -119,6 +122,17 @@ def test_a_keyword_that_torch_lacks_is_refused(extra):
     assert not optimizer.state
     far.grad = None
     optimizer.step()
+
+
+def test_the_newer_rules_go_to_torch_where_it_has_them():
+    for name in ("Adafactor", "Muon"):
+        pair = Pair(name, make=lambda: [Elsewhere(p) for p in parameters([(5, 7)])]).run(2)
+        pair.ours.load_state_dict(pair.ours.state_dict())
+        pair.run(1).check(tolerance=0)
+    with pytest.raises(TypeError, match="'meta', but torch has no implementation"):
+        ft.LAMB([on_meta(2, 3)]).step()
+    with pytest.raises(ValueError, match="which has no rowwise"):
+        ft.Adagrad([on_meta(2, 3)], rowwise=True).step()
 
 
 def test_a_keyword_of_another_group_is_no_obstacle():
