@@ -44,7 +44,7 @@ def widened(array: Array, shape: Shape) -> Array:
     if array.dtype.kind == "f":
         return array
     bits = (decode_int8(array, shape) if array.dtype == INT8 else array).astype(np.uint32)
-    bits <<= 16
+    np.left_shift(bits, 16, out=bits)
     return bits.view(np.float32)
 
 
