@@ -53,6 +53,10 @@ def stored(h, delta):
     return h.T @ delta
 
 
+def gradients(layers, x, y):
+    return [{"W": stored(h, delta), "b": delta.sum(0)} for h, delta in backward(layers, x, y)]
+
+
 class ReferenceAdam:
     def __init__(self, layers, lr):
         self.weights = [p for layer in layers for p in layer.values()]

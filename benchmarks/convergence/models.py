@@ -50,8 +50,7 @@ def train_digits(storage: Storage, seed: int) -> Losses:
     train, held_out = (digits.x_train, digits.y_train), (digits.x_test, digits.y_test)
     for _ in range(digits.EPOCHS):
         for x, y in fo.training.minibatches(*train, batch_size=digits.BATCH, rng=rng):
-            factors = digits.backward(cast(layers, np.float32), x, y)
-            opt.step(cast([{"W": h.T @ delta, "b": delta.sum(0)} for h, delta in factors], dtype))
+            opt.step(cast(digits.gradients(cast(layers, np.float32), x, y), dtype))
             if storage.nearest_weights:
                 layers[:] = cast(cast(layers, bfloat16), np.float32)
 
