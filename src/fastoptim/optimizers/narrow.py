@@ -44,7 +44,7 @@ def widened(array: Array, shape: Shape) -> Array:
     if array.dtype.kind == "f":
         return array
     bits = (decode_int8(array, shape) if array.dtype == INT8 else array).astype(np.uint32)
-    np.left_shift(bits, 16, out=bits)
+    np.left_shift(bits, np.uint32(16), out=bits)
     return bits.view(np.float32)
 
 
@@ -57,9 +57,10 @@ def rounded(values: Array, dtype: np.dtype[Any]) -> Array:
     np.copyto(single, values, where=np.isinf(values))
     single[np.isnan(single)] = np.nan  # A payload could carry into the sign.
     bits = single.view(np.uint32)
-    bits += (bits >> 16).astype(np.uint8) & 1
-    bits += 0x7FFF
-    bits >>= 16
+    flat = bits.reshape(-1)  # NumPy 1 would widen the arithmetic of a 0-d array.
+    flat += (flat >> 16).astype(np.uint8) & 1
+    flat += 0x7FFF
+    flat >>= 16
     return encode_int8(bits) if dtype == INT8 else bits.astype(BFLOAT16_BITS)
 
 
