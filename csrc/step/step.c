@@ -88,7 +88,7 @@ static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_
                       .tensor_count = tensor_count,
                       .options = options,
                       .kernels = fo_current_kernels(),
-                      .threads = {&options->executor, options->executor.size, user_mode},
+                      .threads = {&options->executor, options->executor.size, user_mode, NULL},
                       .plans = (fo_shared_plan *)(step->items + tensor_count)};
     step->part_sums = (void *)(step->plans + tensor_count);
     if (open_sources(step, result) && prepare_methods(step, result) &&
