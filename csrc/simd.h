@@ -86,6 +86,18 @@ FO_INLINE vec vec_max(vec a, vec b) { return vec_select((vec_mask)(a > b), a, b)
 FO_INLINE vec vec_min(vec a, vec b) { return vec_select((vec_mask)(a < b), a, b); }
 #endif
 
+/* SSE2 has no fused form, so there the last bits differ unless the product is exact. */
+FO_INLINE vec multiply_add(vec a, vec b, vec c)
+{
+#if !defined(X86)
+    return NEON(vfma)(c, a, b);
+#elif VECTOR_BYTES > 16
+    return X86(fmadd)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 FO_INLINE vec_mask vec_is_finite(vec x) { return (vec_mask)(vec_abs(x) <= REAL_MAX); }
 
 /* The compilers' own conversions split wide vectors, hence the intrinsics. */

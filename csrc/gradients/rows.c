@@ -57,7 +57,8 @@ static void walk_packed(const fo_walker *walker, const fo_view *view, const fo_r
 {
     const ptrdiff_t width = merged->width, most = PACKED_ELEMENTS / width;
     const ptrdiff_t bytes = width * fo_format_size(view->arrays[FO_WEIGHT].format);
-    fo_run run = {.formats[FO_GRADIENT] = FO_FLOAT64};
+    int64_t ids[PACKED_ELEMENTS];
+    fo_run run = {.formats[FO_GRADIENT] = FO_FLOAT64, .row_ids = ids};
     for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
         if (view->arrays[operand].data) {
             run.data[operand] = walker->scratch + operand * PACKED_BYTES;
@@ -68,6 +69,7 @@ static void walk_packed(const fo_walker *walker, const fo_view *view, const fo_r
         const fo_row *rows = merged->rows + start;
         const ptrdiff_t count = start + most < last ? most : last - start;
         for (ptrdiff_t k = 0; k < count && run.data[FO_WEIGHT]; k++) {
+            ids[k] = rows[k].id;
             for (; ahead < last && ahead <= start + k + PREFETCHED_ROWS; ahead++)
                 fo_prefetch_row(view, merged->rows[ahead].id, width);
             for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
@@ -106,8 +108,7 @@ static void walk_rows(const fo_source *source, const fo_view *view, const fo_wal
     const fo_rows *merged = source->data;
     const ptrdiff_t width = merged->width;
     const ptrdiff_t first = boundary(merged, begin), last = boundary(merged, end);
-    if (width <= PACKED_WIDTH && !enter_row && !walker->in_c_order && fo_is_flat(view) &&
-        !fo_rounds_stochastically(view))
+    if (width <= PACKED_WIDTH && !enter_row && fo_is_flat(view) && !fo_rounds_stochastically(view))
         walk_packed(walker, view, merged, first, last);
     else
         walk_each(*walker, view, merged, enter_row, first, last);

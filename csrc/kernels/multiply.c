@@ -11,18 +11,6 @@ enum { PANEL_VECTORS = 2 };
 enum { PANEL_WIDTH = PANEL_VECTORS * LANES, CACHE_LINE = 64 };
 _Static_assert(FO_WIDEST_PANEL % PANEL_WIDTH == 0, "blocks must start at a panel");
 
-/* SSE2 has no fused form, so its products differ from the others' in the last bits. */
-FO_INLINE vec multiply_add(vec a, vec b, vec c)
-{
-#if !defined(X86)
-    return NEON(vfma)(c, a, b);
-#elif VECTOR_BYTES > 16
-    return X86(fmadd)(a, b, c);
-#else
-    return a * b + c;
-#endif
-}
-
 FO_INLINE vec load(const void *from)
 {
     vec x;

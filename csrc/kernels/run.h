@@ -14,6 +14,8 @@ typedef struct {
     /* The elements' C-order positions in their tensor. Valid if an operand is rounded
      * stochastically, or the walk is in C order. */
     ptrdiff_t position, position_step;
+    /* Or, for rows of axis 0 that a source has packed together, their ids; else NULL. */
+    const int64_t *row_ids;
     uint64_t key; /* of the random bits */
     /* If not NULL, an update adds to FO_PARTIALS sums of the weights' squared changes, then to as
      * many of the new weights' squares. They have the arithmetic's format. */

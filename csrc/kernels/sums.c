@@ -10,7 +10,9 @@ FO_INLINE void add_squares(vec sums[VECTORS], const char *x, ptrdiff_t at, fo_fo
 #pragma GCC unroll 8
     for (int k = 0; k < VECTORS; k++) {
         const vec value = vec_load(x, at + k * LANES, format) * factor;
-        sums[k] += value * value;
+        /* The square of a float32 is exact in double, so fusing changes no bit. */
+        sums[k] = format == FO_FLOAT32 && factor == 1 ? multiply_add(value, value, sums[k])
+                                                      : sums[k] + value * value;
     }
 }
 

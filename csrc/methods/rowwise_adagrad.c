@@ -13,9 +13,8 @@ typedef struct {
     bool adds, updates;     /* what a visit does */
 } by_rows;
 
-static void visit_run(void *context, const fo_run *run)
+static void visit_rows(const by_rows *r, const fo_run *run)
 {
-    const by_rows *r = context;
     const ptrdiff_t most = r->width > FO_CHUNK ? FO_CHUNK : FO_CHUNK - FO_CHUNK % r->width;
     fo_chunk move;
     FO_FOR_EACH_SLICE (slice, run, most) {
@@ -28,6 +27,34 @@ static void visit_run(void *context, const fo_run *run)
             fo_descend(r->part, r->descent, &slice, &move);
         }
     }
+}
+
+static void copy_sum(char *to, const char *from, int size)
+{
+    if (size == sizeof(float))
+        memcpy(to, from, sizeof(float));
+    else
+        memcpy(to, from, sizeof(double));
+}
+
+/* Packed rows are a small table of their own, with a copy of their sums. */
+static void visit_run(void *context, const fo_run *run)
+{
+    const by_rows *r = context;
+    if (!run->row_ids) {
+        visit_rows(r, run);
+        return;
+    }
+    const int size = fo_format_size(run->formats[FO_WEIGHT]);
+    const ptrdiff_t count = run->length / r->width;
+    fo_chunk sums;
+    by_rows packed = *r;
+    packed.sums = sums.bytes;
+    for (ptrdiff_t k = 0; k < count; k++)
+        copy_sum(sums.bytes + k * size, r->sums + run->row_ids[k] * size, size);
+    visit_rows(&packed, run);
+    for (ptrdiff_t k = 0; k < count; k++)
+        copy_sum(r->sums + run->row_ids[k] * size, sums.bytes + k * size, size);
 }
 
 /* A part holds whole rows. One walk is enough if each chunk does too. */
