@@ -9,8 +9,9 @@ cdef struct Span:
     uintptr_t low, high
 
 
-cdef inline Span span_of_elements(const char *data, const ptrdiff_t *shape, const ptrdiff_t *strides,
-                                  int ndim, ptrdiff_t size, int itemsize) noexcept:
+cdef inline Span span_of_elements(const char *data, const ptrdiff_t *shape,
+                                  const ptrdiff_t *strides, int ndim, ptrdiff_t size,
+                                  int itemsize) noexcept:
     cdef Span span = Span(<uintptr_t>data, <uintptr_t>data)
     cdef ptrdiff_t reach
     cdef int d
