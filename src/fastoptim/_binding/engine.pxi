@@ -1,5 +1,5 @@
 # Stepping a table: the step lock, the search for overlap, the native call and its outcome.
-# Needs settings.pxi, arrays.pxi, spans.pxi, table.pxi and processes.pxi.
+# Needs settings.pxi, arrays.pxi, spans.pxi, table.pxi, gradient_table.pxi and processes.pxi.
 cimport core
 cimport numpy as cnp
 from libc.math cimport NAN, fabs, isfinite
@@ -19,7 +19,7 @@ cdef enum:
     ELEMENTS_TO_RELEASE_GIL = 16384
 
 
-cdef class Engine(Table):
+cdef class Engine(GradientTable):
     """`with engine:` holds the step lock."""
 
     cdef int last_shared_operand  # the operands after it are the optimizer's own, and overlap none
