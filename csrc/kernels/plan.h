@@ -43,11 +43,13 @@ FO_INLINE vec apply_rule(int rule, const void *coefficients, element *e)
     __builtin_unreachable();
 }
 
-/* The stages between the scale and the rule. */
+/* The stages between the scale and the rule. An infinite weight, used as a mask, gets no decay. */
 FO_INLINE vec change_gradient(const stages *s, vec g, vec p)
 {
     g = vec_min(vec_splat(s->clip), vec_max(vec_splat(-s->clip), g));
-    return s->has_coupled_decay ? g + s->coupled_decay * p : g;
+    if (!s->has_coupled_decay)
+        return g;
+    return g + s->coupled_decay * (vec)((vec_mask)p & (vec_mask)(vec_abs(p) != INFINITY));
 }
 
 #endif

@@ -126,6 +126,19 @@ def test_an_infinite_weight_is_its_own_average():
         assert p.tolist() == [-np.inf, 0]
 
 
+@each_class
+def test_weight_decay_leaves_an_infinite_weight_and_its_state_alone(variant):
+    variant = variant.with_options(weight_decay=0.1)
+    p, q = np.array([[[1, -np.inf], [2, 3]]] * 2)
+    opt, state = variant.build(p), variant.initial_state(q)
+    for step in (1, 2):
+        opt.step(np.eye(2))
+        variant.apply(variant.reference, q, np.eye(2), state, step=step)
+    assert np.isfinite(p).sum() == 3
+    assert p[0, 1] == -np.inf
+    np.testing.assert_allclose(p, q, rtol=1e-12)
+
+
 def test_centered_rmsprop_keeps_a_weight_finite_when_a_square_overflows():
     p = np.ones(1, np.float32)
     fo.RMSprop(p, centered=True, nonfinite="propagate").step(np.float32([1e22]))

@@ -52,11 +52,12 @@ def test_any_shape_and_layout_gives_the_product(isa, dtype, layout):
     rng = np.random.default_rng(0)
     for batch, m, n in SIZES:
         a, b = whole_numbers(rng, batch, m, dtype=dtype), whole_numbers(rng, batch, n, dtype=dtype)
+        product = a.T @ b
         for of_factors in MATRIX_LAYOUTS.values():
             outer = fo.Outer(of_factors.place(a), of_factors.place(b))
             found, norm = as_stepped(outer, (m, n), dtype, layout, clip_norm=np.inf)
-            np.testing.assert_array_equal(found, a.T @ b)
-            assert norm == pytest.approx(np.linalg.norm(found.astype(float)), rel=1e-13)
+            assert np.array_equal(found, product), (batch, m, n, of_factors)
+            assert norm == pytest.approx(np.linalg.norm(product.astype(float)), rel=1e-13)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64, np.int8, ">f4", np.longdouble])

@@ -11,6 +11,7 @@ from fastoptim.reference._shared import (
     coupled,
     divisor,
     subtract,
+    unmasked,
     update_number,
     with_shared_options,
 )
@@ -237,7 +238,9 @@ def schedulefreeadamw(
 
     v[...] = b2 * v + (1 - b2) * g * g
     before = (p if t == 1 else z).copy()
-    z[...] = before - lr * (g / (np.sqrt(v / correction(b2, t)) + eps) + weight_decay * p)
+    y = unmasked(p)
+    z[...] = before - lr * (g / (np.sqrt(v / correction(b2, t)) + eps) + weight_decay * y)
     clamp(z, bounds)
-    p += share * (before - p) + (1 - b1 * (1 - share)) * (z - before)
+    before = unmasked(before)
+    p += share * (before - y) + (1 - b1 * (1 - share)) * (unmasked(z) - before)
 # fmt: on

@@ -103,7 +103,7 @@ def correction(beta: float, step: int | None) -> float:
 
 
 def coupled(p: Array, g: Array, weight_decay: float) -> Array:
-    return g + weight_decay * p if weight_decay else g
+    return g + weight_decay * unmasked(p) if weight_decay else g
 
 
 def unmasked(p: Array) -> Array:

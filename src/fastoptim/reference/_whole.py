@@ -77,10 +77,11 @@ def muon(
     x = momentum * m + (1 - momentum) * g if nesterov else m
     x = x / max(norm_of(x), eps)
     a, b, c = ns_coefficients
-    for _ in range(ns_steps):
-        s = x @ x.T
-        x = a * x + (b * s + c * s @ s) @ x
     rows, columns = p.shape
+    wide = x.T if rows > columns else x  # The same result, from the smaller product.
+    for _ in range(ns_steps):
+        s = wide @ wide.T
+        wide[...] = a * wide + (b * s + c * s @ s) @ wide
     if adjust_lr_fn == "match_rms_adamw":
         adjustment = 0.2 * math.sqrt(max(rows, columns))
     else:
