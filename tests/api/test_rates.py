@@ -195,3 +195,25 @@ def test_loading_undoes_a_later_assignment():
     probe.opt.lr_scale = 9
     probe.opt.load_state_dict(snapshot)
     assert probe.rates(2) == [1, 0.5]
+
+
+@pytest.mark.parametrize("scale", [1, 0.5])
+def test_a_group_has_the_rate_written_in_it_whatever_lr_was_assigned_before(scale):
+    def moves(opt):
+        before = np.concatenate(opt.params)
+        opt.step([[1]] * 3)
+        return before - np.concatenate(opt.params)
+
+    opt = fo.SGD(list(np.zeros((3, 1))), lr=8)
+    opt.lr_scale = scale
+    opt.lr = 2
+    opt.groups = [fo.Group("1", lr=3)]
+    assert moves(opt).tolist() == [2, 3 * scale, 2]
+
+    opt.lr = 1
+    opt.groups = [*opt.groups, fo.Group("2", lr_scale=5)]
+    with pytest.raises(ValueError, match=r"has scaled the groups' own rates by 0\.5"):
+        opt.groups = [*opt.groups, fo.Group("0", lr=7)]
+    resumed = fo.SGD(list(np.zeros((3, 1))), groups=opt.groups)
+    resumed.load_state_dict(opt.state_dict())
+    assert moves(opt).tolist() == moves(resumed).tolist() == [1, 1.5 * scale, 5]

@@ -23,7 +23,7 @@ class Rates(NamedTuple):
     """The rates of one optimizer.
 
     Attributes:
-        base: The number or schedule that it was given.
+        base: The number or schedule that it had when the groups got their own rates.
         group_rates: Each group's own `lr`, or None.
         group_scales: Each group's `lr_scale`.
         scale: `opt.lr_scale`.
@@ -48,6 +48,19 @@ class Rates(NamedTuple):
         rates = tuple(_checked(o["lr"]) if "lr" in o else None for o in overrides)
         scales = tuple(_checks.non_negative("lr_scale", o.get("lr_scale", 1.0)) for o in overrides)
         return self._replace(group_rates=rates, group_scales=scales)
+
+    def for_new_group_rates(self, keeps_others: bool) -> Self:
+        """An earlier assignment to `opt.lr` must not scale the rates of groups that come later."""
+        if self.assigned is None or not self._anchor:
+            return self
+        base = self.assigned / self.assigned_scale
+        if keeps_others and base != self.base:
+            raise ValueError(
+                f"assigning opt.lr has scaled the groups' own rates by {base / self._anchor:g}, so "
+                "a new group with an lr cannot join them. Give it lr_scale instead, or build each "
+                "group that has an lr anew, with the rate that it should have now"
+            )
+        return self._replace(base=base)
 
     @property
     def follows_schedule(self) -> bool:

@@ -41,7 +41,10 @@ def build(
     """
     engine = TreeEngine(params)
     arrays = _arrays_by_name(engine, params)
-    grouping = grouping.applied(groups, arrays)
+    earlier_groups, grouping = grouping.groups, grouping.applied(groups, arrays)
+    kept = [group in earlier_groups for group in grouping.groups if "lr" in group.overrides]
+    if not all(kept):
+        rates = rates.for_new_group_rates(keeps_others=any(kept))
     for key in {key for group in grouping.groups for key in group.overrides}:
         if key in STEP_DEFAULTS:
             raise ValueError(f"{key} applies to a whole step, so a group cannot override it")
