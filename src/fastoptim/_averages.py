@@ -24,6 +24,10 @@ def ewma(x: Any, beta: float, axis: int = 0, bias_correction: bool = True) -> Ar
     `1 - beta**t`. That equals pandas' `ewm(alpha=1 - beta).mean()`, and as there a NaN or masked
     value is a gap: the last average is repeated, and the past goes on fading. The arithmetic is
     float64; the result is float32 for floats of up to 32 bits, and else float64.
+
+    ```python
+    assert np.allclose(fastoptim.ewma([1, 4], beta=0.5), [1, 3])
+    ```
     """
     beta = _checks.decay("beta", beta)
     corrected = _checks.flag("bias_correction", bias_correction)
@@ -45,6 +49,13 @@ class EMA:
     A value is a number, an array, or any container of them that an optimizer takes. All have the
     structure and shapes of the first. The average is kept in float64, since float32 would stop
     following small changes when `beta` is close to 1; `value` has the dtypes that `ewma` gives.
+
+    ```python
+    smooth = fastoptim.EMA(beta=0.5)
+    for loss in (1, 4):
+        smooth.update(loss)
+    assert np.isclose(smooth.value, 3)
+    ```
     """
 
     def __init__(self, beta: float, bias_correction: bool = True) -> None:

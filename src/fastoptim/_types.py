@@ -8,7 +8,7 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 ArrayTree: TypeAlias = Any
-"""An array, or lists, tuples and dicts of arrays, nested at will."""
+"""An array, or lists, tuples, dicts, namedtuples and dataclasses of arrays, nested at will."""
 
 Schedule: TypeAlias = Callable[[int], float]
 Rate: TypeAlias = float | Schedule

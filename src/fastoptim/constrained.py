@@ -18,6 +18,11 @@ def least_squares_in_ball(A: Any, b: Any, radius: float = 1) -> tuple[Array, flo
     is concave with slope `x'x - radius**2`, so its maximum is that slope's root, or 0 if the least
     squares solution lies in the ball. Of many solutions the shortest is returned. With `radius=0`,
     `x` is 0 and the multiplier is `inf` unless `A'b` is 0. The result is float64.
+
+    ```python
+    x, multiplier = fastoptim.constrained.least_squares_in_ball(np.eye(2), [3, 4])
+    assert np.allclose(x, [0.6, 0.8])
+    ```
     """
     linalg, optimize = _scipy.load("linalg"), _scipy.load("optimize")
     radius = _checks.number("radius", radius)

@@ -8,6 +8,12 @@ the class's and `grad_scale`, less `ema`, `groups`, `state_dtype`, `seed`, `all_
 initial value.
 
 `fastoptim.reference` has the same functions in plain NumPy.
+
+```python
+p, m, v = np.ones(3), np.zeros(3), np.zeros(3)
+fastoptim.kernels.adam(p, np.full(3, 0.5), m, v, step=1, lr=0.1)
+assert np.allclose(p, 0.9)
+```
 """
 
 from collections.abc import Callable, Iterable

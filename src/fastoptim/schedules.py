@@ -1,6 +1,12 @@
 """Learning-rate schedules: pure, picklable functions of `k`, the number of completed steps.
 
 Where a schedule takes `steps_per_epoch`, `e = k // steps_per_epoch`.
+
+```python
+schedule = fastoptim.schedules.warmup(fastoptim.schedules.cosine(0.1, steps=90), steps=10)
+opt = fastoptim.AdamW(params, lr=schedule)
+assert schedule(10) == 0.1
+```
 """
 
 import math

@@ -29,6 +29,11 @@ def minibatches(
     `rng` is a seed or a NumPy generator. A seed gives the same order at every call, so pass one
     generator to all epochs. pandas objects are taken by position and keep their type. Lists of
     numbers become arrays, and other lists stay lists.
+
+    ```python
+    for x, y in fastoptim.training.minibatches(np.eye(6), range(6), batch_size=2):
+        assert x.shape == (2, 6)
+    ```
     """
     if not arrays:
         raise TypeError("minibatches() needs at least one array")
@@ -75,6 +80,11 @@ def softmax_cross_entropy(logits: Any, labels: Any) -> tuple[np.floating[Any], A
     The last axis of `logits` is the classes, and the mean is over all others. `labels` holds class
     numbers from 0, or has the logits' shape and holds one-hot rows or probabilities. A logit of
     `-inf` rules its class out; NaN or `+inf` gives a NaN loss. Integer logits give float64.
+
+    ```python
+    loss, d_logits = fastoptim.training.softmax_cross_entropy([[0, 0]], labels=[1])
+    assert d_logits.tolist() == [[0.5, -0.5]]
+    ```
     """
     scores = _real("logits", logits)
     if not scores.ndim or not scores.size:
@@ -150,6 +160,14 @@ class EarlyStopping:
     As in Keras, that is after `patience` updates in a row without a new best. A NaN or infinite
     loss is never the best. `best_loss` is the lowest so far, and `best_update` its index from 0.
     Like an optimizer, this holds the container and reads its leaves each time.
+
+    ```python
+    stopper = fastoptim.training.EarlyStopping(params, patience=2)
+    for loss in (3, 2, 4, 5, 1):
+        if stopper.update(loss):
+            break
+    stopper.restore()  # the weights that had a loss of 2
+    ```
     """
 
     def __init__(self, params: ArrayTree, patience: int) -> None:
@@ -234,6 +252,14 @@ class ReduceOnPlateau:
     As in torch, it lets `patience` updates in a row pass without a new best, and acts on the next.
     A new best is finite, and lower than `best_loss` by `threshold` times its size. A reduction
     reaches every group and the rest of a schedule, and never takes `opt.lr` below `min_lr`.
+
+    ```python
+    opt = fastoptim.SGD(params, lr=1)
+    plateau = fastoptim.training.ReduceOnPlateau(opt, factor=0.5, patience=1)
+    for loss in (2, 3, 3):
+        plateau.update(loss)
+    assert opt.lr == 0.5
+    ```
     """
 
     def __init__(

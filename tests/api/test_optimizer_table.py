@@ -4,9 +4,8 @@ import ast
 import inspect
 from pathlib import Path
 
-import numpy as np
 import pytest
-from optimizer_table import OPTIONS, VARIANTS, each_class
+from optimizer_table import OPTIONS, VARIANTS
 
 import fastoptim as fo
 from fastoptim import reference
@@ -52,11 +51,3 @@ def test_reference_imports_nothing_from_the_rest_of_the_package():
     ]
     assert "numpy" in modules
     assert all(m.startswith("fastoptim.reference.") for m in modules if "fastoptim" in m)
-
-
-@each_class
-def test_the_example_in_the_docstring_descends(variant):
-    example = inspect.getdoc(variant.cls).split("```")[1].removeprefix("python")
-    params = np.ones(2)
-    exec(example, {"fastoptim": fo, "params": params, "grads": np.ones(2)})
-    assert (params < 1).all()

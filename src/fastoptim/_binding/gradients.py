@@ -43,7 +43,8 @@ class Rows(_Term):
     `Rows + Rows` is `Rows`. Added to an array or an `Outer`, it gives a gradient for every row.
 
     ```python
-    opt.step({"table": fo.Rows(tokens, d_embeddings)})
+    table, tokens, d_embeddings = np.zeros((1000, 8)), [7, 3, 7], np.ones((3, 8))
+    fastoptim.Adagrad(table).step(fastoptim.Rows(tokens, d_embeddings))
     ```
     """
 
@@ -89,7 +90,8 @@ class Outer(_Term):
     `+` adds another `Outer`, `Rows` or an array, and `np.asarray` gives the product.
 
     ```python
-    opt.step({"W": fo.Outer(x, delta), "b": delta.sum(0)})  # in place of x.T @ delta
+    W, x, delta = np.zeros((3, 2)), np.ones((4, 3)), np.ones((4, 2))
+    fastoptim.Adam(W).step(fastoptim.Outer(x, delta))  # in place of x.T @ delta
     ```
     """
 

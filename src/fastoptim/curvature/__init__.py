@@ -7,6 +7,11 @@ number of weights, and results are deterministic.
 
 The functions that take `max_products` need SciPy. They raise `ConvergenceError` after that many
 Hessian-vector products, and `progress=True` counts their gradients on standard error.
+
+```python
+eigenvalues = fastoptim.curvature.extreme_eigenvalues(lambda x: [1, 4] * x, np.ones(2))
+assert np.allclose(eigenvalues, [1, 4])
+```
 """
 
 import contextlib

@@ -46,6 +46,12 @@ class Optimizer:
 
     Each hyperparameter is also an attribute, and may be assigned between steps unless that would
     change which state is kept. A group's override stays in force.
+
+    ```python
+    opt = fastoptim.Adam(params, clip_norm=1.0, ema=0.999)
+    opt.step(grads)
+    opt.clip_norm = 0.5
+    ```
     """
 
     _spec: ClassVar[Spec]

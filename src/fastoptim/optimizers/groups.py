@@ -37,7 +37,9 @@ class Group:
     - `replicas=n`, with `all_reduce`: `n` processes hold these alike, and they count once.
 
     ```python
-    groups = [Group("*/bias", weight_decay=0), Group("encoder/*", lr_scale=0.1)]
+    params = {"encoder": {"W": np.ones((4, 2)), "bias": np.ones(2)}, "head": np.ones(2)}
+    groups = [fastoptim.Group("*/bias", weight_decay=0), fastoptim.Group("encoder/*", lr_scale=0.1)]
+    opt = fastoptim.AdamW(params, groups=groups)
     ```
     """
 

@@ -88,6 +88,8 @@ class Momentum(Optimizer):
     opt = fastoptim.Momentum(params, lr=0.1, beta=0.9)
     opt.step(grads)
     ```
+
+    The paper is `SGD`'s.
     """
 
     def __init__(
