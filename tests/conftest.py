@@ -1,3 +1,8 @@
+import os
+
+# The tests' products are small, and BLAS threads that spin for them slow a busy machine down.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -109,3 +109,22 @@ bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_coun
     fo_give_back(FO_THREAD_SCRATCH, scratch);
     return true;
 }
+
+/* Not inlined, for the reason that copy_average is not. */
+__attribute__((noinline)) static void catch_up_whole(fo_tensor *tensor, char *scratch)
+{
+    if (tensor->view.size)
+        catch_up_range(tensor, FO_AVERAGE, scratch, 0, tensor->view.size);
+    tensor->average.until = tensor->average.steps;
+}
+
+void fo_catch_up_average(fo_tensor *tensor)
+{
+    fo_memory *scratch = fo_borrow(FO_THREAD_SCRATCH, FO_THREAD_SCRATCH_BYTES);
+    if (!scratch)
+        return;
+    const fp_mode user_mode = enter_kernel_mode();
+    catch_up_whole(tensor, fo_scratch_of(scratch, 0));
+    set_fp_mode(user_mode);
+    fo_give_back(FO_THREAD_SCRATCH, scratch);
+}

@@ -9,7 +9,6 @@ _Result = TypeVar("_Result")
 VERSION: str
 MAX_THREADS: int
 ISAS: tuple[str, ...]
-RULES: tuple[str, ...]
 NONFINITE_MODES: tuple[str, ...]
 
 def get_isa() -> str: ...

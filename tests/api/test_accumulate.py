@@ -104,3 +104,21 @@ def test_a_snapshot_with_rows_out_of_range_is_refused():
     snapshot["state"]["W"]["accumulated_ids"][0] = 3
     with refused(ValueError, "'accumulated_ids' of parameter 'W' lies outside", opt):
         opt.load_state_dict(snapshot)
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_pending_sum_of_any_layout_resumes_with_the_same_bits(grows):
+    grads = np.random.default_rng(0).lognormal(size=(9, 40, 70))
+    opt, resumed = (fo.SGD(np.ones((40, 70), order="F"), clip_norm=1) for _ in range(2))
+    if grows:
+        resumed = fo.SGD(np.ones((0, 70)), clip_norm=1)
+        resumed.accumulate(np.ones((0, 70)))
+        resumed.params = opt.params.copy("F")
+    else:
+        opt.accumulate(grads[0])
+        resumed.load_state_dict(opt.state_dict())
+    for g in grads:
+        for run in (opt, resumed):
+            run.accumulate(g)
+            run.step(None)
+        assert opt.grad_norm == resumed.grad_norm

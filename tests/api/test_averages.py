@@ -282,6 +282,26 @@ def test_the_average_of_a_skipped_parameter_goes_on(sparse):
             assert_allclose(params[0].ravel(), by_pandas(history, 0.9)[-1], rtol=1e-13)
 
 
+def test_the_average_follows_edits_to_a_parameter_without_a_gradient():
+    statistics, history = np.zeros((2, 3), order="F")[:, ::2], noise(20, 4)
+    opt = fo.SGD({"statistics": statistics, "w": np.ones(1)}, ema=0.9)
+    for values in history:
+        statistics.flat = values
+        opt.step({"statistics": None, "w": [1]})
+    with opt.averaged():
+        assert_allclose(statistics.ravel(), by_pandas(history, 0.9)[-1], rtol=1e-13)
+
+
+def test_loading_weights_without_an_average_starts_it_again(run, tmp_path):
+    params, opt = run
+    fo.SGD({"W": np.full((5, 2), 100.0)}).save(tmp_path / "other")
+    opt.load(tmp_path / "other", strict=False)
+    opt.step({"W": np.ones((5, 2))})
+    expected = params["W"].copy()
+    with opt.averaged():
+        assert_allclose(params["W"], expected, rtol=1e-15)
+
+
 def test_an_interrupt_never_leaves_an_average_in_the_weights():
     weights = np.zeros((200, 50))
     opt = fo.SGD(list(weights), lr=1, ema=0.5)

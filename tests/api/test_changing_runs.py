@@ -62,17 +62,20 @@ def test_a_freeze_equals_steps_without_a_gradient_across_a_checkpoint(variant, t
 
     opt.save(file := io.BytesIO())
     resumed = variant.build(model(), ema=0.9)
-    train(
-        resumed, 2 * (not trained_first)
-    )  # It has state where the file has none, and the reverse.
+    train(resumed, 2 * (not trained_first))  # It has state where the file has none, or the reverse.
     resumed.groups = [FROZEN]
     resumed.params["base"] = resumed.params.pop("base")  # The order of a dict means nothing.
     resumed.load(io.BytesIO(file.getvalue()))
     train(twin)
-    for run in (resumed, pickle.loads(pickle.dumps(opt)), opt):
+    for run in (opt, resumed, pickle.loads(pickle.dumps(opt))):
         run.groups = None
         train(run)
-        assert bits([run.params, run]) == bits([twin.params, twin])
+        assert bits([run.params, run]) == bits([twin.params, opt])
+
+    # A frozen average takes its steps at once, and so is rounded less often.
+    for found, expected in zip(state(opt).values(), state(twin).values(), strict=True):
+        np.testing.assert_allclose(found.pop("average", 0), expected.pop("average", 0), 1e-14)
+        assert bits(found) == bits(expected)
 
 
 @each_class

@@ -115,6 +115,10 @@ def test_an_interrupt_while_the_file_is_copied_in_waits_for_the_end():
                 signal.raise_signal(signal.SIGINT)
             return super().read(size)
 
-    with pytest.raises(KeyboardInterrupt):
-        opt.load(Interrupting(LATER))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            opt.load(Interrupting(LATER))
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert bits([params, opt]) == bits(build(3))

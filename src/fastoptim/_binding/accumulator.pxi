@@ -1,6 +1,6 @@
 # The sum of the micro-batches that wait for a step. Nothing here runs Python code once it has begun
 # to write, so an interrupt finds a micro-batch whole or not at all.
-# Needs settings.pxi, gradients.pxi, table.pxi and engine.pxi.
+# Needs settings.pxi, arrays.pxi, gradients.pxi, table.pxi and engine.pxi.
 cimport core
 cimport cython
 cimport numpy as cnp
@@ -16,6 +16,19 @@ cdef StepOptions UNCHECKED = StepOptions(None, "propagate")
 cdef int sum_type(const core.fo_tensor *tensor) noexcept:
     cdef int format = core.fo_arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format)
     return cnp.NPY_DOUBLE if format == core.FO_FLOAT64 else cnp.NPY_FLOAT
+
+
+cdef new_sum(const core.fo_tensor *tensor):
+    """An array with the weights' order of axes. The norm's last bits follow that order."""
+    cdef const ptrdiff_t *strides = tensor.view.arrays[core.FO_WEIGHT].strides
+    shape = as_tuple(tensor.view.shape, tensor.view.ndim)
+    dtype = cnp.PyArray_DescrFromType(sum_type(tensor))
+    if strides == NULL:
+        return np.empty(shape, dtype)
+    order = sorted([(-abs(strides[axis]), axis) for axis in range(tensor.view.ndim)])
+    axes = [axis for _, axis in order]
+    array = np.empty([shape[axis] for axis in axes], dtype)
+    return array.transpose([axes.index(axis) for axis in range(len(axes))])
 
 
 cdef ReadableRows own_rows(ReadableRows given, int type_number):
@@ -58,7 +71,7 @@ cdef class Accumulator(Engine):
                 return True
         return False
 
-    cdef int add(self, Table owner, list weights, list gradients) except -1:
+    cdef int add(self, Table owner, list gradients) except -1:
         """Adds all of them or none. The owner has bound them, and so checked their shapes."""
         cdef Py_ssize_t i
         cdef list sparse = []
@@ -69,9 +82,7 @@ cdef class Accumulator(Engine):
                     sparse.append((i, self.checked_rows(i, &owner.tensors[i], gradients[i])))
                 elif gradients[i] is not None:
                     if self.buffers[i] is None:
-                        dtype = cnp.PyArray_DescrFromType(sum_type(&owner.tensors[i]))
-                        self.buffers[i] = cnp.PyArray_FROM_OF(
-                            weights[i], cnp.NPY_ARRAY_ENSUREARRAY).astype(dtype)
+                        self.buffers[i] = new_sum(&owner.tensors[i])
                     self.bind_weight(i, self.buffers[i])
                     self.tensors[i].settings = &OVERWRITE.c if self.dense[i] is None else &ADD.c
                     self.bind_gradient(i, gradients[i])

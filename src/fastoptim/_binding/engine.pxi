@@ -29,6 +29,7 @@ cdef class Engine(GradientTable):
     cdef atomic_int locked
     cdef double norm
     cdef bint has_norm
+    cdef size_t reductions  # the number of steps that have reached `all_reduce`
     cdef core.fo_report *reports  # NULL, or where `run` puts each tensor's norms
 
     def __dealloc__(self):
@@ -181,6 +182,7 @@ cdef class Engine(GradientTable):
             if self.factors is not None and self.tensors[i].gradient.kind == core.FO_OUTER:
                 size += self.tensors[i].view.size * (1 + self.tensors[i].gradient.batch // 16)
         if options.all_reduce is not None:
+            self.reductions += 1
             result = run_across_processes(self.tensors, self.tensor_count, &c, options.all_reduce)
         elif size < ELEMENTS_TO_RELEASE_GIL:
             result = core.fo_run_step(self.tensors, self.tensor_count, &c)
@@ -195,6 +197,13 @@ cdef class Engine(GradientTable):
         if result.outcome == core.FO_NONFINITE and c.nonfinite == core.FO_SKIP:
             return False
         raise self.error_for(&result)
+
+    cdef int share_refusal(self, StepOptions options, size_t reductions) except -1:
+        """For a step that raised, given `reductions` at its start. If it did not reach
+        `all_reduce`, the other processes are waiting there, and must fail too."""
+        if options.all_reduce is not None and self.reductions == reductions:
+            fail_across_processes(options.all_reduce)
+        return 0
 
     cdef error_for(self, const core.fo_result *result):
         if result.tensor == ANOTHER_PROCESS:

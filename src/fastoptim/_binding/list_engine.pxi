@@ -90,6 +90,14 @@ cdef class ListEngine(Engine):
         `shard_of(p, grad)` returns this process's part of the weight, gradient and state, the
         number of processes that hold the same part, and that part's index.
         """
+        cdef size_t reductions = self.reductions
+        try:
+            self.take_step(groups, states, name_of, options, commits, shard_of)
+        except Exception:
+            self.share_refusal(options, reductions)
+            raise
+
+    cdef take_step(self, groups, states, name_of, StepOptions options, list commits, shard_of):
         cdef Py_ssize_t i
         cdef ListGroup group
         cdef int replicas = 1

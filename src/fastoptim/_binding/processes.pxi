@@ -47,6 +47,13 @@ cdef core.fo_result run_across_processes(core.fo_tensor *tensors, ptrdiff_t tens
     return result
 
 
+cdef int fail_across_processes(all_reduce) except -1:
+    values = np.zeros(SHARED_VALUES)
+    values[<int>FAILED] = 1
+    all_reduce(values)
+    return 0
+
+
 cdef void put_norm(double *shared, core.fo_norm norm) noexcept:
     if norm.factor == 1 and norm.root > ldexp(1, 400):
         norm = core.fo_norm(norm.root / STRETCH, 1 / STRETCH)

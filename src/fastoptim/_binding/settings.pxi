@@ -13,7 +13,6 @@ cdef dict EXTENTS = {
     "element": core.FO_PER_ELEMENT, "tensor": core.FO_PER_TENSOR, "row": core.FO_PER_ROW,
     "matrix_row": core.FO_PER_MATRIX_ROW, "matrix_column": core.FO_PER_MATRIX_COLUMN,
 }
-RULES = tuple(RULES_BY_NAME)
 NONFINITE_MODES = ("raise", "skip", "propagate")
 
 cdef enum:

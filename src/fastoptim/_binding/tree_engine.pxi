@@ -19,6 +19,7 @@ cdef class TreeEngine(Engine):
     cdef core.fo_settings *settings  # by group
     cdef Py_ssize_t group_count
     cdef Py_ssize_t *groups  # by tensor
+    cdef list frozen  # by group
     cdef list slots, averages, row_until  # keep the arrays that the table points to alive
     cdef tuple bound_settings  # those that the slots were last bound for
     cdef Node gradient_root  # the tree, less the frozen parameters
@@ -182,6 +183,7 @@ cdef class TreeEngine(Engine):
             self.make_room_for(group)
             self.groups[i] = group
             self.tensors[i].replicas = replicas[group]
+        self.frozen = frozen
         self.gradient_root = self.tree.ignoring([frozen[group] for group in groups])
         self.bound_settings = None
 
@@ -239,6 +241,19 @@ cdef class TreeEngine(Engine):
     def step(self, params, grads, grad_scale, report, tuple settings not None, rates,
              StepOptions options not None):
         """`rates` has one rate for each group, or is a function of the step count that does."""
+        cdef size_t reductions = self.reductions
+        try:
+            return self.take_step(params, grads, grad_scale, report, settings, rates, options)
+        except Exception:
+            # The other processes have added this step's gradients to their sums, and drop them.
+            if options.all_reduce is not None and self.try_lock():
+                self.accumulator = None
+                self.unlock()
+            self.share_refusal(options, reductions)
+            raise
+
+    cdef inline take_step(self, params, grads, grad_scale, report, tuple settings, rates,
+                          StepOptions options):
         cdef double scale = checked_scale(grad_scale)
         cdef int64_t step_count = self.step_count
         cdef bint pending = self.has_sums(), reporting = report
@@ -293,12 +308,13 @@ cdef class TreeEngine(Engine):
     cdef int update(self, list leaves, list gradients, double scale, StepOptions options) except -1:
         cdef Py_ssize_t i
         cdef core.fo_tensor *tensor
-        cdef bint tracks_rows = False
+        cdef bint tracks_rows = False, has_idle_average = False
         for i in range(self.tensor_count):
             tensor = &self.tensors[i]
             self.bind_parameter(i, leaves[i])
             if gradients[i] is None:
                 tensor.settings = NULL
+                has_idle_average |= tensor.view.arrays[core.FO_AVERAGE].data != NULL
                 continue
             self.bind_with_settings(i, gradients[i])
             if tensor.average.row_until:
@@ -313,6 +329,26 @@ cdef class TreeEngine(Engine):
         for i in range(self.tensor_count if tracks_rows else 0):
             if self.tensors[i].settings != NULL and self.tensors[i].gradient.kind != core.FO_ROWS:
                 self.forget_rows(i)  # The step has brought every row up to date.
+        if has_idle_average:
+            self.advance_idle_averages()
+        return 0
+
+    cdef int advance_idle_averages(self) except -1:
+        """The user may edit a parameter that has no gradient, so its average cannot wait. That of
+        a frozen one or a table of rows does, since the step must not cost their size."""
+        cdef Py_ssize_t i
+        cdef core.fo_tensor *tensor
+        for i in range(self.tensor_count):
+            tensor = &self.tensors[i]
+            if (tensor.settings == NULL and tensor.view.arrays[core.FO_AVERAGE].data
+                    and not tensor.average.row_until and not self.frozen[self.groups[i]]):
+                tensor.settings = &self.settings[self.groups[i]]
+                if tensor.view.size < ELEMENTS_TO_RELEASE_GIL:
+                    core.fo_catch_up_average(tensor)
+                else:
+                    with nogil:
+                        core.fo_catch_up_average(tensor)
+                tensor.settings = NULL
         return 0
 
     cdef inline int bind_with_settings(self, Py_ssize_t i, gradient) except -1:
@@ -346,7 +382,7 @@ cdef class TreeEngine(Engine):
                     raise self.refusal(ValueError, i, core.FO_WEIGHT, problem.decode())
         self.check_overlaps()
         self.factors = None
-        self.sums().add(self, leaves, gradients)
+        self.sums().add(self, gradients)
         return 0
 
     cdef inline bint has_sums(self) noexcept:
@@ -366,14 +402,18 @@ cdef class TreeEngine(Engine):
         return (dense, None, None) if rows is None else (dense, rows.ids, rows.values)
 
     def set_accumulated(self, Py_ssize_t i, dense, ids, values):
-        """Takes what `accumulated` gives, and keeps the arrays."""
+        """Takes what `accumulated` gives. It may keep the arrays."""
         if dense is None and ids is None and self.accumulator is None:
             return
         cdef Accumulator sums = self.sums()
         sums.rows[i] = None if ids is None else [readable_rows(Rows(ids, values))]
-        sums.dense[i] = dense
         if dense is not None:
+            buffer = new_sum(self.tensor(i))
+            if buffer.strides != dense.strides:
+                buffer[...] = dense
+                dense = buffer
             sums.buffers[i] = dense
+        sums.dense[i] = dense
 
     def averaged(self, params, tuple settings not None):
         return Averaged(self, params, settings)  # defined in averaged.pxi

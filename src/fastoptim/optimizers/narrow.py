@@ -71,6 +71,6 @@ def converted(array: Array, shape: Shape, dtype: np.dtype[Any], mean: Array | No
     its own format needs, and would otherwise divide by a variance of zero.
     """
     values = widened(array, shape)
-    if mean is not None and (share := _LEAST_VARIANCE.get(array.dtype.newbyteorder("="))):
+    if mean is not None and (share := _LEAST_VARIANCE.get(array.dtype)):
         values = np.maximum(values, np.square(widened(mean, shape)) / (1 - share))
     return rounded(np.asarray(values), dtype)

@@ -190,13 +190,13 @@ class Restore:
         if AVERAGE.name in fills:
             averaged = self._average_counts(entry, count, arrays[AVERAGE.name], parameter)
         else:
-            averaged = kept[1:]
+            averaged = kept[1:] if weights is None else (0, 0)
         self._progress.append((i, new_count, *averaged))
         self._copies += [(fill, arrays[key]) for key, fill in fills.items()]
 
-        # An iterate of the old weights would pull the new ones back.
-        iterates = (s.name for s in slots if s.initial == "weights" and s.name not in fills)
-        self._restarted += [(i, arrays[key]) for key in iterates if weights is not None]
+        if weights is not None:  # An old iterate or average would bring the old weights back.
+            copies = (s.name for s in slots if s.initial == "weights" or s is AVERAGE)
+            self._restarted += [(i, arrays[key]) for key in copies if key not in fills]
 
         if not self._strict:
             for keys, found in zip(self.unmatched, (arrays, entry), strict=True):
@@ -209,16 +209,12 @@ class Restore:
         shape, dtype = self._state.shapes[i], self._state.precisions[i]
 
         def read(key: str, shape: tuple[int, ...] | None, dtype: Any) -> Array:
-            found = []
-
             def check(header: Header) -> None:
                 wanted = (math.prod(header.shape),) if shape is None else shape
-                found.append(np.broadcast_to(np.empty((), dtype), wanted))
-                _require_like(header, found[0], f"{key!r} of {parameter}")
+                like = np.broadcast_to(np.empty((), dtype), wanted)
+                _require_like(header, like, f"{key!r} of {parameter}")
 
-            fill = self._source(entry[key], check)
-            fill(array := np.empty(found[0].shape, dtype))
-            return array
+            return self._read(entry[key], check)
 
         dense_key, ids_key, rows_key = ACCUMULATED
         dense = ids = rows = None
@@ -262,28 +258,32 @@ class Restore:
         """For state of another `state_dtype`. It is converted now, since that takes memory."""
         shape, dtype = self._state.shapes[i], self._state.arrays[i][slot.name].dtype
 
-        def read(name: str) -> Array:
-            headers: list[Header] = []
-
-            def check(header: Header) -> None:
-                fits = header.shape == narrow.stored_shape(shape, header.dtype)
-                if not (fits and narrow.can_convert(header.dtype.newbyteorder("="), dtype)):
-                    raise _MisfitError
-                headers.append(header)
-
-            fill = self._source(entry[name], check)
-            fill(array := np.empty(headers[0].shape, headers[0].dtype))
-            return array
+        def check(header: Header) -> None:
+            fits = header.shape == narrow.stored_shape(shape, header.dtype)
+            if not (fits and narrow.can_convert(header.dtype.newbyteorder("="), dtype)):
+                raise _MisfitError
 
         if slot is AVERAGE or slot.extent != "element":
             return None
         means = (s.name for s in self._state.slots[i] if s.torch_key == slot.mean)
         try:
-            saved = read(slot.name)
-            mean = next((read(name) for name in means if name in entry), None)
+            saved = self._read(entry[slot.name], check)
+            mean = next((self._read(entry[name], check) for name in means if name in entry), None)
         except _MisfitError:
             return None
         return partial(np.copyto, src=narrow.converted(saved, shape, dtype, mean))
+
+    def _read(self, value: Any, check: Callable[[Header], None]) -> Array:
+        """A copy of a saved array in native byte order, if `check` accepts its header."""
+        headers: list[Header] = []
+
+        def check_and_keep(header: Header) -> None:
+            check(header)
+            headers.append(header)
+
+        fill = self._source(value, check_and_keep)
+        fill(array := np.empty(headers[0].shape, headers[0].dtype.newbyteorder("=")))
+        return array
 
     def _array(self, value: Any, live: Array, what: str) -> Fill | None:
         try:

@@ -85,11 +85,12 @@ class State:
         small = [p for p in parameters if p.reals.size < _OWN_BUFFER]
         packed = iter(buffers.zeros_like([self._requests(p) for p in small]))
         for i, (p, j) in enumerate(zip(parameters, sources, strict=True)):
-            shared = earlier and j is not None and earlier._kinds[j] == self._kinds[i]
+            shared = False
             if p.reals.size < _OWN_BUFFER:
-                made, shared = next(packed), False
-            elif earlier and j is not None and shared:
+                made = next(packed)
+            elif earlier and j is not None and earlier._kinds[j] == self._kinds[i]:
                 made = [slot and earlier.arrays[j][slot.name] for slot in p.slots or ()]
+                shared = True
             else:
                 made = buffers.zeros_like([self._requests(p)])[0]
             pairs = zip(p.slots or (), made, strict=True)
