@@ -7,8 +7,9 @@ cimport cython
 
 @cython.final
 cdef class ListAveraged(Table):
-    """`prepare()` returns a job for each parameter that has an average: (name, parameter, a copy
-    of its weights, settings, weight, the group's steps, average, until).
+    """`prepare()` returns a job for each parameter that has an average: (name, parameter, a
+    built-in function that returns its local tensor, a copy of its weights, settings, weight, the
+    group's steps, average, until).
 
     `drop_copies()` is called after each change, for hosts that keep copies of the weights.
     """
@@ -38,7 +39,7 @@ cdef class ListAveraged(Table):
             self.jobs = self.prepare()
             self.make_table(len(self.jobs))
             for i in range(self.tensor_count):
-                settings, weight, steps, average, until = self.jobs[i][3:]
+                settings, weight, steps, average, until = self.jobs[i][4:]
                 self.bind_weight(i, weight)
                 bind_average(self, i, steps, average, until)
                 self.tensors[i].settings = &(<Settings?>settings).c
@@ -65,8 +66,8 @@ cdef class ListAveraged(Table):
         try:
             for job in jobs:
                 # The block may have given the parameter other memory, which then holds the average.
-                name, p, weights = job[:3]
-                target = getattr(p, "_local_tensor", p).data
+                name, _, get_local, weights = job[:4]
+                target = get_local().data
                 if target.shape == weights.shape:
                     target.copy_(weights)
                 else:

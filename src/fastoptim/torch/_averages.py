@@ -52,5 +52,6 @@ def jobs(spec: TorchSpec, groups: list[Group], states: Mapping[Any, State]) -> l
         weight = weight.detach()
         average = operands(weight, _shards.local_state(state))
         settings = config.settings(0.0)
-        found.append((name, p, weight.clone(), settings, as_plain(weight), steps, *average))
+        to_restore = name, p, _private.local_getter(p), weight.clone()
+        found.append((*to_restore, settings, as_plain(weight), steps, *average))
     return found

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastoptim.torch import _private_autograd as _private
+from fastoptim.torch import _private
 from fastoptim.torch._deferred_gradient import DeferredGradient, Terms, factors_pay
 
 SMALLEST_LAYER = 1 << 20  # weights; below this, the Python calls cost more than the gradient

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastoptim._binding.gradients import Outer, Rows, Sum
-from fastoptim.torch import _private_autograd as _private
+from fastoptim.torch import _private
 from fastoptim.torch._private import sparse_indices, sparse_values
 
 LARGEST_BATCH = 256
@@ -227,6 +227,6 @@ _ON_TERMS = cast(
         _aten.add.Tensor: _add,
         _aten.add_.Tensor: _accumulate,
         _aten.zero_.default: _zero,
-        _aten._foreach_zero_.default: _zero_each,
+        _private.foreach_zero_operator: _zero_each,
     },
 )

@@ -16,7 +16,14 @@ from torch import Tensor
 from fastoptim._types import Array
 from fastoptim.torch._fallback import takes_all
 from fastoptim.torch._groups import EXTRAS, Group, TorchSpec
-from fastoptim.torch._private import is_dtensor, is_flattened, root_of, sharding_of, shards_of
+from fastoptim.torch._private import (
+    is_dtensor,
+    is_flattened,
+    root_of,
+    sharding_of,
+    shards_of,
+    zero_building_in,
+)
 
 _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "rowwise_adagrad")
 
@@ -24,7 +31,7 @@ is_distributed = dist.is_initialized if dist.is_available() else lambda: False
 
 
 class Host(NamedTuple):
-    """One that gives each step a part of the model, in plain tensors.
+    """A host that gives each step a part of the model, in plain tensors.
 
     Attributes:
         clipping: What to use in place of `clip_norm`, if the step cannot reach the other shares.
@@ -57,9 +64,8 @@ def _callers() -> Iterator[tuple[str, FrameType]]:
 def builder() -> Host | None:
     """The host that is constructing an optimizer now."""
     for module, frame in _callers():
-        if frame.f_code.co_qualname == "ZeroRedundancyOptimizer._init_local_optimizer":
-            group = frame.f_locals["self"].process_group
-            return Host("ZeroRedundancyOptimizer", process_group=group)
+        if (zero := zero_building_in(frame)) is not None:
+            return Host("ZeroRedundancyOptimizer", process_group=zero.process_group)
         if module in _BUILDERS:
             return _BUILDERS[module]
     return None
