@@ -2,8 +2,23 @@
 
     from fastoptim.torch import AdamW
 
-Each takes the arguments of torch's class, and `clip_norm`, `clip_value`, `ema`, `nonfinite`,
-`state_dtype` and `seed`.
+Each takes the arguments of torch's class, and these extra keywords. Those that are given are kept in
+the parameter groups, and saved with them. The first three apply to the whole step, and the others
+may differ by group.
+
+- `clip_norm` scales all gradients by `min(1, clip_norm/norm)` within the step, and leaves `.grad`
+  as it is.
+- `nonfinite` says what a gradient does that is NaN or infinite, or would overflow the state.
+  `"propagate"` is torch's behaviour. `"skip"` drops the whole step, and `"raise"` then also raises
+  `FloatingPointError`.
+- `seed` varies the stochastic rounding of bfloat16 weights and narrow state.
+- `clip_value` clamps each element of the gradient, after `clip_norm`.
+- `ema` is the decay of an average of the weights, which they hold inside
+  `with optimizer.averaged():`.
+- `state_dtype` narrows the state: `"bfloat16"` or `"int8"`, or torch's dtype of that name.
+
+After a step, `optimizer.grad_norm` is the norm before clipping, with `clip_norm` or
+`nonfinite="skip"`, and `optimizer.skipped_steps` counts the steps that were dropped.
 """
 
 try:
@@ -23,15 +38,15 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 
 from fastoptim.torch._adagrad import Adagrad
 from fastoptim.torch._defer import defer_gradients
+from fastoptim.torch._lamb import LAMB
+from fastoptim.torch._lion import Lion
 from fastoptim.torch._optimizers import (
-    LAMB,
     SGD,
     Adadelta,
     Adafactor,
     Adam,
     Adamax,
     AdamW,
-    Lion,
     Muon,
     NAdam,
     RAdam,

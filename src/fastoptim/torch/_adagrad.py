@@ -36,11 +36,21 @@ class _Arguments(optim.Adagrad):
 
 
 class Adagrad(Adapter, _Arguments):
-    """`torch.optim.Adagrad` as one compiled pass.
+    """`torch.optim.Adagrad` as one compiled pass. `fastoptim.Adagrad` has the formula and the
+    arguments.
 
     Args:
         rowwise: Keeps one sum for each index of the first axis, and adds the mean of the row's
             squared gradients to it, as FBGEMM does for embedding tables. It may differ by group.
+
+    ```python
+    optimizer = fastoptim.torch.Adagrad(model.parameters(), lr=0.1, rowwise=True)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Duchi, Hazan and Singer, [Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization](http://jmlr.org/papers/v12/duchi11a.html).
     """
 
     _spec = TorchSpec(optimizers.Adagrad._spec, gradients=("dense", "sparse"), eps_mode="outside")

@@ -34,18 +34,7 @@ Loss = TypeVar("Loss")
 class Adapter(torch.optim.Optimizer):
     """Goes before one of torch's optimizers among a class's bases.
 
-    The extra keywords that are given live in the parameter groups, and are saved with them.
-
-    Args:
-        clip_norm: Scales all gradients by `min(1, clip_norm/norm)` within the step. The `.grad`
-            tensors are not changed.
-        clip_value: Clamps each element of the gradient, after `clip_norm`, group by group.
-        ema: The decay of an average of the weights, group by group. See `averaged`.
-        nonfinite: What a gradient does that is NaN or infinite, or would overflow the state.
-            `"propagate"` is torch's behaviour. `"skip"` drops the whole step, and `"raise"` then
-            also raises `FloatingPointError`.
-        state_dtype: `"bfloat16"` or `"int8"`, or torch's dtype, narrows the state, group by group.
-        seed: Varies the stochastic rounding of bfloat16 weights and narrow state.
+    The package's docstring describes the extra keywords.
     """
 
     _spec: ClassVar[TorchSpec]

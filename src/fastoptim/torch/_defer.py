@@ -40,7 +40,7 @@ def defer_gradients(model: nn.Module) -> DeferHandle:
     ordinary path wherever it would not gain, such as at a large batch.
 
     ```python
-    handle = defer_gradients(model)
+    handle = fastoptim.torch.defer_gradients(model)
     model(x).sum().backward()
     optimizer.step()
     handle.remove()

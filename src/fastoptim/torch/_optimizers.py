@@ -1,22 +1,32 @@
-"""The replacements. torch's classes supply the signatures, the defaults and their checks."""
+"""Replacements that take their signatures, defaults and checks from torch's classes.
 
-from typing import Any
+Pickles of release 0.1.0 look for `Adagrad` and `Lion` here too.
+"""
 
-import torch
-from torch import Tensor, optim
-from torch.optim.optimizer import ParamsT
+from torch import optim
 
 from fastoptim import _checks, optimizers
 from fastoptim.optimizers.muon import MATRIX_SPEC
 from fastoptim.torch import _momentum
+from fastoptim.torch._adagrad import Adagrad as Adagrad
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import TorchSpec
-from fastoptim.torch._tensors import as_plain
+from fastoptim.torch._lion import Lion as Lion
 from fastoptim.torch._update import Update
 
 
 class SGD(Adapter, optim.SGD):
-    """`torch.optim.SGD` as one compiled pass."""
+    """`torch.optim.SGD` as one compiled pass. `fastoptim.SGD` has the formula and the arguments.
+
+    ```python
+    optimizer = fastoptim.torch.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Sutskever et al., [On the importance of initialization and momentum in deep
+    learning](http://www.cs.toronto.edu/%7Ehinton/absps/momentum.pdf).
+    """
 
     _spec = TorchSpec(
         optimizers.SGD._spec._replace(variant=_momentum.variant),
@@ -31,13 +41,34 @@ class SGD(Adapter, optim.SGD):
 
 
 class RMSprop(Adapter, optim.RMSprop):
-    """`torch.optim.RMSprop` as one compiled pass."""
+    """`torch.optim.RMSprop` as one compiled pass. `fastoptim.RMSprop` has the formula and the
+    arguments.
+
+    ```python
+    optimizer = fastoptim.torch.RMSprop(model.parameters(), lr=0.01, alpha=0.9)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Hinton's [lecture
+    slides](https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf).
+    """
 
     _spec = TorchSpec(optimizers.RMSprop._spec, eps_mode="outside")
 
 
 class Adam(Adapter, optim.Adam):
-    """`torch.optim.Adam` as one compiled pass."""
+    """`torch.optim.Adam` as one compiled pass. `fastoptim.Adam` has the formula and the arguments.
+
+    ```python
+    optimizer = fastoptim.torch.Adam(model.parameters(), lr=1e-3)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Kingma and Ba, [Adam: A Method for Stochastic
+    Optimization](https://arxiv.org/abs/1412.6980).
+    """
 
     _spec = TorchSpec(
         optimizers.Adam._spec._replace(
@@ -50,13 +81,38 @@ class Adam(Adapter, optim.Adam):
 
 
 class AdamW(Adam, optim.AdamW):
-    """`torch.optim.AdamW` as one compiled pass."""
+    """`torch.optim.AdamW` as one compiled pass. `fastoptim.AdamW` has the formula and the
+    arguments.
+
+    ```python
+    optimizer = fastoptim.torch.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1, clip_norm=1.0)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Loshchilov and Hutter, [Decoupled Weight Decay
+    Regularization](https://arxiv.org/abs/1711.05101).
+    """
 
     _spec = Adam._spec
 
 
 class SparseAdam(Adapter, optim.SparseAdam):
-    """`torch.optim.SparseAdam` as one compiled pass over the rows that have a gradient."""
+    """`torch.optim.SparseAdam` as one compiled pass over the rows that have a gradient.
+
+    `fastoptim.Adam` has the arguments, and the formula under `eps_mode="uncorrected"`. The other
+    rows and their state stay as they are.
+
+    ```python
+    table = torch.nn.Embedding(1000, 16, sparse=True)
+    optimizer = fastoptim.torch.SparseAdam(table.parameters(), lr=1e-3)
+    table(torch.tensor([3, 7])).sum().backward()
+    optimizer.step()
+    ```
+
+    From Kingma and Ba, [Adam: A Method for Stochastic
+    Optimization](https://arxiv.org/abs/1412.6980).
+    """
 
     _spec = TorchSpec(
         optimizers.Adam._spec,
@@ -69,99 +125,104 @@ class SparseAdam(Adapter, optim.SparseAdam):
 
 
 class Adamax(Adapter, optim.Adamax):
-    """`torch.optim.Adamax` as one compiled pass."""
+    """`torch.optim.Adamax` as one compiled pass. `fastoptim.Adamax` has the formula and the
+    arguments.
+
+    ```python
+    optimizer = fastoptim.torch.Adamax(model.parameters(), lr=2e-3)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Kingma and Ba, [Adam: A Method for Stochastic
+    Optimization](https://arxiv.org/abs/1412.6980).
+    """
 
     _spec = TorchSpec(optimizers.Adamax._spec)
 
 
 class NAdam(Adapter, optim.NAdam):
-    """`torch.optim.NAdam` as one compiled pass."""
+    """`torch.optim.NAdam` as one compiled pass. `fastoptim.NAdam` has the formula and the
+    arguments.
+
+    ```python
+    optimizer = fastoptim.torch.NAdam(model.parameters(), lr=2e-3)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Dozat, [Incorporating Nesterov Momentum into
+    Adam](https://openreview.net/forum?id=OM0jvwB8jIp57ZJjtNEZ).
+    """
 
     _spec = TorchSpec(optimizers.NAdam._spec)
 
 
 class RAdam(Adapter, optim.RAdam):
-    """`torch.optim.RAdam` as one compiled pass."""
+    """`torch.optim.RAdam` as one compiled pass. `fastoptim.RAdam` has the formula and the
+    arguments.
+
+    ```python
+    optimizer = fastoptim.torch.RAdam(model.parameters(), lr=1e-3)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Liu et al., [On the Variance of the Adaptive Learning Rate and
+    Beyond](https://arxiv.org/abs/1908.03265).
+    """
 
     _spec = TorchSpec(optimizers.RAdam._spec)
 
 
 class Adadelta(Adapter, optim.Adadelta):
-    """`torch.optim.Adadelta` as one compiled pass."""
+    """`torch.optim.Adadelta` as one compiled pass. `fastoptim.Adadelta` has the formula and the
+    arguments.
+
+    ```python
+    optimizer = fastoptim.torch.Adadelta(model.parameters(), rho=0.95)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Zeiler, [ADADELTA: An Adaptive Learning Rate Method](https://arxiv.org/abs/1212.5701).
+    """
 
     _spec = TorchSpec(optimizers.Adadelta._spec)
 
 
 class Adafactor(Adapter, optim.Adafactor):
-    """`torch.optim.Adafactor`, with no temporary of the parameter's size."""
+    """`torch.optim.Adafactor`, with no temporary of the parameter's size. `fastoptim.Adafactor` has
+    the formula and the arguments.
+
+    ```python
+    optimizer = fastoptim.torch.Adafactor(model.parameters(), lr=1e-2)
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Shazeer and Stern, [Adafactor: Adaptive Learning Rates with Sublinear Memory
+    Cost](https://arxiv.org/abs/1804.04235).
+    """
 
     _spec = TorchSpec(optimizers.Adafactor._spec)
 
 
 class Muon(Adapter, optim.Muon):
-    """`torch.optim.Muon`, with its products in float32, or float64 for float64 weights."""
+    """`torch.optim.Muon`, with its products in float32, or float64 for float64 weights.
+
+    `fastoptim.Muon` has the formula and the arguments. Like torch's class, this one takes only
+    matrices: give the other parameters to an `AdamW`.
+
+    ```python
+    matrices = [p for p in model.parameters() if p.ndim == 2]
+    optimizer = fastoptim.torch.Muon(matrices, lr=1e-3, adjust_lr_fn="match_rms_adamw")
+    model(x).sum().backward()
+    optimizer.step()
+    ```
+
+    From Jordan et al., [Muon: An optimizer for hidden layers in neural
+    networks](https://kellerjordan.github.io/posts/muon/).
+    """
 
     _spec = TorchSpec(MATRIX_SPEC, count="none")
-
-
-class _LAMBArguments(optim.Optimizer):
-    """Stands in for the class that torch does not have."""
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0.0,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, own | {"maximize": maximize})
-
-
-class LAMB(Adapter, _LAMBArguments):
-    """`fastoptim.LAMB` for tensors: Adam with each parameter's step scaled to its norm."""
-
-    _spec = TorchSpec(optimizers.LAMB._spec)
-
-
-class _LionArguments(optim.Optimizer):
-    """Stands in for the class that torch does not have."""
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
-        weight_decay: float = 0.0,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-    ) -> None:
-        own = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
-        super().__init__(params, own | {"foreach": foreach, "fused": fused})
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        """For parameters on other devices."""
-        for group in self.param_groups:
-            (beta1, beta2), lr = group["betas"], group["lr"]
-            for p in group["params"]:
-                state = self.state[p]
-                if not state:
-                    state.update(step=torch.tensor(0.0, device="cpu"), exp_avg=torch.zeros_like(p))
-                weight, m, g = map(as_plain, (p, state["exp_avg"], p.grad))
-                g = -g if group["maximize"] else g
-                weight.mul_(1 - lr * group["weight_decay"]).sub_(lr * m.lerp(g, 1 - beta1).sign_())
-                m.lerp_(g, 1 - beta2)
-                state["step"] += 1
-
-
-class Lion(Adapter, _LionArguments):
-    """`fastoptim.Lion` for tensors: the sign of a blend of momentum and gradient, with decoupled
-    weight decay."""
-
-    _spec = TorchSpec(optimizers.Lion._spec)

@@ -44,12 +44,14 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
     Like the original it starts in evaluation mode, in which it refuses to step.
 
     ```python
-    optimizer = ScheduleFreeAdamW(model.parameters(), warmup_steps=100)
+    optimizer = fastoptim.torch.ScheduleFreeAdamW(model.parameters(), warmup_steps=100)
     optimizer.train()
     model(x).sum().backward()
     optimizer.step()
     optimizer.eval()  # before evaluating the model
     ```
+
+    From Defazio et al., [The Road Less Scheduled](https://arxiv.org/abs/2405.15682).
     """
 
     _spec = TorchSpec(optimizers.ScheduleFreeAdamW._spec, count="group")
