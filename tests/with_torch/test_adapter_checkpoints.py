@@ -157,6 +157,15 @@ def test_loading_does_not_turn_an_option_off():
     assert loaded.param_groups[0].items() >= extras.items()
 
 
+def test_a_group_that_asks_for_full_state_gets_it_from_an_int8_run():
+    saved = run(ft.Adam([{"params": p} for p in parameters([(3,)] * 2)], state_dtype="int8"), 2)
+    first, second = parameters([(3,)] * 2)
+    loaded = ft.Adam([{"params": first, "state_dtype": None}, {"params": second}])
+    loaded.load_state_dict(saved.state_dict())
+    dtypes = [state["exp_avg"].dtype for state in run(loaded, 1).state.values()]
+    assert dtypes == [torch.float64, torch.int8]
+
+
 @pytest.mark.parametrize("count", [-1, "three", torch.nan, torch.ones(2)])
 def test_a_count_that_is_not_one_changes_nothing(count):
     pair = Pair("Adam").run(2)

@@ -1,12 +1,12 @@
 """int8 state in the adapter. tests/core/test_int8.py has the format."""
 
-import io
 import itertools
 
 import pytest
 import torch
+from adapter_pair import through_a_file
 
-import fastoptim.torch as fot
+import fastoptim.torch as ft
 
 OPTIMIZERS = {
     "AdamW": {"amsgrad": True},
@@ -24,10 +24,9 @@ def gradients(steps, noise=1.0):
 
 def run(name, state_dtype, grads, start=None):
     p = torch.zeros(30, 70) if start is None else start[0].clone()
-    opt = getattr(fot, name)([p], lr=0.01, state_dtype=state_dtype, **OPTIMIZERS.get(name, {}))
+    opt = getattr(ft, name)([p], lr=0.01, state_dtype=state_dtype, **OPTIMIZERS.get(name, {}))
     if start:
-        torch.save(start[1].state_dict(), file := io.BytesIO())
-        opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        opt.load_state_dict(through_a_file(start[1].state_dict()))
         opt.param_groups[0]["state_dtype"] = state_dtype
     for p.grad in grads:
         opt.step()
@@ -88,9 +87,11 @@ def test_sparse_rows(name):
     assert_close(run(name, "int8", grads)[0], run(name, None, grads)[0])
 
 
-def test_other_sparse_gradients_are_refused():
+@pytest.mark.parametrize("state_dtype", ["int8", torch.int8])
+def test_other_sparse_gradients_are_refused(state_dtype):
+    start = run("SparseAdam", None, [])
     with pytest.raises(RuntimeError, match="not sparse by rows"):
-        run("SparseAdam", "int8", [gradients(1)[0].to_sparse()])
+        run("SparseAdam", state_dtype, [gradients(1)[0].to_sparse()], start)
 
 
 @pytest.mark.parametrize("spoil", [lambda m: m[:-1], lambda m: m.repeat(2)[::2]])

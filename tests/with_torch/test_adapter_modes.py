@@ -63,6 +63,16 @@ def test_evaluating_often_does_not_wear_bfloat16_weights():
     torch.testing.assert_close(p, before, rtol=2**-7, atol=1e-4)
 
 
+def test_weights_widened_since_the_last_step_keep_their_precision():
+    optimizer = trained(params=parameters([(9,)], torch.float32))
+    (p,) = params_of(optimizer)
+    p.data = p.data.double() + 1e-10
+    before = p.detach().clone()
+    optimizer.eval()
+    optimizer.train()
+    torch.testing.assert_close(p.data, before, rtol=0, atol=1e-14)
+
+
 def test_an_infinite_mask_stays():
     mask = torch.tensor([-torch.inf, 1.0], requires_grad=True)
     optimizer = trained(params=[mask])

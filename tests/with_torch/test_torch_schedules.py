@@ -55,7 +55,7 @@ def test_halving_in_mid_run_scales_the_rest_as_in_torch():
     opt, rates = fo.SGD(np.zeros(1), ours.cosine(LR, STEPS)), []
     for k in range(STEPS):
         if k == 15:
-            opt.lr *= 0.5
+            opt.lr_scale *= 0.5
         rates.append(opt.lr)
         opt.step([0])
     expected = torch_rates(lambda opt: theirs.CosineAnnealingLR(opt, STEPS), halve_at=15)

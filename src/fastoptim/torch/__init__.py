@@ -2,9 +2,9 @@
 
     from fastoptim.torch import AdamW
 
-Each takes the arguments of torch's class, and these extra keywords. Those that are given are kept in
-the parameter groups, and saved with them. The first three apply to the whole step, and the others
-may differ by group.
+Each takes the arguments of torch's class, and these extra keywords. Those that are given are kept
+in the parameter groups, and saved with them. The first three apply to the whole step, and the
+others may differ by group.
 
 - `clip_norm` scales all gradients by `min(1, clip_norm/norm)` within the step, and leaves `.grad`
   as it is.

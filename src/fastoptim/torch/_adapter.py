@@ -24,7 +24,7 @@ from fastoptim.torch import (
     _state,
     _threads,
 )
-from fastoptim.torch._groups import Group, TorchSpec
+from fastoptim.torch._groups import Group, State, TorchSpec
 from fastoptim.torch._update import Commit, Update
 
 Arguments = ParamSpec("Arguments")
@@ -161,7 +161,7 @@ class Adapter(torch.optim.Optimizer):
     @staticmethod
     def profile_hook_step(func: Callable[Arguments, Loss]) -> Callable[Arguments, Loss]:
         """torch's wrapper runs the hooks and labels the step for the profiler. It takes as long as
-        updating a layer, so it is passed over while there is neither."""
+        updating a layer, so it is skipped unless there is a hook or a profiler."""
         observed = torch.optim.Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
@@ -235,7 +235,7 @@ class Adapter(torch.optim.Optimizer):
     def _general_job(
         self,
         group: Group,
-        group_state: _state.State,
+        group_state: State,
         name_of: Callable[[int], str],
         commits: list[Commit],
         for_torch: list[Tensor],
@@ -264,7 +264,7 @@ class Adapter(torch.optim.Optimizer):
             commits += partial(state.update, update.state), partial(self.state.update, {p: state})
         return job
 
-    def _group_state(self, group: Group, original: Group, commits: list[Commit]) -> _state.State:
+    def _group_state(self, group: Group, original: Group, commits: list[Commit]) -> State:
         """For one step, the tensors that stand in for state that a class keeps in `original`."""
         return {}
 

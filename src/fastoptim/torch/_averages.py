@@ -13,8 +13,7 @@ from torch import Tensor
 
 from fastoptim._fastoptim import subject
 from fastoptim.torch import _private, _shards, _state
-from fastoptim.torch._groups import Group, TorchSpec, name_of
-from fastoptim.torch._state import State
+from fastoptim.torch._groups import Group, State, TorchSpec, name_of
 from fastoptim.torch._tensors import FULL_PRECISION, as_plain, why_unwritable
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastoptim.torch import _private
-from fastoptim.torch._deferred_gradient import DeferredGradient, Terms, factors_pay
+from fastoptim.torch._deferred_gradient import DeferredGradient, Terms, is_worth_deferring
 
 SMALLEST_LAYER = 1 << 20  # weights; below this, the Python calls cost more than the gradient
 
@@ -77,7 +77,7 @@ def _with_our_backward(layer: nn.Linear, inputs: tuple[Any, ...], output: Tensor
 
 
 def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
-    """Whether `output` is surely `x @ weight.T + bias` on plain tensors, and deferring pays."""
+    """Whether `output` is surely `x @ weight.T + bias` on plain tensors, and deferring gains."""
     if not (type(output) is Tensor and output.requires_grad and len(inputs) == 1):
         return False
     x, weight = inputs[0], _private.own_weight(layer)
@@ -94,7 +94,7 @@ def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
         and weight.ndim == 2
         and weight.numel() >= SMALLEST_LAYER
         and weight.is_contiguous()
-        and factors_pay(x.numel() / weight.shape[1], weight.shape)
+        and is_worth_deferring(x.numel() / weight.shape[1], weight.shape)
         and getattr(layer.forward, "__func__", None) is _LINEAR_FORWARD
         and _private.sees_output_first(layer, defer_output)
     )

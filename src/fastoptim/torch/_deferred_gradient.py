@@ -16,7 +16,7 @@ _WEIGHTS_PER_FACTOR_ELEMENT = 4
 
 _aten = torch.ops.aten
 
-# What may be asked of the tensor without forming it. `zero_grad` needs all but the first few.
+# What may be asked of the tensor without forming it, by the step and by `zero_grad`.
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_sparse")
 _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "requires_grad", "grad_fn")),
@@ -31,7 +31,7 @@ _NEEDS_PLAIN_TENSOR = {
 }
 
 
-def factors_pay(batch: float, shape: torch.Size) -> bool:
+def is_worth_deferring(batch: float, shape: torch.Size) -> bool:
     """Whether a step from factors is faster than torch's product and a dense step, and smaller."""
     rows, columns = shape
     is_small = _WEIGHTS_PER_FACTOR_ELEMENT * batch * (rows + columns) <= rows * columns
@@ -47,10 +47,11 @@ class Terms(NamedTuple):
     def plus(self, other: "Terms") -> "Terms":
         return Terms(self.products + other.products, self.rows + other.rows)
 
-    def pay(self, shape: torch.Size) -> bool:
+    def are_worth_keeping(self, shape: torch.Size) -> bool:
         row_count = sum(len(sparse_values(part)) for part in self.rows)
         batch = sum(len(a) for a, _ in self.products)
-        return factors_pay(batch, shape) and _WEIGHTS_PER_FACTOR_ELEMENT * row_count <= shape[0]
+        has_few_rows = _WEIGHTS_PER_FACTOR_ELEMENT * row_count <= shape[0]
+        return has_few_rows and is_worth_deferring(batch, shape)
 
     def add_to(self, dense: Tensor, beta: int = 1) -> Tensor:
         """With `beta=0` it overwrites `dense`. Autocast leaves operations in place alone."""
@@ -168,7 +169,8 @@ def _are_alike(x: Any, y: Any) -> bool:
 
 
 def _detach(x: DeferredGradient) -> Any:
-    """Autograd stores a detached alias of a gradient that nothing else holds, and drops that."""
+    """Autograd puts a detached alias of a new gradient in `.grad`, and drops the original. Any
+    later alias must share memory, so it forms the gradient."""
     terms = x.terms
     if terms is None or x._is_stored:
         return NotImplemented
@@ -187,7 +189,7 @@ def _add(x: Any, y: Any) -> Any:
     if (others := _as_terms(x)) is None:
         return terms.add_to(x.clone()) if x.layout is torch.strided else NotImplemented
     total = others.plus(terms)
-    if total.pay(y.shape):
+    if total.are_worth_keeping(y.shape):
         return DeferredGradient.of(total, y.shape, y.dtype)
     return total.add_to(torch.empty(y.shape, dtype=y.dtype, device="cpu"), beta=0)
 
@@ -200,7 +202,7 @@ def _accumulate(x: Tensor, y: Any) -> Any:
         with x._lock:
             if x.terms is not None and (terms := _as_terms(y)) is not None:
                 x.terms = x.terms.plus(terms)
-                if not x.terms.pay(x.shape):
+                if not x.terms.are_worth_keeping(x.shape):
                     x._form()
                 return x
     terms = _held_terms(y)

@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastoptim.torch import _narrow
-from fastoptim.torch._groups import EXTRAS, Group, TorchSpec
+from fastoptim.torch._groups import EXTRAS, Group, State, TorchSpec
 from fastoptim.torch._private import without_hooks
-from fastoptim.torch._state import State
 
 _UNKNOWN_TO_TORCH = EXTRAS | {"rowwise": False}
 

@@ -15,6 +15,7 @@ from fastoptim.optimizers.spec import Slot, Spec, step_options
 from fastoptim.torch import _threads
 
 Group = dict[str, Any]
+State = dict[str, Any]  # of one parameter
 
 # Our keywords. A group holds only those that were given, so that it otherwise has torch's keys.
 STEP_EXTRAS: Group = {"clip_norm": None, "nonfinite": "propagate", "seed": 0}
@@ -75,8 +76,8 @@ class TorchSpec:
         self._configs: dict[tuple[Any, ...], GroupConfig] = {}
 
     def configure(self, hyperparameters: Group, ndim: int = 2) -> GroupConfig:
-        """Cached, because right after a backward pass, with cold caches, checking a group takes as
-        long as updating a layer. Only plain values are keys, so tensors are read at every step."""
+        """Cached, because checking a group takes as long as updating a layer. Only plain values are
+        keys of the cache, so a tensor's value is read at every step."""
         values, rank = self._values_of(hyperparameters), self._spec.rank(ndim)
         try:
             return self._configs[values, rank]

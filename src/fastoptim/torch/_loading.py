@@ -5,8 +5,7 @@ from typing import Any
 
 from fastoptim._fastoptim import subject
 from fastoptim.torch import _fallback, _state
-from fastoptim.torch._groups import EXTRAS, Group, TorchSpec, given_extras, name_of
-from fastoptim.torch._state import State
+from fastoptim.torch._groups import EXTRAS, Group, State, TorchSpec, given_extras, name_of
 
 # DistributedDataParallel and torch.compile put these in the names of the model that they wrap.
 _WRAPPERS = ("module", "_orig_mod")
@@ -32,7 +31,7 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
         if ours.get("rowwise"):
             kept["rowwise"] = True
         loaded.append(deepcopy(group) | kept | given_extras(theirs))
-        if ours.get("state_dtype"):  # The saved state is converted.
+        if "state_dtype" in ours:  # The saved state is converted.
             loaded[-1]["state_dtype"] = ours["state_dtype"]
     return loaded, [i for group in saved for i in group["params"]]
 

@@ -30,7 +30,7 @@ def prepare(update: Update) -> None:
         update.check_indices()
         grad = update.grad.to(FULL_PRECISION[update.p.dtype])
         sparse = buffer is None or (buffer.is_sparse and buffer.sparse_dim() == grad.sparse_dim())
-        if sparse and update.why_only_rows() is None:
+        if sparse and update.why_not_compact() is None:
             update.grad, update.state[_KEY] = _on_shared_indices(grad, buffer)
             return
         update.grad = grad.to_dense()

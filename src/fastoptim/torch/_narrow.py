@@ -36,11 +36,11 @@ def convertible(p: Tensor, state: dict[str, Any], slot: Slot, dtype: torch.dtype
 
 
 def _array(tensor: Tensor) -> Array:
-    """A copy, since a tensor that NumPy has seen would count as shared."""
+    """A copy, since `is_aliased` is true of a tensor that shares memory with NumPy."""
     tensor = tensor.detach().to("cpu", copy=True).to_dense()
     return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
 def _tensor(array: Array) -> Tensor:
-    """A copy too."""
+    """A copy, for the same reason as in `_array`."""
     return torch.tensor(array, device="cpu")

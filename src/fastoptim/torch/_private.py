@@ -63,8 +63,8 @@ def without_hooks(step: Any) -> Any:
     return inspect.unwrap(step, stop=lambda function: not hasattr(function, "hooked"))
 
 
-# Sharding. The public conversions of a DTensor go through autograd, and move offloaded shards to the
-# mesh's device.
+# Sharding. The public conversions of a DTensor go through autograd, and move offloaded shards to
+# the mesh's device.
 
 
 def is_dtensor(value: Any) -> bool:

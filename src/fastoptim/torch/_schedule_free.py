@@ -10,8 +10,7 @@ from fastoptim import optimizers
 from fastoptim._fastoptim import subject, uninterrupted
 from fastoptim.torch import _private, _state, _threads
 from fastoptim.torch._adapter import Adapter
-from fastoptim.torch._groups import Group, TorchSpec, name_of, plain, rate_of
-from fastoptim.torch._state import State
+from fastoptim.torch._groups import Group, State, TorchSpec, name_of, plain, rate_of
 from fastoptim.torch._update import Commit
 
 _AT_THE_START = {"k": 0, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
@@ -73,8 +72,9 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
     def _set_mode(self, training: bool) -> None:
         def move() -> None:
             for weight, z, share in moves:
-                # One rounding, so that a round trip seldom changes a bit. Infinite masks stay.
-                moved = torch.lerp(weight.to(z.dtype), z, share)
+                # One rounding, so that a round trip seldom changes a bit. Infinite weights stay.
+                dtype = torch.promote_types(weight.dtype, z.dtype)
+                moved = torch.lerp(weight.to(dtype), z.to(dtype), share)
                 weight.copy_(torch.where(weight.isinf(), weight, moved))
             for group in self.param_groups:
                 group["train_mode"] = training

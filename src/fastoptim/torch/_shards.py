@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fastoptim.torch._groups import GroupConfig, TorchSpec
+from fastoptim.torch._groups import GroupConfig, State, TorchSpec
 from fastoptim.torch._private import is_dtensor, local_of, sharded_like, sharding_of
 
-State = dict[str, Any]
 StateChange = Callable[[TorchSpec, GroupConfig, Tensor, State], State]
 
 

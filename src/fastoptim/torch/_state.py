@@ -10,11 +10,9 @@ from torch import Tensor
 from fastoptim.optimizers.buffers import _PAGE, _STAGGER
 from fastoptim.optimizers.spec import Slot
 from fastoptim.torch import _narrow, _shards
-from fastoptim.torch._groups import GroupConfig, TorchSpec, plain
+from fastoptim.torch._groups import GroupConfig, State, TorchSpec, plain
 from fastoptim.torch._private import is_dtensor, local_of
 from fastoptim.torch._tensors import FULL_PRECISION, is_aliased, why_unreadable
-
-State = dict[str, Any]
 
 _LARGE = 1 << 22  # elements; below this, staggering showed no gain
 _LAST_FLOAT32_COUNT = 1 << 24
@@ -36,7 +34,7 @@ def _slots(spec: TorchSpec, config: GroupConfig) -> dict[str, Slot]:
 def completed(spec: TorchSpec, config: GroupConfig, p: Tensor, state: State) -> State:
     """A copy of `state` with all that a step needs, in the dtypes that it needs."""
     given, state = state, dict(state)
-    # Stochastic rounding draws on the count, even where torch keeps none.
+    # Stochastic rounding needs the count, even where torch keeps none.
     rounds = config.state_dtype or p.dtype is torch.bfloat16 or "step" in state
     if spec.count != "group" and (spec.count != "none" or rounds):
         count = state.get("step", 0)
@@ -98,7 +96,10 @@ def why_unfit(spec: TorchSpec, config: GroupConfig, p: Tensor, state: State) -> 
         elif not isinstance(value, Tensor):
             return f"has state {key!r} that is a {type(value).__name__} and not a tensor"
         elif value.shape != _shape(p, slot, value.dtype):
-            return f"has shape {tuple(p.shape)} but its state {key!r} has {tuple(value.shape)}"
+            return (
+                f"has shape {tuple(p.shape)} but its state {key!r} has {tuple(value.shape)}, where "
+                f"{tuple(_shape(p, slot, value.dtype))} is needed"
+            )
         elif value.is_cpu and (problem := why_unreadable(value)):
             return f"has state {key!r} that {problem}"
     return None

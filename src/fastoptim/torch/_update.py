@@ -18,7 +18,7 @@ from fastoptim._binding.gradients import Rows, Sum
 from fastoptim._fastoptim import subject
 from fastoptim.torch import _averages, _shards, _state
 from fastoptim.torch._deferred_gradient import DeferredGradient
-from fastoptim.torch._groups import Group, TorchSpec, rate_of
+from fastoptim.torch._groups import Group, GroupConfig, State, TorchSpec, rate_of
 from fastoptim.torch._private import (
     is_dtensor,
     is_zero_tensor,
@@ -27,7 +27,6 @@ from fastoptim.torch._private import (
     sparse_indices,
     sparse_values,
 )
-from fastoptim.torch._state import State
 from fastoptim.torch._tensors import FULL_PRECISION, as_plain, why_unreadable, why_unwritable
 
 # Finishes a step once the engine has written. It must run no Python code: see `ListEngine.step`.
@@ -57,7 +56,7 @@ class Update:
             raise self.refusal(TypeError, "gradient", "is not a DTensor on its parameter's mesh")
         if any(placement.is_partial() for placement in placements):
             raise self.refusal(TypeError, "parameter", "is a DTensor with a Partial placement")
-        if self.group["state_dtype"] == "int8":
+        if self._config().state_dtype == "int8":
             raise self.refusal(
                 TypeError, "parameter", "is a DTensor, so its state cannot be int8 (use bfloat16)"
             )
@@ -68,9 +67,9 @@ class Update:
         self.p, self.grad = local_of(self.p), local_of(self.grad)
         self.state = _shards.local_state(self.state)
 
-    def why_only_rows(self) -> str | None:
+    def why_not_compact(self) -> str | None:
         """What rules out stepping a sparse gradient's entries in a compact copy."""
-        if self.group["state_dtype"] == "int8":
+        if self._config().state_dtype == "int8":
             return "which int8 state needs (use bfloat16 state)"
         return None if self.group["ema"] is None else "which ema needs (use a dense gradient)"
 
@@ -86,7 +85,7 @@ class Update:
             )
         if p.is_complex() and not self.spec.takes_complex:
             raise self.refusal(TypeError, "parameter", "is complex, which this rule does not take")
-        config = self.spec.configure(self.group, p.ndim)
+        config = self._config()
         if self.state and (problem := _state.why_unfit(self.spec, config, p, self.state)):
             raise self.refusal(ValueError, "parameter", problem)
         if grad.shape != p.shape:
@@ -112,7 +111,7 @@ class Update:
 
     def job(self) -> tuple[Any, ...]:
         """Completes the state, and returns the engine's job."""
-        config = self.spec.configure(self.group, self.p.ndim)
+        config = self._config()
         state = _state.completed(self.spec, config, self.p, self.state)
         if problem := _state.why_irreplaceable(self.state, state):
             raise self.refusal(TypeError, "parameter", problem)
@@ -131,6 +130,9 @@ class Update:
             average = _averages.operands(self.p, state, by_rows=isinstance(gradient, Rows))
         return settings, as_plain(weight), gradient, count, average, *slots
 
+    def _config(self) -> GroupConfig:
+        return self.spec.configure(self.group, self.p.ndim)
+
     def _operands(self, written: list[Any]) -> tuple[Tensor | Rows | Sum, list[Tensor]]:
         """The gradient as the engine reads it, and the tensors that it writes for that one."""
         grad = self.grad
@@ -144,7 +146,7 @@ class Update:
             values = as_plain(_resolved(sparse_values(grad)))
             return Rows(sparse_indices(grad)[0].numpy(), values), written
         # The engine addresses rows only. Other entries are stepped in a compact copy.
-        if reason := self.why_only_rows():
+        if reason := self.why_not_compact():
             raise self.refusal(RuntimeError, "gradient", f"is not sparse by rows, {reason}")
         self.check_indices()
         grad = grad.to(FULL_PRECISION[self.p.dtype]).coalesce()
