@@ -31,9 +31,8 @@ def train(model, optimizer, rank=0, world_size=1, steps=STEPS):
     """Every process draws the same batches, and works on its share of each."""
     generator = torch.Generator().manual_seed(0)
     for _ in range(steps):
-        share = torch.randint(HELD_OUT, len(images), (BATCH,), generator=generator)[
-            rank::world_size
-        ]
+        batch = torch.randint(HELD_OUT, len(images), (BATCH,), generator=generator)
+        share = batch[rank::world_size]
         logits = model(images[share].to(next(model.parameters()).dtype))
         loss = nn.functional.cross_entropy(logits, labels[share], reduction="sum")
         optimizer.zero_grad()
@@ -41,13 +40,13 @@ def train(model, optimizer, rank=0, world_size=1, steps=STEPS):
         optimizer.step()
 
 
-def train_in_group(zero):
+def train_in_group(zero, steps=STEPS):
     model = nn.parallel.DistributedDataParallel(network())
     if zero:
         optimizer = ZeroRedundancyOptimizer(model.parameters(), optimizer_class=AdamW, lr=LR)
     else:
         optimizer = AdamW(model.parameters(), lr=LR)
-    train(model, optimizer, dist.get_rank(), dist.get_world_size())
+    train(model, optimizer, dist.get_rank(), dist.get_world_size(), steps)
     return model.module, optimizer
 
 

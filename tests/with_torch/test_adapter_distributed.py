@@ -1,90 +1,61 @@
-"""DDP and ZeRO with the adapter in two local processes, against torch's AdamW in one."""
+"""Runs the checks of the rank_checks files in four processes, which are started once."""
 
-import runpy
+import os
 import subprocess
 import sys
+from datetime import timedelta
+from pathlib import Path
 
-import deferred_twins
-import distributed_worker
 import pytest
+import rank_checks_ddp
+import rank_checks_dtensors  # noqa: F401
+import rank_checks_flat_hosts  # noqa: F401
 import torch
-
-import fastoptim.torch as ft
-
-CLOSE = {"rtol": 0, "atol": 2e-5}
+import torch.distributed as dist
+from ranks import CHECKS, RANKS, meshes
+from torch.distributed.device_mesh import init_device_mesh
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def finished(tmp_path_factory):
+    """The folder in which each rank marks the checks that it has passed, and the run's errors."""
     folder = tmp_path_factory.mktemp("ranks")
-    env = distributed_worker.ON_LOOPBACK
-    command = [sys.executable, distributed_worker.__file__]
-    workers = [subprocess.Popen([*command, str(rank), folder], env=env) for rank in range(2)]
-    try:
-        assert [worker.wait(timeout=150) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    variables = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "DS_ACCELERATOR": "cpu",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, __file__, folder]
+    run = subprocess.run(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True)
+    return folder, run.stderr
 
 
-@pytest.fixture(scope="module")
-def example():
-    return runpy.run_path(str(distributed_worker.EXAMPLE))
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_every_rank(finished, name):
+    folder, errors = finished
+    assert len([*folder.glob(f"{name}.passed.*")]) == RANKS, errors[-4000:]
 
 
-@pytest.fixture(scope="module")
-def single(example):
-    model = example["network"]()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=example["LR"])
-    example["train"](model, optimizer)
-    return model, optimizer
+def run_rank(rank, folder):
+    """The first failure ends all ranks, since the others would wait for this one."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(minutes=5), world_size=RANKS, rank=rank)
+    meshes["line"] = init_device_mesh("cpu", (RANKS,))
+    meshes["grid"] = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+    for name, function in CHECKS.items():
+        function()
+        (folder / f"{name}.passed.{rank}").touch()
+    dist.barrier()
+    dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("run", ["ddp", "zero", "bfloat16", "scheduled"])
-def test_replicas_keep_the_same_bits(ranks, run):
-    torch.testing.assert_close(ranks[0][run], ranks[1][run], rtol=0, atol=0)
+if __name__ == "__main__":
+    import deepspeed
 
-
-@pytest.mark.parametrize("run", ["ddp", "zero"])
-def test_two_processes_match_one(ranks, single, run):
-    torch.testing.assert_close(ranks[0][run], single[0].state_dict(), **CLOSE)
-
-
-def test_bfloat16_replicas_train(ranks, example):
-    start = example["network"]().bfloat16().state_dict()
-    assert not any(torch.equal(start[name], ranks[0]["bfloat16"][name]) for name in start)
-
-
-def test_zero_shards_the_state(ranks):
-    assert sorted(rank["local_states"] for rank in ranks) == [1, 3]
-
-
-@pytest.mark.parametrize("adamw", [ft.AdamW, torch.optim.AdamW])
-def test_zero_checkpoint_opens_in_one_process(ranks, single, example, adamw):
-    optimizer = adamw(example["network"]().parameters())
-    optimizer.load_state_dict(ranks[0]["zero_state"])
-    states = [o.state_dict()["state"] for o in (optimizer, single[1])]
-    torch.testing.assert_close(*states, rtol=1e-3, atol=1e-6)
-
-
-def test_zero_follows_a_scheduler(ranks, example):
-    model = example["network"]()
-    optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(2):
-        example["train"](model, optimizer, steps=5)
-        optimizer.param_groups[0]["lr"] /= 2
-    torch.testing.assert_close(ranks[0]["scheduled"], model.state_dict(), **CLOSE)
-
-
-def test_deferred_gradients_are_averaged(ranks):
-    model = deferred_twins.network()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3 / 2)
-    for _ in range(3):
-        optimizer.zero_grad()
-        for seed in range(4):
-            deferred_twins.backward(model, seed)
-        optimizer.step()
-    for weights in (*ranks[0]["deferred"], *ranks[1]["deferred"]):
-        deferred_twins.assert_close(weights, [p[:9] for p in model.parameters()], 1e-11)
+    # DeepSpeed would take a minute to compile this operation, which only its inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Forking saves each rank the seconds that the imports take, the example's among them.
+    rank_checks_ddp.example()
+    torch.multiprocessing.start_processes(run_rank, [Path(sys.argv[1])], RANKS, start_method="fork")

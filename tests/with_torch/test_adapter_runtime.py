@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import deferred_twins
 import pytest
 import torch
 from adapter_pair import assert_same_bits, give_gradients, parameters, run, snapshot
@@ -10,13 +11,31 @@ from observing import run_python
 import fastoptim.torch as ft
 
 
-def test_any_number_of_threads_gives_the_same_bits():
+def dense_steps():
+    return run(ft.Adam(parameters([(300, 701), (5,)], torch.bfloat16), clip_norm=1.0), 2)
+
+
+def steps_with_reductions():
+    return run(ft.Adafactor(parameters([(300, 701), (5,)], torch.float32), ema=0.9), 2)
+
+
+def deferred_step():
+    layer = deferred_twins.network()[0]
+    ft.defer_gradients(layer)
+    # The factors are given, since torch's own products may depend on its threads.
+    layer(deferred_twins.batch()).backward(deferred_twins.batch(1)[:, : deferred_twins.OUTPUTS])
+    optimizer = ft.Adam([layer.weight], clip_norm=1.0)
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize("train", [dense_steps, steps_with_reductions, deferred_step])
+def test_any_number_of_threads_gives_the_same_bits(train):
     results, usual = [], torch.get_num_threads()
     try:
         for threads in (1, 2, 3):
             torch.set_num_threads(threads)
-            params = parameters([(300, 701), (5,)], torch.bfloat16)
-            results.append(snapshot(run(ft.Adam(params, clip_norm=1.0), 2)))
+            results.append(snapshot(train()))
     finally:
         torch.set_num_threads(usual)
     assert_same_bits(results[1:], results[:-1])
@@ -76,7 +95,7 @@ torch.optim.SGD([p])  # imports the rest of torch once, and not in each child
 
 def in_a_child(work):
     if not (child := os.fork()):
-        signal.alarm(60)
+        signal.alarm(240)  # ends a child that hangs
         work()
         assert torch.get_num_threads() == 2
         os._exit(0)

@@ -2,14 +2,18 @@ import inspect
 
 import pytest
 import torch
-from doc_pages import pages, run_page
+from doc_pages import blocks, pages
 
 import fastoptim.torch
 
 
 @pytest.mark.parametrize("page", pages(with_torch=True))
-def test_the_blocks_run(page, tmp_path):
-    run_page(page, tmp_path)
+def test_the_blocks_run(page, tmp_path, monkeypatch):
+    """In this process, which has already spent the seconds that their imports take."""
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for block in blocks(page):
+        exec(compile(block, page, "exec"), names)
 
 
 @pytest.mark.parametrize("name", fastoptim.torch.__all__)

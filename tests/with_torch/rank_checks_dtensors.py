@@ -1,113 +1,65 @@
-"""The checks of test_adapter_sharded.py, which four processes run together: FOLDER.
+"""FSDP2, tensor parallelism and other DTensors."""
 
-The truth is one process with the whole model, which each rank computes for itself.
-"""
-
-import json
-import os
 import sys
-import traceback
-from datetime import timedelta
 from pathlib import Path
-from unittest import mock
 
+import deferred_twins
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from adapter_pair import CASES, assert_same_bits, params_of, through_a_file, torch_class
-from doc_pages import run_recipe
+from ranks import (
+    RANKS,
+    batch,
+    check,
+    meshes,
+    network,
+    recipe,
+    reductions_in_a_step,
+    sharded,
+    spread,
+    train,
+    weights,
+    whole,
+    zero_over,
+)
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import fastoptim.torch as ft
 
-RANKS = 4
-CHECKS = {}
-meshes = {}
 
-
-def check(function):
-    CHECKS[function.__name__] = function
-    return function
-
-
-def network(dtype=torch.float64, width=7):
-    """Over four ranks, the first layer's shards are uneven, and some of the second's are empty."""
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, width), nn.Tanh(), nn.Linear(width, 2), nn.Softplus()).to(
-        dtype
-    )
-
-
-def sharded(mesh="line", dtype=torch.float64, **options):
-    model = network(dtype)
-    for module in (model[0], model):
-        fully_shard(module, mesh=meshes[mesh], **options)
-    return model
-
-
-def batch(seed, dtype=torch.float64):
-    return torch.randn(4, 5, dtype=dtype, generator=torch.Generator().manual_seed(seed))
-
-
-def train(model, optimizer, steps=3, start=0, clip=None):
-    """Every rank has the whole batch, so the mean of their gradients is one process's."""
-    for seed in range(start, start + steps):
-        optimizer.zero_grad()
-        (model(batch(seed, next(model.parameters()).dtype)) + 1).square().sum().backward()
-        norm = clip and clip_exactly(model.parameters(), clip)
-        optimizer.step()
-    return norm
-
-
-def clip_exactly(params, limit):
-    grads = [p.grad for p in params if p.grad is not None]
-    norm = torch.nn.utils.get_total_norm(grads).item()
-    torch._foreach_mul_(grads, min(1, limit / norm))
-    return norm
-
-
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def weights(model):
-    return [whole(p).clone() for p in model.parameters()]
-
-
-def spread(values, mesh, placements):
-    return distribute_tensor(values.clone(), meshes[mesh], placements, src_data_rank=None)
-
-
-def reductions_in_a_step(optimizer):
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
-        optimizer.step()
-    return spy.call_count
+def assert_is_shard_of(dtensor, values):
+    assert (dtensor.placements, dtensor.shape) == ((Shard(0),), values.shape)
+    assert_close(dtensor.to_local(), spread(values.detach(), "line", [Shard(0)]).to_local())
 
 
 @check
-def every_rule_under_fsdp2_matches_torch():
+def every_rule_on_fsdp2s_shards_matches_torch():
+    """Each rank compares its own shards, since communication would take most of the time."""
+    model = sharded()
     for name, options in CASES:
         if name == "SparseAdam":
             continue
-        model, single = sharded(), network()
-        ours = getattr(ft, name)(model.parameters(), **options)
+        single = network()
+        params = [nn.Parameter(p.detach().clone()) for p in model.parameters()]
+        ours = getattr(ft, name)(params, **options)
         theirs = torch_class(name)(single.parameters(), **options)
-        train(model, ours), train(single, theirs)
-        assert_close(weights(model), weights(single))
-        for p, q in zip(model.parameters(), single.parameters(), strict=True):
+        for seed in range(3):
+            train(single, theirs, 1, seed)
+            for p, q in zip(params, single.parameters(), strict=True):
+                p.grad = spread(q.grad, "line", p.placements)
+            assert reductions_in_a_step(ours) == 0
+        for p, q in zip(params, single.parameters(), strict=True):
+            assert_is_shard_of(p, q)
             assert ours.state[p].keys() == theirs.state[q].keys()
             for key, value in theirs.state[q].items():
-                assert not value.ndim or ours.state[p][key].placements == p.placements
-                assert_close(whole(ours.state[p][key]), value)
-        assert reductions_in_a_step(ours) == 0
+                (assert_is_shard_of if value.ndim else assert_close)(ours.state[p][key], value)
 
 
 def tensor_parallel(then_fully_shard):
@@ -157,34 +109,6 @@ def any_placement_counts_once_in_the_norm():
     assert_close([whole(p) for p in params], [values - values / norm] * len(params))
 
 
-def zero_over(gradients, group=None, **options):
-    params = [nn.Parameter(torch.zeros(1, dtype=torch.float64)) for _ in gradients]
-    for p, g in zip(params, gradients, strict=True):
-        p.grad = None if g is None else torch.full_like(p, g)
-    return params, ZeroRedundancyOptimizer(params, ft.SGD, group, lr=1.0, **options)
-
-
-@check
-def zero_clips_by_the_whole_norm():
-    """On four ranks, one has no gradient and one no parameter. Each pair has another model."""
-    scale = 1 + meshes["grid"].get_coordinate()[0]
-    for group, g in ((None, 30.0), (meshes["grid"].get_group("b"), 30.0 * scale)):
-        params, zero = zero_over([g, 1.0, None], group, clip_norm=1.0)
-        assert reductions_in_a_step(zero) == 1
-        norm = (g * g + 1) ** 0.5
-        assert [p.item() for p in params] == pytest.approx([-g / norm, -1 / norm, 0])
-        assert zero.optim.grad_norm == pytest.approx(norm)
-    assert reductions_in_a_step(zero_over([1.0])[1]) == 0
-
-
-@check
-def zero_keeps_tensors_whole():
-    model, single = network(), network()
-    train(model, ZeroRedundancyOptimizer(model.parameters(), ft.Adafactor, clip_norm=0.5))
-    train(single, torch.optim.Adafactor(single.parameters()), clip=0.5)
-    assert_close(weights(model), weights(single))
-
-
 @check
 def all_ranks_skip_or_raise_together():
     for mode in ("skip", "raise"):
@@ -207,15 +131,6 @@ def all_ranks_skip_or_raise_together():
         assert_same_bits(weights(model), before)
         assert [state["step"] for state in ours.state.values()] == [3] * 4
         assert not any(params)
-
-
-@check
-def ddp_gets_no_extra_communication():
-    model, single = nn.parallel.DistributedDataParallel(network()), network()
-    ours = ft.SGD(model.parameters(), 0.1, clip_norm=0.5, nonfinite="skip", ema=0.9)
-    train(model, ours), train(single, torch.optim.SGD(single.parameters(), 0.1), clip=0.5)
-    assert_close(weights(model), weights(single))
-    assert reductions_in_a_step(ours) == 0
 
 
 @check
@@ -294,38 +209,11 @@ def the_average_reaches_the_forward_pass_and_leaves_it():
     assert_close(*outputs)
 
 
-def fsdp1(use_orig_params):
-    cpu = torch.device("cpu")
-    return FullyShardedDataParallel(network(), device_id=cpu, use_orig_params=use_orig_params)
-
-
-@check
-def fsdp1_trains_and_refuses_what_needs_the_whole_model():
-    single = network()
-    train(single, torch.optim.AdamW(single.parameters(), 0.1))
-    for use_orig_params in (False, True):
-        model = fsdp1(use_orig_params)
-        train(model, ft.AdamW(model.parameters(), 0.1))
-        for extra in ({"clip_norm": 1.0}, {"nonfinite": "skip"}, {"ema": 0.9}):
-            with pytest.raises(
-                ValueError, match=f"{next(iter(extra))} .* FullyShardedDataParallel"
-            ):
-                ft.AdamW(model.parameters(), **extra).step()
-        with pytest.raises(ValueError, match="whole tensors, and cannot step FullySharded"):
-            ft.Adagrad(model.parameters(), rowwise=True).step()
-        with FullyShardedDataParallel.summon_full_params(model):
-            assert_close(weights(model), weights(single))
-
-
 @check
 def what_shards_cannot_have_is_refused():
     model, single = sharded(), network()
     with pytest.raises(TypeError, match="DTensor, so its state cannot be int8"):
         train(model, ft.Adam(model.parameters(), state_dtype="int8"))
-    with pytest.raises(ValueError, match="ema cannot be used under ZeroRedundancyOptimizer"):
-        zero_over([1.0], ema=0.9)
-    with pytest.raises(ValueError, match="a schedule-free rule cannot be used under Zero"):
-        ZeroRedundancyOptimizer(single.parameters(), ft.ScheduleFreeAdamW)
 
     train(single, unsharded := ft.Adam(single.parameters()))
     optimizer = ft.Adam(model.parameters())
@@ -372,10 +260,6 @@ def schedule_free_under_fsdp2_evaluates_the_average():
     assert_close(*outputs)
 
 
-def recipe(word, model):
-    return run_recipe("docs/distributed.md", word, model=model, torch=torch)
-
-
 @check
 def the_recipes_for_torchs_hosts():
     truth = network()
@@ -386,61 +270,40 @@ def the_recipes_for_torchs_hosts():
         assert_close(weights(made["model"]), weights(truth))
 
 
-def train_with_deepspeed(engine):
-    for seed in range(3):
-        engine.backward((engine(batch(seed, torch.float32)) + 1).square().sum())
-        engine.step()
+@check
+def one_ranks_refusal_ends_the_step_on_all():
+    faults = {
+        "lr must be": lambda: optimizer.param_groups[0].update(lr=-1.0),
+        "betas": lambda: optimizer.param_groups[0].update(betas=(2.0, 0.5)),
+        "evaluation mode": lambda: optimizer.param_groups[0].update(train_mode=False),
+        "without 'z'": lambda: optimizer.state[p].pop("z"),
+    }
+    for message, spoil in faults.items():
+        p = nn.Parameter(spread(torch.ones(8), "line", [Shard(0)]))
+        optimizer, p.grad = ft.ScheduleFreeAdamW([p], clip_norm=1.0), torch.ones_like(p)
+        optimizer.train()
+        optimizer.step()
+        before, is_at_fault = p.to_local().detach().clone(), dist.get_rank() == 1
+        if is_at_fault:
+            spoil()
+        expected = message if is_at_fault else "failed in another process"
+        with pytest.raises((ValueError, RuntimeError), match=expected):
+            optimizer.step()
+        assert_same_bits(p.to_local(), before)
 
 
 @check
-def the_deepspeed_recipe_and_what_it_cannot_have():
-    truth = network(torch.float32)
-    train(truth, torch.optim.AdamW(truth.parameters(), 1e-3), clip=1.0)
-    made = recipe("deepspeed", network(torch.float32))
-    train_with_deepspeed(made["engine"])
-    assert type(made["engine"].basic_optimizer) is ft.AdamW
-    assert_close(weights(made["model"]), weights(truth), rtol=0, atol=1e-6)
-
-    def engine_for(stage, cls=ft.AdamW, **extras):
-        model, config = network(torch.float32), made["config"]
-        groups = [{"params": layer.parameters()} for layer in (model[0], model[2])]
-        config = config | {"zero_optimization": {"stage": stage}}
-        return deepspeed.initialize(model=model, optimizer=cls(groups, **extras), config=config)[0]
-
-    for stage in (0, 1, 3):
-        engine = engine_for(stage, **({} if stage else {"nonfinite": "raise"}))
-        train_with_deepspeed(engine)
-        with deepspeed.zero.GatheredParameters(list(engine.parameters())):
-            assert_close(weights(engine), weights(truth), rtol=0, atol=1e-6)
-    for stage, extra in ((1, {"clip_norm": 1.0}), (2, {"ema": 0.9}), (3, {"nonfinite": "skip"})):
-        with pytest.raises(ValueError, match=f"{next(iter(extra))} cannot be used under DeepSpeed"):
-            train_with_deepspeed(engine_for(stage, **extra))
-    with pytest.raises(ValueError, match="whole tensors, and cannot step DeepSpeed's flat slices"):
-        train_with_deepspeed(engine_for(2, ft.LAMB))
-
-
-def run_rank(rank, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
-    store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=RANKS, rank=rank)
-    meshes["line"] = init_device_mesh("cpu", (RANKS,))
-    meshes["grid"] = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
-    failures = {}
-    for name, function in CHECKS.items():
-        try:
-            failures[name] = function()
-        except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
-        (folder / f"{rank}.json").write_text(json.dumps(failures))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed
-
-    # DeepSpeed would take a minute to compile this operation, which only its inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # Forking saves each rank the seconds that the imports take.
-    torch.multiprocessing.start_processes(run_rank, [Path(sys.argv[1])], RANKS, start_method="fork")
+def deferred_gradients_are_reduced_under_fsdp2():
+    model, single = deferred_twins.network()[:1], deferred_twins.network()[:1]
+    ft.defer_gradients(model)
+    fully_shard(model, mesh=meshes["line"])
+    nodes = []
+    model[0].register_forward_hook(lambda _, inputs, output: nodes.append(output.grad_fn))
+    deferred_twins.backward(model, dist.get_rank())
+    assert isinstance(nodes[0], torch.autograd.function.BackwardCFunction), "it was not deferred"
+    ft.SGD(model.parameters(), 1e-3).step()
+    for rank in range(RANKS):
+        deferred_twins.backward(single, rank)
+    torch.optim.SGD(single.parameters(), 1e-3 / RANKS).step()
+    for p, q in zip(model.parameters(), single.parameters(), strict=True):
+        assert_is_shard_of(p, q)
