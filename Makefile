@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 # Packages are installed without bytecode, so each new process would compile all of torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-torch stress lint docs figures dist bench
+.PHONY: demo test test-torch stress lint docs figures dist bench bench-docs
 .SECONDARY:
 .NOTPARALLEL:
 
@@ -55,7 +55,9 @@ dist: $(VENV)/group-dist
 bench: $(VENV)/fastoptim $(VENV)/group-bench
 	-@$(MAKE) --no-print-directory --keep-going $(VENV)/group-torch $(VENV)/group-peers
 	@"$(BIN)/python" -m benchmarks $(ARGS)
-	@$(if $(ARGS),,"$(BIN)/python" -m benchmarks.sharded)
+
+bench-docs: $(VENV)/fastoptim $(VENV)/group-bench $(VENV)/group-torch $(VENV)/group-peers
+	@"$(BIN)/python" -m benchmarks.publish $(ARGS)
 
 $(VENV)/ready:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -1,20 +1,24 @@
-"""Compares fastoptim with other CPU optimizers, and writes a table, JSON and a chart."""
+"""One run of the comparison with other CPU optimizers. It writes tables, JSON and a chart."""
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import platform
 import re
+import subprocess
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path
 
 import fastoptim as fo
-from benchmarks import avx2, chart, tables
+from benchmarks import avx2, chart, figures, scorecard
+from benchmarks.comparison import Runs
 from benchmarks.race import Result, run_row
 from benchmarks.row import Row, for_cpu, with_baseline
 from benchmarks.rows import ROWS
@@ -22,7 +26,8 @@ from benchmarks.worker import Workers
 
 ROOT = Path(__file__).parent.parent
 _PACKAGES = ("fastoptim", "numpy", "torch", "deepspeed", "jax", "optax", "numba", "bitsandbytes")
-_PACKAGES += ("schedulefree", "scikit-learn")
+_PACKAGES += ("schedulefree", "scikit-learn", "transformers")
+_SHARDED_ROWS = ("fsdp2-128", "fsdp2-128-clip", "fsdp2-512", "fsdp2-512-clip")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--baseline", type=Path, metavar="PATH", help="also run the fastoptim installed in PATH")
     add("--out", type=Path, default=ROOT / "build" / "bench", help="folder for the results")
     add("--list", action="store_true", help="list the rows and their contenders")
-    add("--docs", type=Path, metavar="JSON", help="run nothing; put this run's figures in the docs")
+    add("--append", action="store_true", help="keep the other rows of the results in that folder")
     return parser
 
 
@@ -64,45 +69,45 @@ def _machine(threads: int) -> Result:
     }
 
 
-def _run(rows: list[Row], wanted: list[str], threads: int, rounds: int, out: Path) -> Result:
-    run: Result = {"machine": _machine(threads), "rounds": rounds, "rows": []}
-    out.mkdir(parents=True, exist_ok=True)
-    names, start = [row.name for row in rows], time.monotonic()
+def _results(rows: list[Row], wanted: list[str], threads: int, rounds: int) -> Iterator[Result]:
     with Workers(threads) as workers:
         # Memory comes first: arrays that reuse a heap of freed small ones seem to cost nothing.
-        for number, row in enumerate(sorted(rows, key=lambda row: not row.memory), 1):
-            elapsed = time.monotonic() - start
-            print(f"\n[{number}/{len(rows)}, {elapsed:.0f} s] {row.name}: {row.title}", flush=True)
+        for row in sorted(rows, key=lambda row: not row.memory):
             entrants = [
                 c for c in row.contenders if c in row.ours or c.install or _matches(c.name, wanted)
             ]
-            result = run_row(row, entrants, workers, rounds)
-            print(tables.row_text(result), flush=True)
-            run["rows"] = sorted([*run["rows"], result], key=lambda row: names.index(row["name"]))
-            # After every row, so that an interrupted run keeps what it has measured.
-            (out / "results.json").write_text(json.dumps(run, indent=1))
-    return run
+            yield run_row(row, entrants, workers, rounds)
 
 
-def _write_docs(run: Result) -> None:
-    if absent := {row.name for row in ROWS} - {row["name"] for row in run["rows"]}:
-        sys.exit(f"the docs need a whole run, and this one lacks {', '.join(sorted(absent))}")
-    chart.draw(run, ROOT / "docs" / "images" / "performance.png")
-    tables.rewrite(ROOT / "docs" / "performance.md", run)
-    tables.rewrite(ROOT / "README.md", run)
+def _sharded_results(names: list[str], rounds: int) -> Iterator[Result]:
+    """These rows need two processes for each contender, so they have a program of their own."""
+    if names:
+        command = [sys.executable, "-m", "benchmarks.sharded", str(rounds), *names]
+        output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True).stdout
+        yield from map(json.loads, output.splitlines())
+
+
+def _record(run: Result, results: Iterable[Result], count: int, path: Path) -> None:
+    """Saves after every row, so that an interrupted run keeps what it has measured."""
+    order, start = [*(row.name for row in ROWS), *_SHARDED_ROWS], time.monotonic()
+    for number, result in enumerate(results, 1):
+        progress = f"[{number}/{count}, {time.monotonic() - start:.0f} s]"
+        print(f"\n{progress} {result['name']}: {result['title']}")
+        print(scorecard.row_text(result), flush=True)
+        rows = {row["name"]: row for row in (*run["rows"], result)}
+        run["rows"] = [rows[name] for name in order if name in rows]
+        path.write_text(json.dumps(run, indent=1))
 
 
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    if options.docs:
-        _write_docs(json.loads(options.docs.read_text()))
-        return
     rows = [row for row in ROWS if _matches(row.name, options.rows or ["*"])]
+    sharded = [name for name in _SHARDED_ROWS if _matches(name, options.rows or ["*"])]
     wanted = (options.contenders or "*").split(",")
     for patterns, names in (
-        (options.rows, [row.name for row in rows]),
-        (wanted, [contender.name for row in rows for contender in row.contenders]),
+        (options.rows, [row.name for row in rows] + sharded),
+        (wanted, [contender.name for row in ROWS for contender in row.contenders]),
     ):
         for pattern in patterns:
             if not any(_matches(name, [pattern]) for name in names):
@@ -123,14 +128,21 @@ def main() -> None:
     if options.list:
         for row in rows:
             print(f"{row.name:18} {row.title}: {'; '.join(c.name for c in row.contenders)}")
+        print(*sharded, sep="\n")
         return
     if options.quick:
         rows = [replace(row, seconds=row.seconds / 2) for row in rows]
 
-    run = _run(rows, wanted, options.threads, rounds, options.out)
-    (options.out / "results.md").write_text("\n\n".join(tables.figures(run).values()), "utf-8")
-    chart.draw(run, options.out / "performance.png")
-    print(f"\n{tables.targets(run)}\nThe tables, JSON and chart are in {options.out}")
+    options.out.mkdir(parents=True, exist_ok=True)
+    path = options.out / "results.json"
+    earlier = json.loads(path.read_text())["rows"] if options.append and path.exists() else []
+    run: Result = {"machine": _machine(options.threads), "rows": earlier}
+    results = _results(rows, wanted, options.threads, rounds), _sharded_results(sharded, rounds)
+    _record(run, itertools.chain(*results), len(rows) + len(sharded), path)
+    tables = "\n\n".join(filter(None, figures.figures(Runs([run])).values()))
+    (options.out / "results.md").write_text(tables, "utf-8")
+    chart.draw(Runs([run]), options.out / "performance.png")
+    print(f"\n{scorecard.targets(run)}\nThe tables, JSON and chart are in {options.out}")
     if any(row["contenders"][n]["status"] != "ok" for row in run["rows"] for n in row["ours"]):
         sys.exit("fastoptim itself was not timed on every row")
 

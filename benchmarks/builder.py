@@ -5,6 +5,7 @@ from typing import Any
 
 from benchmarks.contenders import Contender, Stepper
 from benchmarks.timing import Trial
+from benchmarks.training import Demo, TorchTask
 from benchmarks.trials import Dense, Factored, Import, NumpyLoop, Sparse, Whole
 from benchmarks.workloads import Workload
 
@@ -29,6 +30,8 @@ def build(contender: Contender, workload: Workload) -> Trial:
         trial = Import(workload, contender.options["module"])
     elif issubclass(loaded, Trial):
         trial = loaded(workload)
+    elif workload.kind == "training":
+        trial = (TorchTask if workload.model else Demo)(workload, factory)
     elif workload.kind == "torch loop":
         from benchmarks.torch_loops import TorchLoop  # Only these trials may need torch.
 

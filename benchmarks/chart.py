@@ -1,76 +1,55 @@
-"""The chart: the speed-up on the headline rows, and the time per weight at each size."""
+"""The chart: the speed-up of each whole run, and of some steps alone."""
 
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-from benchmarks.race import Result, ratio_of
-from benchmarks.tables import HEADLINES, number
+from benchmarks.comparison import ISA_NAMES, Runs
+from benchmarks.figures import HEADLINE_STEPS, TRAINING
+from benchmarks.tables import number
 
-_BLUE = "#1f63b5"
-_CURVES = {
-    "NumPy out=": {"color": "#8c6d31"},
-    "torch fused": {"color": "#e4572e"},
-    "optax": {"color": "#9467bd"},
-    "DeepSpeed": {"color": "#2a9d62"},
-    "numba": {"color": "#e0a800"},
-    "fastoptim, propagate, 1 thread": {"color": _BLUE, "linestyle": ":"},
-    "fastoptim, propagate": {"color": _BLUE},
-    "fastoptim": {"color": _BLUE, "linewidth": 3},
-    "limit": {"color": "black", "linestyle": "--", "marker": ""},
+_COLORS, _TIE_COLOR = ("#1f63b5", "#8db8e8"), "#b0b0b0"
+_PANELS = {
+    "Whole training runs, to the same loss": TRAINING,
+    "Adam's step alone, over the fastest peer": HEADLINE_STEPS,
 }
 
 
-def draw(run: Result, path: Path) -> None:
-    figure = Figure(figsize=(13, 5.5), layout="constrained")
-    bars, curves = figure.subplots(1, 2, width_ratios=(1, 1))
-    sizes = [row for row in run["rows"] if row["name"].startswith("size-")]
-    compared = [row for row in run["rows"] if row["peer"] and row not in sizes]
-    _speedups(bars, [row for row in compared if row["name"] in HEADLINES] or compared)
-    _time_per_weight(curves, sizes)
-    for axes in (bars, curves):
-        axes.spines[["top", "right"]].set_visible(False)
-    machine = run["machine"]
-    figure.suptitle(f"float32 Adam unless named; {machine['cpu']}, {machine['threads']} threads")
+def draw(runs: Runs, path: Path) -> None:
+    figure = Figure(figsize=(9, 6.5), layout="constrained")
+    panels = figure.subplots(2, sharex=True, height_ratios=list(map(len, _PANELS.values())))
+    for axes, (title, names) in zip(panels, _PANELS.items(), strict=True):
+        axes.set_title(title, loc="left", fontweight="bold")
+        _bars(axes, runs, list(filter(runs.has, names)))
+    panels[-1].set_xlabel("speed-up with default settings: the median of the runs, and their range")
+    legend = [Patch(color=c, label=ISA_NAMES[i]) for c, i in zip(_COLORS, runs.isas, strict=False)]
+    panels[0].legend(handles=legend, frameon=False, loc="lower right")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
 
-def _speedups(axes: Axes, rows: list[Result]) -> None:
-    ratios = [
-        ratio_of(row["contenders"][row["peer"]], row["measure"], row["ours"][0]) for row in rows
-    ]
-    colors = [_BLUE if ratio >= 1 else "#c0392b" for ratio in ratios]
-    axes.barh([row["title"] for row in rows], [r - 1 for r in ratios], left=1, color=colors)
-    for y, (row, ratio) in enumerate(zip(rows, ratios, strict=True)):
-        label = f" {number(ratio)}x {row['peer']}"
-        axes.text(max(ratio, 1), y, label, va="center", fontsize=9)
+def _bars(axes: Axes, runs: Runs, names: list[str]) -> None:
+    labels, height = [], 0.76 / len(runs.isas)
+    for line, name in enumerate(names):
+        row = runs.rows(name)[0]
+        ours = row["ours"][-1 if name in TRAINING else 0]
+        labels.append(f"{row['title']}\n{runs.rival(name)} → {ours}")
+        for k, (isa, color) in enumerate(zip(runs.isas, _COLORS, strict=False)):
+            if ratio := runs.speedup(name, ours, isa):
+                y, color = line - 0.38 + (k + 0.5) * height, _TIE_COLOR if ratio.is_tie else color
+                axes.barh(y, ratio.median - 1, 0.9 * height, left=1, color=color)
+                axes.plot([ratio.low, ratio.high], [y, y], color="black", linewidth=0.8)
+                label = "tie" if ratio.is_tie else f"{number(ratio.median)}x"
+                axes.text(1.03 * max(ratio.high, 1), y, label, va="center", fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50])
-    axes.set_xlim(0.9 * min([1, *ratios]), 4 * max([1, *ratios]))
+    axes.set_xticks([1, 2, 5, 10, 20, 50])
+    axes.set_xlim(0.7, 60)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_ylim(len(rows), -1)
-    axes.set_title("Speed-up by default over the fastest peer")
-
-
-def _time_per_weight(axes: Axes, rows: list[Result]) -> None:
-    for name, style in _CURVES.items():
-        points = [
-            (row["weights"], row["contenders"][name]["step"]["seconds"] * 1e9 / row["weights"])
-            for row in rows
-            if "step" in row["contenders"].get(name, {})
-        ]
-        if points:
-            label = "limit (no arithmetic)" if name == "limit" else name
-            style = {"marker": "o", "markersize": 4} | style
-            axes.loglog(*zip(*points, strict=True), label=label, **style)
-    if axes.lines:
-        axes.legend(frameon=False)
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.grid(alpha=0.25)
-    axes.set(xlabel="weights in one tensor", ylabel="nanoseconds a weight")
-    axes.set_title("Time of a step (lower is better)")
+    axes.set_yticks(range(len(names)), labels, fontsize=9)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -19,6 +19,9 @@ Result = dict[str, Any]
 
 _FIRST_ROUNDS = 3  # All that a contender gets if it is slow, or far behind another rival.
 _FAR_BEHIND = 1.5
+_WIDE_SPREAD = 1.25  # The upper quartile of the rounds' ratios over the lower.
+_MOST_ATTEMPTS = 3
+_SAME_LOSS = 0.05
 
 
 def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: int) -> Result:
@@ -26,13 +29,18 @@ def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: i
     race = _Race(row, workers)
     for number, heat in enumerate(_heats(row, [c for c in entrants if c not in row.ours])):
         race.build(heat if number else [*row.ours, *heat])
-        race.run(heat, rounds)
+        race.run(heat, min(rounds, row.rounds or rounds))
         for contender in heat:
             workers.drop(contender)
     for contender in row.ours:
         workers.drop(contender)
 
-    results = {c.name: race.results[c.name] for c in entrants}
+    race.compare_losses()
+    return verdicts(row, {c.name: race.results[c.name] for c in entrants})
+
+
+def verdicts(row: Row, results: dict[str, Result]) -> Result:
+    """The row's result, given each contender's."""
     peer = _fastest(results, row.peers, row.measure, row.ours[0])
     return {
         "name": row.name,
@@ -50,10 +58,12 @@ def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: i
 
 def _heats(row: Row, others: list[Contender]) -> list[list[Contender]]:
     """Splits a row that would not fit in memory. Ours run in every heat."""
+    if not row.workload.size:
+        return [others]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     arrays = 2.5 + row.workload.moments + row.workload.clip_and_average
     each = arrays * row.workload.size * max(4, np.dtype(row.workload.dtype).itemsize)
-    room = max(1, int(0.6 * memory / max(each, 1)) - len(row.ours))
+    room = max(1, int(0.6 * memory / each) - len(row.ours))
     return [others[start : start + room] for start in range(0, len(others), room)] or [[]]
 
 
@@ -98,39 +108,64 @@ class _Race:
         everyone = [*self.row.ours, *others]
         turns: dict[str, list[Result]] = {c.name: [] for c in everyone}
         rng = np.random.default_rng(0)
-        running = everyone
+
+        def run_rounds(running: list[Contender], count: int) -> None:
+            for _ in range(count):
+                # Shuffled, since in a mere rotation each would always follow the same contender.
+                for contender in rng.permutation(self.standing(running)):
+                    with self._recording_failure(contender):
+                        request = "turn", contender.name, self.row.seconds, self.row.statistic
+                        turns[contender.name].append(self.workers.of(contender).ask(*request))
+
+        run_rounds(everyone, min(rounds, _FIRST_ROUNDS))
+        running = [c for c in self.standing(everyone) if needs_more(self.row, c, turns)]
+        run_rounds(running, rounds - _FIRST_ROUNDS)
+        rivals = [*self.row.peers, *(c for t in self.row.targets for c in t.rivals)]
         close = [c for t in self.row.targets if t.at_most for c in (t.subject, *t.rivals)]
-        for number in range(rounds * self.row.repeats):
-            if number == _FIRST_ROUNDS:
-                running = [c for c in self.standing(running) if needs_more(self.row, c, turns)]
-            if number == rounds:
+        for attempt in range(1, _MOST_ATTEMPTS):
+            deciding = [c for c in self.standing(running) if c in (*self.row.ours, *rivals)]
+            if rounds_disagree(self.row, deciding, turns):
+                running = deciding
+            elif attempt < self.row.repeats:
                 running = [c for c in running if c in close]
-            # Shuffled, since in a mere rotation each would always follow the same contender.
-            for contender in rng.permutation(self.standing(running)):
-                with self._recording_failure(contender):
-                    request = "turn", contender.name, self.row.seconds, self.row.statistic
-                    turns[contender.name].append(self.workers.of(contender).ask(*request))
+            else:
+                break
+            run_rounds(running, rounds)
         ours = {c.name: turns[c.name] for c in self.standing(self.row.ours)}
         for contender in self.standing(everyone):
-            summary = self._summary(turns[contender.name], ours)
+            summary = summary_of(self.row, turns[contender.name], ours)
             self.results[contender.name] = summary | self.results[contender.name]
 
-    def _summary(self, turns: list[Result], ours: dict[str, list[Result]]) -> Result:
-        """A ratio is this contender's time over one of ours, in the rounds that both ran."""
-        typical = {"median": statistics.median, "mean": statistics.fmean}[self.row.statistic]
-        summary: Result = {"cores": statistics.median(turn["cores"] for turn in turns)}
-        for measure in ("step", "iteration") if "loop" in self.row.workload.kind else ("step",):
-            times = [turn[measure] for turn in turns]
-            summary[measure] = {"seconds": typical(times), "rounds": times, "over": {}}
-            for name, our_turns in ours.items():
-                pairs = [(t, turn[measure]) for t, turn in zip(times, our_turns, strict=False)]
-                theirs, own = zip(*pairs, strict=True)
-                ratios = [a / b for a, b in pairs]
-                summary[measure]["over"][name] = {
-                    "ratio": typical(theirs) / typical(own),
-                    "range": [min(ratios), max(ratios)],
-                }
-        return summary
+    def compare_losses(self) -> None:
+        """A whole run must end at the loss of the peer's."""
+        expected = self.row.peers and self.results[self.row.peers[0].name].get("loss")
+        for contender in self.standing(self.row.ours) if expected else ():
+            loss = self.results[contender.name]["loss"]
+            if not abs(loss - expected) <= _SAME_LOSS * expected:
+                note = f"its loss is {loss:.4g}, and not {expected:.4g}"
+                self.results[contender.name] = {"status": "wrong", "note": note}
+                for result in self.results.values():
+                    result.get("step", {}).get("over", {}).pop(contender.name, None)
+
+
+def summary_of(row: Row, turns: list[Result], ours: dict[str, list[Result]]) -> Result:
+    """A ratio is this contender's time over one of ours, in the rounds that both ran."""
+    typical = {"median": statistics.median, "mean": statistics.fmean}[row.statistic]
+    summary: Result = {"cores": statistics.median(turn["cores"] for turn in turns)}
+    if turns[0].get("loss") is not None:
+        summary |= {key: turns[0][key] for key in ("loss", "peak_bytes")}
+    for measure in ("step", "iteration") if "loop" in row.workload.kind else ("step",):
+        times = [turn[measure] for turn in turns]
+        summary[measure] = {"seconds": typical(times), "rounds": times, "over": {}}
+        for name, our_turns in ours.items():
+            pairs = [(t, turn[measure]) for t, turn in zip(times, our_turns, strict=False)]
+            theirs, own = zip(*pairs, strict=True)
+            ratios = [a / b for a, b in pairs]
+            summary[measure]["over"][name] = {
+                "ratio": typical(theirs) / typical(own),
+                "range": [min(ratios), max(ratios)],
+            }
+    return summary
 
 
 def needs_more(row: Row, contender: Contender, turns: dict[str, list[Result]]) -> bool:
@@ -147,6 +182,18 @@ def needs_more(row: Row, contender: Contender, turns: dict[str, list[Result]]) -
 
     groups = [g for g in (row.peers, *(t.rivals for t in row.targets)) if contender in g]
     return not groups or not all(any(map(is_far_ahead, group)) for group in groups)
+
+
+def rounds_disagree(row: Row, running: list[Contender], turns: dict[str, list[Result]]) -> bool:
+    """Whether the ratio of the nearest rival to ours varies widely from round to round."""
+    times = {c.name: [turn[row.measure] for turn in turns[c.name]] for c in running}
+    own = times.get(row.ours[0].name, [])
+    others = [times[c.name] for c in running if c not in row.ours]
+    if len(own) <= _FIRST_ROUNDS or not others:
+        return False
+    nearest = min(others, key=statistics.median)
+    lower, _, upper = statistics.quantiles([a / b for a, b in zip(nearest, own, strict=False)])
+    return upper > _WIDE_SPREAD * lower
 
 
 def ratio_of(result: Result, measure: str, ours: str) -> float | None:

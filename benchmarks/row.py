@@ -38,6 +38,7 @@ class Row:
     measure: str = "step"
     statistic: str = "median"
     seconds: float = 0.03  # The timed part of a turn.
+    rounds: int | None = None  # In place of the run's, for turns that take seconds.
     repeats: int = 1  # Multiplies the rounds for "at most" targets, a matter of a few percent.
     memory: bool = False  # Needs tensors of over 32 MiB, which malloc maps and unmaps whole.
 
@@ -50,9 +51,7 @@ class Row:
 
 def with_baseline(row: Row, install: str) -> Row:
     """Adds a twin of each of ours from another install. The last of ours must be no slower."""
-    twins = tuple(
-        replace(x, name=x.name.replace("fastoptim", "baseline"), install=install) for x in row.ours
-    )
+    twins = tuple(replace(x, name=f"{x.name}, baseline", install=install) for x in row.ours)
     target = Target("baseline", twins[-1:], 1.05, True, row.measure, row.ours[-1])
     return replace(row, contenders=(*row.contenders, *twins), targets=(*row.targets, target))
 

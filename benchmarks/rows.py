@@ -6,6 +6,7 @@ from benchmarks import contenders as c
 from benchmarks.contenders import Contender
 from benchmarks.row import Row, Target
 from benchmarks.rule_rows import RULE_ROWS
+from benchmarks.training_rows import TRAINING_ROWS
 from benchmarks.workloads import Workload, gpt2_small, mlp
 
 MILLION = 1_000_000
@@ -36,7 +37,7 @@ def _flat(size: int, **options: object) -> Workload:
 
 def _dense(name: str, title: str, workload: Workload, factor: float | None = None) -> Row:
     peers = _peers(workload)
-    python = (c.PYTHON,) * (workload.size <= 10_000)
+    python = (c.PYTHON,) * (workload == Workload(workload.shapes) and workload.size <= MILLION)
     contenders = (*_BOTH, c.LIMIT, *peers, c.NUMBA, c.ONE_THREAD, *python)
     targets = (Target("peer", peers, factor), _COST_OF_CHECKING) if factor else ()
     return Row(name, title, workload, contenders, targets, peers)
@@ -45,6 +46,12 @@ def _dense(name: str, title: str, workload: Workload, factor: float | None = Non
 def _million(name: str, title: str, factor: float, **options: object) -> Row:
     row = _dense(f"1m-{name}", title, _flat(MILLION, **options), factor)
     return replace(row, targets=(*row.targets, Target("peer", row.peers, 1.1, subject=c.OURS)))
+
+
+def _million_beside_python() -> Row:
+    row = _million("adam", "1M", 1.3)
+    targets = (Target("pure Python", (c.PYTHON,), 300), Target("textbook NumPy", (c.NUMPY,), 15))
+    return replace(row, targets=(*row.targets, *targets))
 
 
 def _without(row: Row, *dropped: Contender) -> Row:
@@ -59,28 +66,12 @@ def _without(row: Row, *dropped: Contender) -> Row:
 _MANY_PASSES = (c.TORCH_FOREACH, c.TORCH, c.NUMPY)
 
 
-def _size(exponent: int) -> Row:
-    row = _dense(f"size-1e{exponent}", f"10^{exponent} weights", _flat(10**exponent))
-    return _without(row, *_MANY_PASSES, c.OPTAX_SYNC)
-
-
 def _past_cache(name: str, title: str, workload: Workload, memory: bool = False) -> Row:
     """Only the row that measures memory keeps the peers that make many passes."""
     row = _dense(name, title, workload, 1)
     near_limit = Target("limit", (c.LIMIT,), 1.1, at_most=True)
     row = replace(row, targets=(*row.targets, near_limit), memory=memory)
     return row if memory else _without(row, *_MANY_PASSES, c.NUMPY_OUT, c.ONE_THREAD)
-
-
-def _against_python(rule: str, title: str) -> Row:
-    contenders = (*_BOTH, c.REFERENCE, c.NUMPY, c.PYTHON)
-    targets = (
-        Target("pure Python", (c.PYTHON,), 300),
-        Target("textbook NumPy", (c.REFERENCE, c.NUMPY), 15),
-    )
-    workload = _flat(MILLION, rule=rule)
-    title = f"{title} on 1M, beside Python"
-    return Row(f"python-{rule}", title, workload, contenders, targets * (rule == "adam"))
 
 
 def _clip_and_average() -> Row:
@@ -183,13 +174,6 @@ def _deferred(width: int, factor: float) -> Row:
     return Row(name, title, workload, contenders, (target,), peers, "iteration", seconds=0.1)
 
 
-def _sklearn_fit() -> Row:
-    workload, peers = Workload(mlp(64, 512, 512, 10), kind="fit"), (c.SKLEARN,)
-    target = Target("scikit-learn", peers, 1.6, subject=c.ESTIMATOR)
-    title = "scikit-learn's fit, digits, (512, 512)"
-    return Row("sklearn-fit", title, workload, (c.ESTIMATOR, *peers), (target,), peers)
-
-
 _IMPORTS = (
     (c.OURS, "fastoptim"),
     (c.NUMPY, "numpy"),
@@ -197,10 +181,11 @@ _IMPORTS = (
 )
 
 ROWS = (
+    *TRAINING_ROWS,
     _dense("tiny", "4 tensors, 2,400 weights", Workload(mlp(64, 28, 20)), 10),
     _dense("many", "200 tensors of 1,000", Workload(((1000,),) * 200), 12),
     _dense("mlp", "MLP 784-256-128-10", Workload(mlp(784, 256, 128, 10)), 2),
-    _million("adam", "1M", 1.3),
+    _million_beside_python(),
     _million("float64", "1M, float64", 1.3, dtype="float64"),
     _million("momentum", "Momentum on 1M", 1.3, rule="momentum"),
     _million("adagrad", "Adagrad on 1M", 1.3, rule="adagrad"),
@@ -263,7 +248,6 @@ ROWS = (
     _outer_loop(),
     _deferred(2048, 1.35),
     _deferred(4096, 2),
-    _sklearn_fit(),
     *RULE_ROWS,
     _against_itself(
         "aged",
@@ -289,8 +273,6 @@ ROWS = (
         c.PROPAGATE.on("matching gradient", gradient_dtype=None),
         1.5,
     ),
-    *(_against_python(title.lower(), title) for title in ("Momentum", "RMSprop", "Adam")),
-    *(_size(exponent) for exponent in range(2, 8)),
     Row(
         "import",
         "start Python and import",

@@ -1,8 +1,10 @@
-"""Times FSDP2's optimizer step in two local processes, against torch's fused AdamW."""
+"""Times FSDP2's optimizer step in two local processes, and prints each row's result as JSON.
 
-import argparse
+usage: python -m benchmarks.sharded ROUNDS fsdp2-WIDTH[-clip]...
+"""
+
+import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -16,10 +18,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fastoptim.torch as ft
-from benchmarks.workloads import CLIP_NORM
+from benchmarks.contenders import ADAPTER, TORCH_FUSED
+from benchmarks.race import Result, summary_of, verdicts
+from benchmarks.row import Row, Target
+from benchmarks.workloads import CLIP_NORM, Workload
 
-RANKS, WARM_UP = 2, 2
-WIDTHS, LAYERS = (128, 512), 6
+RANKS, WARM_UP, LAYERS = 2, 2, 6
 
 
 class Run:
@@ -57,37 +61,39 @@ class Run:
         return seconds.item()
 
 
-def compare(mesh: DeviceMesh, width: int, clips: bool, rounds: int) -> str:
-    runs = [Run(mesh, width, ours, clips) for ours in (False, True)]
+def compare(mesh: DeviceMesh, name: str, rounds: int) -> Result:
+    width, clips = int(name.split("-")[1]), name.endswith("-clip")
+    runs = [Run(mesh, width, ours, clips) for ours in (True, False)]
     for run in runs:
         run.iterate()
     for pair in zip(*(run.params for run in runs), strict=True):
         torch.testing.assert_close(*(p.to_local() for p in pair), rtol=0, atol=1e-4)
     times = [[run.iterate() for run in runs] for _ in range(WARM_UP + rounds)][WARM_UP:]
-    theirs, ours = (statistics.median(each) * 1e3 for each in zip(*times, strict=True))
     size = sum(p.numel() for p in runs[0].params) / 1e6
-    row = f"{size:.1f}M in {len(runs[0].params)} tensors | {'yes' if clips else 'no'}"
-    return f"| {row} | {theirs:.2f} | {ours:.2f} | {theirs / ours:.2f} |"
+    title = f"step under FSDP2, {size:.1f}M in 2 processes{', clipped' * clips}"
+    target = Target("torch fused", (TORCH_FUSED,), 1.3 if clips else 1, subject=ADAPTER)
+    row = Row(name, title, Workload(), (ADAPTER, TORCH_FUSED), (target,), (TORCH_FUSED,))
+    turns = [[{"step": t, "cores": RANKS} for t in each] for each in zip(*times, strict=True)]
+    results = {
+        contender.name: {"status": "ok"} | summary_of(row, own, {ADAPTER.name: turns[0]})
+        for contender, own in zip(row.contenders, turns, strict=True)
+    }
+    return verdicts(row, results)
 
 
-def run_rank(rank: int, store: str, rounds: int) -> None:
+def run_rank(rank: int, store: str, rounds: int, names: list[str]) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, world_size=RANKS, rank=rank)
     mesh = init_device_mesh("cpu", (RANKS,))
-    for width in WIDTHS:
-        for clips in (False, True):
-            row = compare(mesh, width, clips, rounds)
-            if rank == 0:
-                print(row, flush=True)
+    for name in names:
+        result = compare(mesh, name, rounds)
+        if rank == 0:
+            print(json.dumps(result), flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sharded", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, help="turns for each contender")
-    rounds = parser.parse_args().rounds
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    print("| weights | clipping | fused AdamW, ms | fastoptim, ms | speed-up |")
-    print("|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (Path(folder, "store").as_uri(), rounds), RANKS)
+        arguments = Path(folder, "store").as_uri(), int(sys.argv[1]), sys.argv[2:]
+        torch.multiprocessing.spawn(run_rank, arguments, RANKS)

@@ -18,6 +18,9 @@ class Turn(NamedTuple):
     step: float
     iteration: float  # The step and what prepares its gradients.
     cores: float  # CPU time over wall time.
+    # Of a whole training run:
+    peak_bytes: int | None = None
+    loss: float | None = None
 
 
 class Trial:

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import multiprocessing
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import fastoptim
+from benchmarks import memory
 from benchmarks.builder import build
 from benchmarks.contenders import Contender
 from benchmarks.timing import Trial, WrongResultError
@@ -114,31 +114,30 @@ class Workers(contextlib.AbstractContextManager):
             worker.close()
 
 
-def _memory(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 class _Server:
     def __init__(self) -> None:
         self.trials: dict[str, Trial] = {}
 
-    def build(self, contender: Contender, workload: Workload, memory: bool) -> dict[str, Any]:
+    def build(self, contender: Contender, workload: Workload, weighs: bool) -> dict[str, Any]:
         if contender.install and not Path(fastoptim.__file__).is_relative_to(contender.install):
             raise RuntimeError(f"Python imported {fastoptim.__file__}, and not the baseline")
         contender.load()
         if not self.trials:
             gc.freeze()  # Or each `drop` would search all of the library's objects.
-        memory = memory and sys.platform == "linux"
-        if memory:  # What a library loads on first use is not the cost of these weights.
+        if workload.kind != "training":
+            # glibc maps fresh pages for each temporary until a larger block has been freed. Freeing
+            # one now spares the peers that cost, whichever rows come first.
+            np.empty(31 << 20, np.uint8)
+        if weighs:  # What a library loads on first use is not the cost of these weights.
             build(contender, replace(workload, shapes=((100,) * len(workload.shapes[0]),)))
-        before = memory and _memory("VmRSS")
+        before = memory.resident()
         trial = self.trials[contender.name] = build(contender, workload)
         details: dict[str, Any] = {"note": trial.note} if trial.note else {}
-        if memory:
+        if weighs and before:
             trial.step()  # JAX frees the check's arrays at its next call.
-            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+            memory.reset_peak()
             trial.step()
-            details["bytes_per_weight"] = (_memory("VmHWM") - before) / workload.size
+            details["bytes_per_weight"] = (memory.peak() - before) / workload.size
         return details
 
     def turn(self, name: str, seconds: float, statistic: str) -> dict[str, float]:
@@ -158,9 +157,6 @@ def _requests(connection: Connection) -> Iterator[tuple[Any, ...]]:
 
 
 def _serve(connection: Connection) -> None:
-    # glibc maps fresh pages for each temporary until a larger block has been freed. Freeing one
-    # now spares the peers that cost, whichever rows come first.
-    np.empty(31 << 20, np.uint8)
     server = _Server()
     for method, *arguments in _requests(connection):
         try:

@@ -14,7 +14,9 @@ from fastoptim import reference
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 # "whole" is a dense step in which a weight's move depends on other elements.
-Kind = Literal["dense", "whole", "sparse", "factors", "numpy loop", "torch loop", "fit", "import"]
+Kind = Literal[
+    "dense", "whole", "sparse", "factors", "numpy loop", "torch loop", "training", "import"
+]
 
 CLIP_NORM = 1.0
 EMA = 0.999
@@ -50,7 +52,8 @@ class Workload:
     report: bool = False
     zero_gradients: int = 0  # The steps that age the state before it is timed.
     batch: int = BATCH
-    model: str | None = None  # A torch loop takes its shapes from this.
+    model: str | None = None  # A loop or a whole run in torch takes its shapes from this.
+    steps: int = 0  # Of a whole run in torch.
 
     def __post_init__(self) -> None:
         # This teaches NumPy the name. It is slow, and each row starts new processes.
@@ -64,7 +67,8 @@ class Workload:
     @property
     def hyperparameters(self) -> dict[str, Any]:
         """Apart from these, every contender uses the defaults that torch and fastoptim share."""
-        return {"lr": self._reference_arguments()["lr"].default, **self.options}
+        lr = self.options.get("lr") or self._reference_arguments()["lr"].default
+        return self.options | {"lr": lr}
 
     @property
     def moments(self) -> int:

@@ -39,7 +39,7 @@ class WithOuter(Ours):
     takes_factors = True
 
     def step(self) -> None:
-        self.optimizer.step([fo.Outer(a, b) for a, b in self.gradients])
+        self.optimizer.step([fo.Outer(*g) if isinstance(g, tuple) else g for g in self.gradients])
 
 
 class AfterMatmul(Ours):

@@ -7,41 +7,30 @@ from sklearn import neural_network
 from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 
-from benchmarks.timing import Trial, WrongResultError
+from benchmarks.training import Run, Training
 from benchmarks.workloads import Workload
 
-_EPOCHS = 20  # Left to stop by itself, a fit would end at an epoch that rounding decides.
-_CHECKED_EPOCHS = 3  # Rounding grows from one epoch to the next.
+# Left to stop by itself, a fit would end at an epoch that rounding decides.
+_OPTIONS = {"hidden_layer_sizes": (512, 512), "max_iter": 20, "random_state": 0}
 
 warnings.simplefilter("ignore", ConvergenceWarning)
 
 
-class Theirs(Trial):
+class Theirs(Training):
     def __init__(self, workload: Workload) -> None:
         images, self.labels = load_digits(return_X_y=True)
-        self.images = (images / 16).astype(workload.dtype)
-        hidden = tuple(shape[0] for shape in workload.shapes[1:-1:2])
-        self.options = {"hidden_layer_sizes": hidden, "random_state": 0}
+        self.images = (images / 16).astype(np.float32)
 
     def estimator(self) -> neural_network.MLPClassifier:
-        return neural_network.MLPClassifier(**self.options, max_iter=_EPOCHS)
+        return neural_network.MLPClassifier(**_OPTIONS)
 
-    def step(self) -> neural_network.MLPClassifier:
-        return self.estimator().fit(self.images, self.labels)
-
-    def check(self) -> None:
-        """The first losses must be those of scikit-learn in float64."""
-        expected = neural_network.MLPClassifier(**self.options, max_iter=_CHECKED_EPOCHS)
-        expected.fit(self.images.astype(np.float64), self.labels)
-        model = self.step()
-        losses = model.loss_curve_[:_CHECKED_EPOCHS]
-        if not np.allclose(losses, expected.loss_curve_, rtol=2e-3, atol=0):
-            raise WrongResultError(f"the first losses are {losses}, not {expected.loss_curve_}")
-        self.note = f"{model.n_iter_} epochs, to a loss of {model.loss_:.3g}"
+    def new_run(self) -> Run:
+        model = self.estimator()
+        return lambda: model.fit(self.images, self.labels), lambda: float(model.loss_)
 
 
 class Ours(Theirs):
     def estimator(self) -> neural_network.MLPClassifier:
         from fastoptim.sklearn import MLPClassifier  # A baseline may not have it.
 
-        return MLPClassifier(**self.options, max_iter=_EPOCHS)
+        return MLPClassifier(**_OPTIONS)
