@@ -6,6 +6,8 @@
 
 enum {
     BLOCK_COLUMNS = 4096,
+    DEEP_BLOCK_TILES = 4,
+    FEWEST_DEEP_BLOCKS = 8,
     SHALLOW_TILE_COLUMNS = 512,
     CACHED_FACTOR = 65536, /* elements of B that stay in the second-level cache */
     FEW_COLUMNS = 128      /* rows with fewer columns are joined into one run */
@@ -200,6 +202,22 @@ static void walk_block(tiling *t, const fo_source *source, fo_tile block)
     }
 }
 
+/* Fewer rows in a block would read B more often, and more would leave threads without work. */
+static fo_tile block_size(const tiling *t, const fo_source *source)
+{
+    const fo_product *p = &t->outer->product;
+    const bool narrow = p->columns < FEW_COLUMNS;
+    if (p->depth > FO_BLOCK_DEPTH && !narrow && !source->in_c_order) {
+        /* One column of tiles, whose part of B then stays in the cache. */
+        const ptrdiff_t tiles = p->rows / FO_TILE_ROWS * divide_up(p->columns, FO_TILE_COLUMNS);
+        const ptrdiff_t down = larger(1, smaller(DEEP_BLOCK_TILES, tiles / FEWEST_DEEP_BLOCKS));
+        return (fo_tile){.rows = down * FO_TILE_ROWS, .columns = FO_TILE_COLUMNS};
+    }
+    const bool tall = narrow || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32);
+    return (fo_tile){.rows = tall ? in_whole_groups(t, FO_TILE_ROWS) : 2 * FO_MICRO_ROWS,
+                     .columns = source->in_c_order ? p->columns : BLOCK_COLUMNS};
+}
+
 void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker *walker,
                    fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end)
 {
@@ -214,12 +232,8 @@ void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker
     tiling t;
     start_tiling(&t, outer, view, walker);
     const fo_product *p = &t.outer->product;
-    /* Fewer rows in a block would read B more often, and more would leave threads without work. */
-    const ptrdiff_t rows =
-        p->columns < FEW_COLUMNS || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32)
-            ? in_whole_groups(&t, FO_TILE_ROWS)
-            : 2 * FO_MICRO_ROWS;
-    const ptrdiff_t columns = source->in_c_order ? p->columns : BLOCK_COLUMNS;
+    const fo_tile largest = block_size(&t, source);
+    const ptrdiff_t rows = largest.rows, columns = largest.columns;
     const ptrdiff_t across = divide_up(p->columns, columns),
                     blocks = divide_up(p->rows, rows) * across;
     /* Block k belongs to the range that holds k * spacing. */

@@ -77,6 +77,21 @@ FO_INLINE void store(variant v, char *data, ptrdiff_t at, fo_format format, cons
             store_real(data, at + i * LANES, x[i]);
 }
 
+/* The hardware's prefetchers stop at each page's end. A short run may be a row whose neighbours are
+ * not needed. */
+enum { CACHE_LINE = 64, FETCHED_AHEAD = 1024, LONG_RUN = 4096 };
+
+FO_INLINE void fetch(variant v, const char *data, ptrdiff_t at, fo_format format, ptrdiff_t ahead)
+{
+    if (!v.plain && v.vectors * VECTOR_BYTES < CACHE_LINE)
+        return; /* Such a copy is limited by its instructions, and would fetch each line twice. */
+    const int size = format == FO_FLOAT64 ? 8 : format == FO_FLOAT32 ? 4 : 2;
+    const uintptr_t address = (uintptr_t)data + at * size + ahead;
+    __builtin_prefetch((const void *)address);
+    if (v.vectors * LANES * size > CACHE_LINE)
+        __builtin_prefetch((const void *)(address + CACHE_LINE));
+}
+
 /* Updates `length` elements, a multiple of the variant's vectors. All loads come before the stores,
  * because a load waits for an earlier store to the same offset in another page. */
 FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, const fo_run *run,
@@ -93,6 +108,7 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
     }
     real *const sums = v.last == ANY_STAGES ? run->sums : NULL;
     rng rng = rng_start(run->key, run->position, run->position_step);
+    const ptrdiff_t ahead = length >= LONG_RUN ? FETCHED_AHEAD : 0;
     vec changes[HELD], weights[HELD];
     if (v.last == DECAY_AND_SUMS)
         EACH_HELD (k) {
@@ -104,6 +120,13 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
         element e[2];
         vec mean[2], p[2];
         vec_u32 counters[2] = {0};
+        fetch(v, gradient, at, v.gradient, ahead);
+        fetch(v, weight, at, v.weight, ahead);
+        if (average)
+            fetch(v, average, at, REAL_FORMAT, ahead);
+        EACH_SLOT (k)
+            if (v.plain || state[k])
+                fetch(v, state[k], at, formats[k], ahead);
         EACH_VECTOR (i) {
             e[i] = (element){.g = load_scaled_gradient(v, &s, gradient, at + i * LANES),
                              .p = vec_load(weight, at + i * LANES, v.weight)};

@@ -8,7 +8,7 @@ enum { PANEL_VECTORS = 4 };
 #else
 enum { PANEL_VECTORS = 2 };
 #endif
-enum { PANEL_WIDTH = PANEL_VECTORS * LANES, CACHE_LINE = 64 };
+enum { PANEL_WIDTH = PANEL_VECTORS * LANES, CACHE_LINE = 64, B_ROWS_AHEAD = 16 };
 _Static_assert(FO_WIDEST_PANEL % PANEL_WIDTH == 0, "blocks must start at a panel");
 
 FO_INLINE vec load(const void *from)
@@ -64,8 +64,12 @@ FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column,
         add_products(sums, n, a, at, b);
     }
 #pragma GCC unroll 2
-    for (; k < depth; k++, at += a_step, b += b_step)
+    for (; k < depth; k++, at += a_step, b += b_step) {
+#pragma GCC unroll 4
+        for (int line = 0; line < n.vectors * VECTOR_BYTES; line += CACHE_LINE)
+            __builtin_prefetch((const void *)((uintptr_t)b + B_ROWS_AHEAD * b_step + line));
         add_products(sums, n, a, at, b);
+    }
 
     char *const c = m->c + column * sizeof(real);
     const ptrdiff_t c_step = m->c_step;
