@@ -279,7 +279,8 @@ def test_random_badly_scaled_quadratics_are_answered_rightly_or_refused(seed):
     cancelled = (units**2 * rng.choice([0, 100])).astype(dtype)
 
     def grad(w):
-        return (hessian @ w + cancelled) - (hessian @ centre + cancelled)
+        # Not `@`, whose rounding depends on the CPU. The noise can hide an eigenvalue's sign.
+        return ((hessian * w).sum(1) + cancelled) - ((hessian * centre).sum(1) + cancelled)
 
     away = centre + (0.3 * np.eye(5)[units.argmin()]).astype(dtype)
     with contextlib.suppress(ConvergenceError if dtype is np.float32 else ()):
