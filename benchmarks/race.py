@@ -138,7 +138,8 @@ class _Race:
 
     def compare_losses(self) -> None:
         """A whole run must end at the loss of the peer's."""
-        expected = self.row.peers and self.results[self.row.peers[0].name].get("loss")
+        peer = self.results.get(self.row.peers[0].name, {}) if self.row.peers else {}
+        expected = peer.get("loss")
         for contender in self.standing(self.row.ours) if expected else ():
             loss = self.results[contender.name]["loss"]
             if not abs(loss - expected) <= _SAME_LOSS * expected:

@@ -1,23 +1,32 @@
-"""`python -m benchmarks --docs`, on made-up times and a copy of the pages."""
+"""The published figures, from made-up times."""
 
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from observing import ROOT
 
 from benchmarks import __main__ as command
-from benchmarks.rows import ROWS
+from benchmarks import figures, publish
+from benchmarks.comparison import Ratio, Runs
+from benchmarks.contenders import NUMPY, OURS, TORCH
+from benchmarks.race import run_row
+from benchmarks.row import Row, Target
+from benchmarks.workloads import Workload
 
 PAGES = ("README.md", "docs/performance.md")
+PEERS = (NUMPY, TORCH)
+ROW = Row("row", "a row", Workload(((9,),)), (OURS, *PEERS), (Target("peer", PEERS, 1),), PEERS)
 
 
 class MadeUpWorkers:
-    """Every call takes 123 ms."""
+    """A turn takes the next of the contender's milliseconds, or else 123."""
 
-    def __init__(self, threads):
-        pass
+    def __init__(self, times=None, losses=None):
+        self.times = {name: iter(each) for name, each in (times or {}).items()}
+        self.losses = losses or {}
 
     def __enter__(self):
         return self
@@ -31,45 +40,75 @@ class MadeUpWorkers:
     def drop(self, contender):
         pass
 
-    def ask(self, method, *arguments):
+    def ask(self, method, name, *arguments):
         if method == "build":
             return {"bytes_per_weight": 123} if arguments[-1] else {}
-        return {"step": 0.123, "iteration": 0.123, "cores": 1}
+        seconds = next(self.times.get(name, iter(())), 123) / 1000
+        run = {"loss": self.losses.get(name, 123), "peak_bytes": 123e6}
+        return {"step": seconds, "iteration": seconds, "cores": 1} | run
 
 
-@pytest.fixture
-def run_command(tmp_path, monkeypatch):
+def raced(rounds=9, **made_up):
+    return run_row(ROW, ROW.contenders, MadeUpWorkers(**made_up), rounds)
+
+
+def test_a_figure_is_the_median_of_the_runs_over_the_fastest_peer_of_each():
+    def run(numpy, torch):
+        times = {OURS.name: [10] * 9, NUMPY.name: [numpy] * 9, TORCH.name: [torch] * 9}
+        return {"machine": {"isa": "avx2"}, "rows": [raced(times=times)]}
+
+    runs = Runs([run(20, 90), run(70, 50), run(30, 40)])
+    assert str(runs.speedup("row", OURS.name, "avx2")) == "3.00x (2.00 to 5.00)"
+
+
+@pytest.mark.parametrize(
+    ("ratios", "text"),
+    [
+        ([0.9, 1.3, 1.4], "tie (0.90 to 1.40)"),
+        ([1.01, 1.02, 1.03], "tie (1.01 to 1.03)"),
+        ([0.7, 0.8, 0.9], "0.80x (0.70 to 0.90)"),
+    ],
+)
+def test_a_tie_is_shown_as_one(ratios, text):
+    assert str(Ratio.of(ratios)) == text
+
+
+@pytest.mark.parametrize(("first_times", "rounds"), [([], 9), ([60, 123, 190] * 3, 18)])
+def test_a_row_whose_rounds_disagree_is_measured_again(first_times, rounds):
+    results = raced(times={OURS.name: first_times})["contenders"]
+    assert len(results[OURS.name]["step"]["rounds"]) == rounds
+
+
+@pytest.mark.parametrize(("loss", "status"), [(124, "ok"), (140, "wrong"), (float("nan"), "wrong")])
+def test_a_whole_run_must_reach_the_peers_loss(loss, status):
+    result = raced(losses={OURS.name: loss})
+    assert result["contenders"][OURS.name]["status"] == status
+    assert (result["peer"] is None) == (status == "wrong")
+
+
+def test_whole_runs_fill_every_table_and_a_part_of_one_is_refused(tmp_path, monkeypatch):
+    def sharded(names, rounds):
+        rows = (replace(ROW, name=name, title=name) for name in names)
+        return [run_row(row, row.contenders, MadeUpWorkers(), rounds) for row in rows]
+
     (tmp_path / "docs").mkdir()
     for page in PAGES:
         shutil.copy(ROOT / page, tmp_path / page)
-    monkeypatch.setattr(command, "ROOT", tmp_path)
-    monkeypatch.setattr(command, "Workers", MadeUpWorkers)
-
-    def run(*arguments):
-        monkeypatch.setattr("sys.argv", ["benchmarks", *map(str, arguments)])
-        command.main()
-
-    return run
-
-
-def test_a_whole_run_fills_every_table_and_a_part_of_one_is_refused(run_command, tmp_path):
-    results = tmp_path / "build/bench/results.json"
-    run_command("--rounds", 1)
-    run_command("--docs", results)
+    monkeypatch.setattr(publish, "ROOT", tmp_path)
+    monkeypatch.setattr(command, "Workers", lambda threads: MadeUpWorkers())
+    monkeypatch.setattr(command, "_sharded_results", sharded)
+    monkeypatch.setattr("sys.argv", ["benchmarks", "--rounds=1", f"--out={tmp_path}"])
+    command.main()
+    run = json.loads((tmp_path / "results.json").read_text())
+    publish.write_docs([run] * 3)
 
     text = "".join((tmp_path / page).read_text("utf-8") for page in PAGES)
     tables = dict(re.findall(r"(?s)<!-- figures:([\w-]+) -->(.*?)<!-- /figures", text))
+    assert tables.keys() == figures.figures(Runs([run])).keys()
     assert (tmp_path / "docs/images/performance.png").exists()
-    assert "1 rounds a row" in tables.pop("setup")
-    assert "1.00x (1.00 to 1.00)" in tables.pop("targets")
-    assert "123 ms" in tables.pop("headline")
-    assert "123.0" in tables.pop("memory")
-    for name, table in tables.items():
-        assert "123" in table, name
-    shown = {line.split("|")[1].strip() for line in re.findall(r"\|.*", "".join(tables.values()))}
-    assert [row.name for row in ROWS if row.title not in shown] == []
+    assert "Runs for each instruction set: 3" in tables.pop("setup")
+    assert "tie" in tables.pop("costs")
+    assert [name for name, table in tables.items() if "123" not in table] == []
 
-    run = json.loads(results.read_text())
-    results.write_text(json.dumps(run | {"rows": run["rows"][1:]}))
-    with pytest.raises(SystemExit, match="lacks tiny"):
-        run_command("--docs", results)
+    with pytest.raises(SystemExit, match="run-demo lacks the row"):
+        publish.write_docs([run, run, run | {"rows": run["rows"][1:]}])

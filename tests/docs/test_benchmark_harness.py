@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fastoptim as fo
-from benchmarks import contenders, tables, trials
+from benchmarks import contenders, scorecard, trials
 from benchmarks.builder import build
 from benchmarks.contenders import OURS, PROPAGATE, Contender
 from benchmarks.contenders.ours import Ours, WithOuter
@@ -116,7 +116,7 @@ def test_a_row_survives_wrong_missing_and_dying_contenders(monkeypatch):
     statuses = [entry["status"] for entry in result["contenders"].values()]
     assert statuses == ["ok", "ok", "wrong", "failed", "missing", "ok"]
     assert result["peer"] == "NumPy out="
-    assert "open, without SkipsTheLastWeight; DiesWhenTimed; absent" in tables.row_text(result)
+    assert "open, without SkipsTheLastWeight; DiesWhenTimed; absent" in scorecard.row_text(result)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_baseline_is_imported_from_its_own_folder(tmp_path):
     row = with_baseline(Row("row", "a row", SMALL, (OURS,), seconds=0.001), str(tmp_path))
     with Workers(threads=1) as workers:
         results = run_row(row, row.contenders, workers, rounds=1)["contenders"]
-    assert (results["fastoptim"]["status"], results["baseline"]["status"]) == ("ok", "wrong")
+    assert [result["status"] for result in results.values()] == ["ok", "wrong"]
 
 
 def test_the_workloads_are_what_their_titles_say():
