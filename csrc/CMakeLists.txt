@@ -43,7 +43,7 @@ add_library(fastoptim_core STATIC
   gradients/dense.c gradients/merge_rows.c gradients/rows.c
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
   kernels/dispatch.c
-  layout/axes.c layout/blocks.c layout/int8.c layout/walk.c
+  layout/axes.c layout/gather.c layout/int8.c layout/walk.c
   methods/adafactor.c methods/lamb.c methods/method.c methods/muon.c methods/newton_schulz.c
   methods/list.c methods/rowwise_adagrad.c methods/sum.c
   product/matmul.c product/product.c

@@ -21,8 +21,8 @@ static inline double fold_in(double mean, double *weight, double x, double beta)
 void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
              bool bias_correction, double *weights)
 {
-    for (ptrdiff_t block = 0; block < outer; block++) {
-        double *const x = series + block * length * inner;
+    for (ptrdiff_t k = 0; k < outer; k++) {
+        double *const x = series + k * length * inner;
         for (ptrdiff_t i = 0; i < inner; i++)
             weights[i] = 0;
         for (ptrdiff_t t = 0; t < length; t++)

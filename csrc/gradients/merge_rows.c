@@ -77,6 +77,8 @@ static int compare_ids(const void *a, const void *b)
     return (first > second) - (first < second);
 }
 
+void fo_sort_rows(fo_rows *rows) { qsort(rows->rows, rows->count, sizeof(fo_row), compare_ids); }
+
 fo_rows *fo_merge_rows(const fo_tensor *tensor, fo_result *result)
 {
     const ptrdiff_t height = tensor->view.shape[0];
@@ -108,6 +110,6 @@ fo_rows *fo_merge_rows(const fo_tensor *tensor, fo_result *result)
     }
     find_gradients(merged, table + buckets, tensor);
     if (merged->rows_per_group > 1)
-        qsort(merged->rows, merged->count, sizeof(fo_row), compare_ids);
+        fo_sort_rows(merged);
     return merged;
 }

@@ -20,6 +20,7 @@ typedef struct {
 
 /* Returns NULL with an outcome if it fails. */
 fo_rows *fo_merge_rows(const fo_tensor *tensor, fo_result *result);
+void fo_sort_rows(fo_rows *rows); /* by id; `sums` keeps its order */
 void fo_free_rows(fo_rows *rows);
 
 /* The first rows are fetched while the gradient is merged; more would not stay in the cache. */

@@ -63,19 +63,13 @@ static bool is_in_fortran_order(const fo_view *view)
     return true;
 }
 
-static int compare_ids(const void *a, const void *b)
-{
-    const int64_t x = ((const fo_row *)a)->id, y = ((const fo_row *)b)->id;
-    return (x > y) - (x < y);
-}
-
 static fo_rows *sorted_rows(const fo_tensor *tensor, fo_result *result)
 {
     fo_tensor with_rows = *tensor;
     with_rows.view.arrays[FO_GRADIENT] = tensor->gradient.row_values;
     fo_rows *rows = fo_merge_rows(&with_rows, result);
     if (rows)
-        qsort(rows->rows, rows->count, sizeof(fo_row), compare_ids);
+        fo_sort_rows(rows);
     return rows;
 }
 

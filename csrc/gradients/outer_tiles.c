@@ -1,13 +1,13 @@
 /* Forms an outer gradient a tile at a time, and visits each tile while it is in the first-level
- * cache. Tiles are grouped in blocks, which threads share out. */
+ * cache. Tiles are grouped in regions, which threads share out. */
 #include <string.h>
 
 #include "gradients/outer.h"
 
 enum {
-    BLOCK_COLUMNS = 4096,
-    DEEP_BLOCK_TILES = 4,
-    FEWEST_DEEP_BLOCKS = 8,
+    REGION_COLUMNS = 4096,
+    DEEP_REGION_TILES = 4,
+    FEWEST_DEEP_REGIONS = 8,
     SHALLOW_TILE_COLUMNS = 512,
     CACHED_FACTOR = 65536, /* elements of B that stay in the second-level cache */
     FEW_COLUMNS = 128      /* rows with fewer columns are joined into one run */
@@ -176,22 +176,23 @@ static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
 
 /* A shallow product waits on memory, so its tiles are one micro-tile high, and go along the rows. A
  * deep one goes down the columns, to use each part of B while it is in the cache. */
-static void walk_block(tiling *t, const fo_source *source, fo_tile block)
+static void walk_region(tiling *t, const fo_source *source, fo_tile region)
 {
     const fo_product *p = &t->outer->product;
-    const bool tall = p->depth > FO_BLOCK_DEPTH || p->columns < FEW_COLUMNS;
-    const bool along = p->depth * block.columns <= CACHED_FACTOR;
+    const bool tall = p->depth > FO_PARTIAL_DEPTH || p->columns < FEW_COLUMNS;
+    const bool along = p->depth * region.columns <= CACHED_FACTOR;
     const ptrdiff_t rows = tall ? in_whole_groups(t, FO_TILE_ROWS) : FO_MICRO_ROWS;
     const ptrdiff_t columns =
         p->depth * SHALLOW_TILE_COLUMNS <= CACHED_FACTOR ? SHALLOW_TILE_COLUMNS : FO_TILE_COLUMNS;
-    const ptrdiff_t down = divide_up(block.rows, rows), across = divide_up(block.columns, columns);
+    const ptrdiff_t down = divide_up(region.rows, rows),
+                    across = divide_up(region.columns, columns);
     for (ptrdiff_t k = 0; k < down * across; k++) {
         const ptrdiff_t i = (along ? k / across : k % down) * rows;
         const ptrdiff_t j = (along ? k % across : k / down) * columns;
-        fo_tile tile = {.row = block.row + i,
-                        .rows = smaller(rows, block.rows - i),
-                        .column = block.column + j,
-                        .columns = smaller(columns, block.columns - j),
+        fo_tile tile = {.row = region.row + i,
+                        .rows = smaller(rows, region.rows - i),
+                        .column = region.column + j,
+                        .columns = smaller(columns, region.columns - j),
                         .data = t->walker->scratch + FO_SCRATCH_BYTES};
         fo_form_tile(p, &tile, false, t->flat ? &t->view : NULL);
         if (t->dense.data)
@@ -202,20 +203,20 @@ static void walk_block(tiling *t, const fo_source *source, fo_tile block)
     }
 }
 
-/* Fewer rows in a block would read B more often, and more would leave threads without work. */
-static fo_tile block_size(const tiling *t, const fo_source *source)
+/* Fewer rows in a region would read B more often, and more would leave threads without work. */
+static fo_tile region_size(const tiling *t, const fo_source *source)
 {
     const fo_product *p = &t->outer->product;
     const bool narrow = p->columns < FEW_COLUMNS;
-    if (p->depth > FO_BLOCK_DEPTH && !narrow && !source->in_c_order) {
+    if (p->depth > FO_PARTIAL_DEPTH && !narrow && !source->in_c_order) {
         /* One column of tiles, whose part of B then stays in the cache. */
         const ptrdiff_t tiles = p->rows / FO_TILE_ROWS * divide_up(p->columns, FO_TILE_COLUMNS);
-        const ptrdiff_t down = larger(1, smaller(DEEP_BLOCK_TILES, tiles / FEWEST_DEEP_BLOCKS));
+        const ptrdiff_t down = larger(1, smaller(DEEP_REGION_TILES, tiles / FEWEST_DEEP_REGIONS));
         return (fo_tile){.rows = down * FO_TILE_ROWS, .columns = FO_TILE_COLUMNS};
     }
     const bool tall = narrow || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32);
     return (fo_tile){.rows = tall ? in_whole_groups(t, FO_TILE_ROWS) : 2 * FO_MICRO_ROWS,
-                     .columns = source->in_c_order ? p->columns : BLOCK_COLUMNS};
+                     .columns = source->in_c_order ? p->columns : REGION_COLUMNS};
 }
 
 void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker *walker,
@@ -232,17 +233,17 @@ void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker
     tiling t;
     start_tiling(&t, outer, view, walker);
     const fo_product *p = &t.outer->product;
-    const fo_tile largest = block_size(&t, source);
+    const fo_tile largest = region_size(&t, source);
     const ptrdiff_t rows = largest.rows, columns = largest.columns;
     const ptrdiff_t across = divide_up(p->columns, columns),
-                    blocks = divide_up(p->rows, rows) * across;
-    /* Block k belongs to the range that holds k * spacing. */
-    const ptrdiff_t spacing = source->size / blocks,
-                    last = smaller(blocks, divide_up(end, spacing));
+                    regions = divide_up(p->rows, rows) * across;
+    /* Region k belongs to the range that holds k * spacing. */
+    const ptrdiff_t spacing = source->size / regions,
+                    last = smaller(regions, divide_up(end, spacing));
     for (ptrdiff_t k = divide_up(begin, spacing); k < last; k++) {
-        fo_tile block = {.row = k / across * rows, .column = k % across * columns};
-        block.rows = smaller(rows, p->rows - block.row);
-        block.columns = smaller(columns, p->columns - block.column);
-        walk_block(&t, source, block);
+        fo_tile region = {.row = k / across * rows, .column = k % across * columns};
+        region.rows = smaller(rows, p->rows - region.row);
+        region.columns = smaller(columns, p->columns - region.column);
+        walk_region(&t, source, region);
     }
 }

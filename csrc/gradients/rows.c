@@ -40,15 +40,15 @@ static void walk_each(fo_walker walker, const fo_view *view, const fo_rows *merg
     }
 }
 
-static char *pack_gradients(char *block, const fo_view *view, const fo_row *rows, ptrdiff_t count,
+static char *pack_gradients(char *buffer, const fo_view *view, const fo_row *rows, ptrdiff_t count,
                             ptrdiff_t width)
 {
     fo_add_row_kernel *const add_row = fo_current_kernels()->add_row;
     for (ptrdiff_t k = 0; k < count; k++) {
         const fo_array gradient = gradient_of(&rows[k], view);
-        add_row((double *)block + k * width, gradient.data, gradient.format, width, true);
+        add_row((double *)buffer + k * width, gradient.data, gradient.format, width, true);
     }
-    return block;
+    return buffer;
 }
 
 /* Every operand has the weight's format here. */

@@ -51,7 +51,7 @@ enum { FO_ANY_FINITE = 1024 }; /* an exponent that admits every finite number */
 typedef void fo_add_row_kernel(double *sums, const char *x, fo_format format, ptrdiff_t length,
                                bool first);
 
-/* Copies columns that are contiguous into rows that are. `size` is 4 or 8, and the block is a whole
+/* Copies columns that are contiguous into rows that are. `size` is 4 or 8, and the tile is a whole
  * number of strips, whose sides are given in bytes. */
 enum { FO_STRIP_WIDTH = 32, FO_STRIP_HEIGHT = 16 };
 typedef void fo_transpose_kernel(char *to, ptrdiff_t row_step, const char *from,

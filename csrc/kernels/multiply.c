@@ -9,7 +9,7 @@ enum { PANEL_VECTORS = 4 };
 enum { PANEL_VECTORS = 2 };
 #endif
 enum { PANEL_WIDTH = PANEL_VECTORS * LANES, CACHE_LINE = 64, B_ROWS_AHEAD = 16 };
-_Static_assert(FO_WIDEST_PANEL % PANEL_WIDTH == 0, "blocks must start at a panel");
+_Static_assert(FO_WIDEST_PANEL % PANEL_WIDTH == 0, "tiles must start at a panel");
 
 FO_INLINE vec load(const void *from)
 {

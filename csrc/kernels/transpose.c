@@ -1,4 +1,4 @@
-/* Transposes blocks of 4-byte and 8-byte elements, compiled once per instruction set. */
+/* Transposes tiles of 4-byte and 8-byte elements, compiled once per instruction set. */
 #include "kernels/kernels.h"
 #include "simd.h"
 

@@ -1,7 +1,7 @@
 #include "layout/walk.h"
 #include "integers.h"
 #include "layout/axes.h"
-#include "layout/blocks.h"
+#include "layout/gather.h"
 #include "layout/int8.h"
 
 enum {
@@ -16,7 +16,7 @@ enum {
 typedef struct {
     fo_layout layout;
     ptrdiff_t columns, rows;
-    fo_grid blocks[FO_OPERANDS]; /* data is NULL where the kernel uses the array itself */
+    fo_grid buffers[FO_OPERANDS]; /* data is NULL where the kernel uses the array itself */
 } tiling;
 
 typedef struct {
@@ -42,7 +42,7 @@ static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
         const bool contiguous =
             axes[0].steps[operand] == fo_format_size(a->format) || axes[0].length == 1;
         if (a->data && !(contiguous && fo_is_loadable(a))) {
-            copied_bytes += sizes[operand] = fo_format_size(fo_block_format(a));
+            copied_bytes += sizes[operand] = fo_format_size(fo_gathered_format(a));
             copied_arrays++;
         }
     }
@@ -57,11 +57,11 @@ static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
                                                       copied_arrays * 2 * CACHE_LINE));
 
     for (int operand = 0; operand < FO_OPERANDS; operand++) {
-        t->blocks[operand].data = NULL;
+        t->buffers[operand].data = NULL;
         if (sizes[operand]) {
             /* An odd number of lines spreads a column over the cache's sets. */
             const ptrdiff_t lines = divide_up(t->columns * sizes[operand], CACHE_LINE) | 1;
-            t->blocks[operand] = (fo_grid){scratch, sizes[operand], lines * CACHE_LINE};
+            t->buffers[operand] = (fo_grid){scratch, sizes[operand], lines * CACHE_LINE};
             scratch += t->rows * lines * CACHE_LINE;
         }
     }
@@ -83,9 +83,10 @@ static void choose_folded_tiles(tiling *t, const fo_view *view, char *scratch)
         ptrdiff_t step = fo_format_size(a->format);
         for (int d = 0; d <= row_axis; step *= axes[d++].length)
             direct &= axes[d].steps[operand] == step;
-        const int size = fo_format_size(fo_block_format(a));
-        char *block = scratch + operand * (FOLDED_TILE * sizeof(double) + 5 * CACHE_LINE);
-        t->blocks[operand] = (fo_grid){a->data && !direct ? block : NULL, size, t->columns * size};
+        const int size = fo_format_size(fo_gathered_format(a));
+        char *buffer = scratch + operand * (FOLDED_TILE * sizeof(double) + 5 * CACHE_LINE);
+        t->buffers[operand] =
+            (fo_grid){a->data && !direct ? buffer : NULL, size, t->columns * size};
     }
 }
 
@@ -121,27 +122,27 @@ static void locate_tile(tile *at, const fo_walker *walker, const fo_view *view, 
     at->run.position_step = axes[0].steps[FO_POSITION];
     for (int operand = 0; operand < FO_OPERANDS; operand++) {
         const fo_array *a = &view->arrays[operand];
-        at->run.formats[operand] = fo_block_format(a);
+        at->run.formats[operand] = fo_gathered_format(a);
         at->arrays[operand] = (fo_grid){a->data ? a->data + offsets[operand] : NULL,
                                         axes[0].steps[operand], axes[row_axis].steps[operand]};
     }
 }
 
-static void copy_rectangle(fo_grid block, fo_grid grid, const fo_array *a, ptrdiff_t columns,
+static void copy_rectangle(fo_grid buffer, fo_grid grid, const fo_array *a, ptrdiff_t columns,
                            ptrdiff_t rows, bool back)
 {
     if (back)
-        fo_scatter(grid, block, fo_format_size(a->format), columns, rows);
+        fo_scatter(grid, buffer, fo_format_size(a->format), columns, rows);
     else
-        fo_gather(block, grid, a, columns, rows);
+        fo_gather(buffer, grid, a, columns, rows);
 }
 
-/* Copies one array's part of a tile into its block, or back. */
+/* Copies one array's part of a tile into its buffer, or back. */
 static void copy_tile(const tiling *t, const tile *at, const fo_array *a, int operand, bool back)
 {
-    const fo_grid block = t->blocks[operand], grid = at->arrays[operand];
+    const fo_grid buffer = t->buffers[operand], grid = at->arrays[operand];
     if (!t->layout.short_axes) {
-        copy_rectangle(block, grid, a, at->columns, at->rows, back);
+        copy_rectangle(buffer, grid, a, at->columns, at->rows, back);
         return;
     }
     /* Column by column, so that the inner loop is the long one. */
@@ -149,7 +150,7 @@ static void copy_tile(const tiling *t, const tile *at, const fo_array *a, int op
         char *top = grid.data;
         for (ptrdiff_t d = 0, rest = column; rest; rest /= t->layout.axes[d++].length)
             top += rest % t->layout.axes[d].length * t->layout.axes[d].steps[operand];
-        copy_rectangle((fo_grid){block.data + column * block.column_step, block.row_step, 0},
+        copy_rectangle((fo_grid){buffer.data + column * buffer.column_step, buffer.row_step, 0},
                        (fo_grid){top, grid.row_step, 0}, a, at->rows, 1, back);
     }
 }
@@ -160,7 +161,7 @@ static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling
     tile at = {0};
     locate_tile(&at, walker, view, t, number);
     for (int operand = 0; operand < FO_OPERANDS; operand++)
-        if (t->blocks[operand].data)
+        if (t->buffers[operand].data)
             copy_tile(t, &at, &view->arrays[operand], operand, false);
 
     const ptrdiff_t runs = t->layout.short_axes ? 1 : at.rows;
@@ -168,7 +169,7 @@ static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling
     for (ptrdiff_t row = 0; row < runs; row++) {
         for (int operand = 0; operand < FO_OPERANDS; operand++) {
             const fo_grid *grid =
-                t->blocks[operand].data ? &t->blocks[operand] : &at.arrays[operand];
+                t->buffers[operand].data ? &t->buffers[operand] : &at.arrays[operand];
             at.run.data[operand] = grid->data ? grid->data + row * grid->row_step : NULL;
         }
         walker->visit(walker->context, &at.run);
@@ -176,7 +177,7 @@ static void walk_tile(const fo_walker *walker, const fo_view *view, const tiling
     }
 
     for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
-        if (t->blocks[operand].data && walker->written >> operand & 1)
+        if (t->buffers[operand].data && walker->written >> operand & 1)
             copy_tile(t, &at, &view->arrays[operand], operand, true);
 }
 

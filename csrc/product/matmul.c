@@ -1,5 +1,5 @@
 #include "product/matmul.h"
-#include "layout/blocks.h"
+#include "layout/gather.h"
 
 typedef struct {
     fo_product product;

@@ -120,7 +120,7 @@ void fo_form_tile(const fo_product *p, fo_tile *tile, bool upper, const fo_view 
     micro.c_step = tile->row_step;
     ptrdiff_t k = 0;
     do { /* An empty sum still writes its zeros. */
-        micro.depth = smaller(FO_BLOCK_DEPTH, p->depth - k);
+        micro.depth = smaller(FO_PARTIAL_DEPTH, p->depth - k);
         micro.adds = k > 0;
         for (ptrdiff_t row = tile->row; row < tile->row + tile->rows; row += FO_MICRO_ROWS) {
             point_at_a(&micro, p, row, k);
@@ -129,9 +129,10 @@ void fo_form_tile(const fo_product *p, fo_tile *tile, bool upper, const fo_view 
             for (; column < end; column += micro.columns) {
                 micro.columns = smaller(end, point_at_b(&micro, p, column, k)) - column;
                 micro.c = c + (column - tile->column) * size;
-                list_fetches(&micro, p, k + FO_BLOCK_DEPTH >= p->depth ? next : NULL, row, column);
+                list_fetches(&micro, p, k + FO_PARTIAL_DEPTH >= p->depth ? next : NULL, row,
+                             column);
                 p->kernels->multiply(&micro);
             }
         }
-    } while ((k += FO_BLOCK_DEPTH) < p->depth);
+    } while ((k += FO_PARTIAL_DEPTH) < p->depth);
 }

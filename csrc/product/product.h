@@ -11,7 +11,7 @@
 enum { FO_TILE_ROWS = 48, FO_TILE_COLUMNS = 256, FO_TILE_BYTES = 128 * 1024 };
 
 /* Sums run over this many k at a time, and those are added in order. */
-enum { FO_BLOCK_DEPTH = 256 };
+enum { FO_PARTIAL_DEPTH = 256 };
 
 typedef struct {
     fo_matrix a, b; /* depth x rows, and depth x columns */

@@ -9,7 +9,7 @@ enum { FO_THREAD_SCRATCH_BYTES = 640 * 1024 };
 
 typedef struct fo_memory fo_memory;
 
-/* One block of each kind is kept. */
+/* One allocation of each kind is kept. */
 typedef enum { FO_THREAD_SCRATCH, FO_WORKSPACE, FO_MEMORY_KINDS } fo_memory_kind;
 
 /* Returns NULL if there is no memory. */

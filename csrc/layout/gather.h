@@ -1,6 +1,6 @@
-/* Copies between a strided rectangle of an array and a block whose rows are contiguous. */
-#ifndef FO_BLOCKS_H
-#define FO_BLOCKS_H
+/* Copies between a strided rectangle of an array and a buffer whose rows are contiguous. */
+#ifndef FO_GATHER_H
+#define FO_GATHER_H
 
 #include "fastoptim.h"
 
@@ -15,14 +15,14 @@ static inline bool fo_is_loadable(const fo_array *array)
     return fo_formats[array->format].loadable && !array->swapped;
 }
 
-/* The format that a gathered block has. */
-static inline fo_format fo_block_format(const fo_array *array)
+/* The format that the array has in a buffer. */
+static inline fo_format fo_gathered_format(const fo_array *array)
 {
     return fo_formats[array->format].loadable ? array->format : FO_FLOAT64;
 }
 
-void fo_gather(fo_grid block, fo_grid source, const fo_array *array, ptrdiff_t columns,
+void fo_gather(fo_grid buffer, fo_grid source, const fo_array *array, ptrdiff_t columns,
                ptrdiff_t rows);
-void fo_scatter(fo_grid target, fo_grid block, int itemsize, ptrdiff_t columns, ptrdiff_t rows);
+void fo_scatter(fo_grid target, fo_grid buffer, int itemsize, ptrdiff_t columns, ptrdiff_t rows);
 
 #endif

@@ -1,7 +1,7 @@
 #include <string.h>
 
 #include "kernels/kernels.h"
-#include "layout/blocks.h"
+#include "layout/gather.h"
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -98,7 +98,7 @@ static void convert(char *to, const char *from, const fo_array *array)
     scalar x = {0};
     for (int k = 0; k < size; k++)
         x.bytes[k] = from[array->swapped ? size - 1 - k : k];
-    if (fo_block_format(array) == array->format) {
+    if (fo_gathered_format(array) == array->format) {
         memcpy(to, x.bytes, size);
     } else {
         const double value = as_double(x, array->format);
@@ -106,19 +106,19 @@ static void convert(char *to, const char *from, const fo_array *array)
     }
 }
 
-void fo_gather(fo_grid block, fo_grid source, const fo_array *array, ptrdiff_t columns,
+void fo_gather(fo_grid buffer, fo_grid source, const fo_array *array, ptrdiff_t columns,
                ptrdiff_t rows)
 {
     if (fo_is_loadable(array)) {
-        copy(block, source, fo_format_size(array->format), columns, rows);
+        copy(buffer, source, fo_format_size(array->format), columns, rows);
         return;
     }
     for (ptrdiff_t row = 0; row < rows; row++)
         for (ptrdiff_t column = 0; column < columns; column++)
-            convert(cell(block, column, row), cell(source, column, row), array);
+            convert(cell(buffer, column, row), cell(source, column, row), array);
 }
 
-void fo_scatter(fo_grid target, fo_grid block, int itemsize, ptrdiff_t columns, ptrdiff_t rows)
+void fo_scatter(fo_grid target, fo_grid buffer, int itemsize, ptrdiff_t columns, ptrdiff_t rows)
 {
-    copy(target, block, itemsize, columns, rows);
+    copy(target, buffer, itemsize, columns, rows);
 }
