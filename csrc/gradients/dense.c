@@ -6,8 +6,8 @@ static bool open_dense(fo_source *source, fo_result *result)
     (void)result;
     const fo_view *view = &source->tensor->view;
     source->size = view->size;
-    source->needs_scratch = !fo_is_flat(view);
-    source->is_one_run = !source->needs_scratch && !fo_has_int8_state(view);
+    source->needs_scratch = !fo_is_flat(view) || fo_has_int8_state(view);
+    source->is_one_run = !source->needs_scratch;
     source->has_float64_range = fo_format_size(view->arrays[FO_GRADIENT].format) >= 8;
     return true;
 }

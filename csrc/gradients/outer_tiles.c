@@ -12,7 +12,7 @@ enum {
     CACHED_FACTOR = 65536, /* elements of B that stay in the second-level cache */
     FEW_COLUMNS = 128      /* rows with fewer columns are joined into one run */
 };
-_Static_assert(FO_SCRATCH_BYTES + FO_TILE_BYTES <= FO_THREAD_SCRATCH_BYTES, "no room for a tile");
+_Static_assert(FO_SCRATCH_BYTES + FO_TILE_BYTES <= FO_CHUNKS_OFFSET, "no room for a tile");
 
 typedef struct {
     const fo_outer *outer;

@@ -9,7 +9,8 @@ enum { PREFETCHED_ROWS = 16 };
 
 /* Narrower rows are packed together, because copying one costs less than a kernel call. */
 enum { PACKED_WIDTH = 128, PACKED_ELEMENTS = 1024, PACKED_BYTES = PACKED_ELEMENTS * 8 + 320 };
-_Static_assert(PACKED_BYTES <= FO_SCRATCH_BYTES / FO_OPERANDS, "the scratch space is too small");
+_Static_assert(PACKED_BYTES <= FO_SCRATCH_BYTES / (FO_OPERANDS + 1),
+               "the scratch space is too small");
 
 static ptrdiff_t first_to_prefetch(ptrdiff_t first)
 {
@@ -57,7 +58,7 @@ static void walk_packed(const fo_walker *walker, const fo_view *view, const fo_r
 {
     const ptrdiff_t width = merged->width, most = PACKED_ELEMENTS / width;
     const ptrdiff_t bytes = width * fo_format_size(view->arrays[FO_WEIGHT].format);
-    int64_t ids[PACKED_ELEMENTS];
+    int64_t *const ids = (int64_t *)(walker->scratch + FO_OPERANDS * PACKED_BYTES);
     fo_run run = {.formats[FO_GRADIENT] = FO_FLOAT64, .row_ids = ids};
     for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
         if (view->arrays[operand].data) {

@@ -27,7 +27,7 @@ FO_INLINE real total(const vec sums[VECTORS])
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-static void stage_gradient(const fo_plan *plan, const fo_run *run, fo_chunk *chunk)
+static void stage_gradient(const fo_plan *plan, const fo_run *run, fo_chunk *chunk, fo_chunk *spare)
 {
     const stages s = body_of(plan)->stages;
     real *const g = (real *)chunk->bytes;
@@ -51,8 +51,7 @@ static void stage_gradient(const fo_plan *plan, const fo_run *run, fo_chunk *chu
     }
     if (!s.changes_gradient)
         return;
-    fo_chunk buffer;
-    const real *const p = s.has_coupled_decay ? operand_of(run, FO_WEIGHT, &buffer) : g;
+    const real *const p = s.has_coupled_decay ? operand_of(run, FO_WEIGHT, spare) : g;
     for (ptrdiff_t at = 0; at < padded; at += LANES)
         store(g, at, change_gradient(&s, load(g, at), load(p, at)));
 }
@@ -63,28 +62,27 @@ FO_INLINE bool is_ready(const fo_plan *plan, const fo_run *run)
            (uintptr_t)run->data[FO_GRADIENT] % sizeof(real) == 0;
 }
 
-static fo_scaled gradient(const fo_plan *plan, const fo_run *run, fo_chunk *buffer)
+static fo_scaled gradient(const fo_plan *plan, const fo_run *run, fo_chunk *buffer, fo_chunk *spare)
 {
     if (is_ready(plan, run))
         return (fo_scaled){run->data[FO_GRADIENT], body_of(plan)->stages.scale};
-    stage_gradient(plan, run, buffer);
+    stage_gradient(plan, run, buffer, spare);
     return (fo_scaled){buffer->bytes, 1};
 }
 
 FO_INLINE void measure_as(int rule, int slots, const void *coefficients, const fo_plan *plan,
-                          const fo_run *run, double sums[2])
+                          const fo_run *run, double sums[2], fo_chunk *spare)
 {
     const stages s = body_of(plan)->stages;
-    fo_chunk buffers[2 + FO_MAX_ELEMENT_SLOTS];
     const bool as_given = is_ready(plan, run);
-    const real *g = (const real *)buffers[0].bytes, scale = as_given ? s.scale : 1;
+    const real *g = (const real *)spare[0].bytes, scale = as_given ? s.scale : 1;
     if (as_given)
-        g = operand_of(run, FO_GRADIENT, &buffers[0]);
+        g = operand_of(run, FO_GRADIENT, &spare[0]);
     else
-        stage_gradient(plan, run, &buffers[0]);
-    const real *const p = operand_of(run, FO_WEIGHT, &buffers[1]), *state[FO_MAX_ELEMENT_SLOTS];
+        stage_gradient(plan, run, &spare[0], &spare[1]);
+    const real *const p = operand_of(run, FO_WEIGHT, &spare[1]), *state[FO_MAX_ELEMENT_SLOTS];
     for (int k = 0; k < slots; k++)
-        state[k] = operand_of(run, FO_STATE + k, &buffers[2 + k]);
+        state[k] = operand_of(run, FO_STATE + k, &spare[2 + k]);
 
     vec weights[VECTORS] = {0}, moves[VECTORS] = {0};
     for (ptrdiff_t start = 0; start < run->length; start += FO_PARTIALS)
@@ -103,12 +101,13 @@ FO_INLINE void measure_as(int rule, int slots, const void *coefficients, const f
     sums[1] += total(moves);
 }
 
-static void measure_move(const fo_plan *plan, int rule, const fo_run *run, double sums[2])
+static void measure_move(const fo_plan *plan, int rule, const fo_run *run, double sums[2],
+                         fo_chunk *spare)
 {
 #define MEASURE(name)                                                                              \
     if (rule == RULE_##name) {                                                                     \
         const name##_coefficients c = body_of(plan)->name;                                         \
-        measure_as(RULE_##name, name##_usual_slots, &c, plan, run, sums);                          \
+        measure_as(RULE_##name, name##_usual_slots, &c, plan, run, sums, spare);                   \
     }
     FO_MEASURED_RULES(MEASURE)
 }
@@ -226,11 +225,10 @@ FO_INLINE void factored(fo_scaled given, fo_matrix_span span, const fo_factors *
 }
 
 static void measure_factored(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
-                             const fo_run *run, double sums[2])
+                             const fo_run *run, double sums[2], fo_chunk *spare)
 {
-    fo_chunk buffer;
     double own[2] = {0};
-    factored(g, span, factors, NULL, (const char *)operand_of(run, FO_WEIGHT, &buffer), own);
+    factored(g, span, factors, NULL, (const char *)operand_of(run, FO_WEIGHT, spare), own);
     sums[0] += own[0];
     sums[1] += own[1];
 }

@@ -12,6 +12,9 @@ typedef struct {
     _Alignas(64) char bytes[(FO_CHUNK + FO_PARTIALS) * sizeof(double)];
 } fo_chunk;
 
+/* A kernel may overwrite this many chunks at its argument `spare`. */
+enum { FO_SPARE_CHUNKS = 2 + FO_MAX_ELEMENT_SLOTS };
+
 /* A chunk's worth of gradients: `scale` times these values, in the arithmetic's format. */
 typedef struct {
     const char *values;
@@ -33,10 +36,12 @@ typedef struct {
 
 typedef struct {
     /* The run's gradient as the plan's rule would receive it: in place, or in `buffer`. */
-    fo_scaled (*gradient)(const struct fo_plan *plan, const fo_run *run, fo_chunk *buffer);
+    fo_scaled (*gradient)(const struct fo_plan *plan, const fo_run *run, fo_chunk *buffer,
+                          fo_chunk *spare);
     /* Adds the squares of the weights to sums[0], and those of the moves that the plan would make
      * to sums[1]. It writes nothing. The rule is one of FO_MEASURED_RULES. */
-    void (*measure_move)(const struct fo_plan *plan, int rule, const fo_run *run, double sums[2]);
+    void (*measure_move)(const struct fo_plan *plan, int rule, const fo_run *run, double sums[2],
+                         fo_chunk *spare);
     /* Adds `gain` times each row's squares to its entry in `by_row`, and each column's squares to
      * `by_column` unless that is NULL. Both cover all matrices, and have the arithmetic's format.
      */
@@ -45,7 +50,7 @@ typedef struct {
     /* Adds the squares of the run's weights to sums[0], and those of its factored move to sums[1].
      */
     void (*measure_factored)(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
-                             const fo_run *run, double sums[2]);
+                             const fo_run *run, double sums[2], fo_chunk *spare);
     void (*move_factored)(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
                           fo_chunk *move);
     /* move = g / (sqrt(by_row + inside) + outside) */

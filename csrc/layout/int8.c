@@ -138,10 +138,9 @@ void fo_walk_int8(const fo_walker *walker, const fo_view *view, ptrdiff_t begin,
     if (begin == end)
         return;
 
-    _Alignas(64) uint16_t near[FO_MAX_ELEMENT_SLOTS * BUFFER_LENGTH(FLAT_BLOCKS)];
     const bool flat = fo_is_flat(view);
     const int most = flat ? FLAT_BLOCKS : STRIDED_BLOCKS;
-    uint16_t *const buffers = flat ? near : (uint16_t *)(walker->scratch + FO_GATHER_BYTES);
+    uint16_t *const buffers = (uint16_t *)(walker->scratch + FO_GATHER_BYTES);
     decoded d = {0};
     for (int k = 0; k < FO_MAX_ELEMENT_SLOTS; k++)
         if (fo_is_int8(&view->arrays[FO_STATE + k]))

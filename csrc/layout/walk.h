@@ -11,7 +11,7 @@ typedef struct {
     void (*visit)(void *context, const fo_run *run);
     void *context;
     unsigned written; /* a bit for each operand that `visit` changes */
-    char *scratch;    /* FO_SCRATCH_BYTES, aligned to 64; only a view that is not flat needs it */
+    char *scratch;    /* FO_SCRATCH_BYTES, aligned to 64; for odd layouts and int8 state */
     uint64_t key;     /* passed on to the runs */
     /* Runs follow C order. With two axes or more, a range takes the whole rows of axis 0 that start
      * in it. */

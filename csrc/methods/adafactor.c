@@ -55,29 +55,30 @@ static void sum_run(void *context, const fo_run *run)
     const factored *f = context;
     const ptrdiff_t copy = f->column_copies > 1 ? f->part->task : 0;
     char *const by_column = f->factors.by_column + copy * f->columns * fo_format_size(f->format);
-    fo_chunk buffer;
+    fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK)
-        f->kernels->add_squares(f->kernels->gradient(f->stages, &slice, &buffer),
+        f->kernels->add_squares(f->kernels->gradient(f->stages, &slice, &c->values, c->spare),
                                 span_of(f, &slice), 1, f->factors.by_row, by_column);
 }
 
 static void measure_run(void *context, const fo_run *run)
 {
     const factored *f = context;
-    fo_chunk buffer;
+    fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK)
-        f->kernels->measure_factored(f->kernels->gradient(f->stages, &slice, &buffer),
-                                     span_of(f, &slice), &f->factors, &slice, f->part->sums);
+        f->kernels->measure_factored(f->kernels->gradient(f->stages, &slice, &c->values, c->spare),
+                                     span_of(f, &slice), &f->factors, &slice, f->part->sums,
+                                     c->spare);
 }
 
 static void update_run(void *context, const fo_run *run)
 {
     const factored *f = context;
-    fo_chunk move;
+    fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
-        f->kernels->move_factored(f->kernels->gradient(f->stages, &slice, &move),
-                                  span_of(f, &slice), &f->factors, &move);
-        fo_descend(f->part, f->descent, &slice, &move);
+        f->kernels->move_factored(f->kernels->gradient(f->stages, &slice, &c->values, c->spare),
+                                  span_of(f, &slice), &f->factors, &c->values);
+        fo_descend(f->part, f->descent, &slice, &c->values);
     }
 }
 

@@ -49,7 +49,8 @@ static void measure_run(void *context, const fo_run *run)
     const measurement *m = context;
     const fo_reduce_kernels *kernels = fo_kernels_for(m->part->step, m->part->item->tensor)->reduce;
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
-        kernels->measure_move(m->plan, m->rule, &slice, m->part->sums);
+        kernels->measure_move(m->plan, m->rule, &slice, m->part->sums,
+                              fo_chunks_of(m->part)->spare);
     }
 }
 
@@ -84,13 +85,13 @@ static void add_finite_squares(void *context, const fo_run *run)
     const fo_precision_kernels *kernels = fo_kernels_for(r->part->step, r->part->item->tensor);
     const bool wide = run->formats[FO_WEIGHT] == FO_FLOAT64;
     double ordinary = 0, large = 0;
-    fo_chunk buffer;
+    char *const buffer = fo_chunks_of(r->part)->values.bytes;
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
-        const void *const p = kernels->load_real(&slice, FO_WEIGHT, buffer.bytes);
-        if (p != buffer.bytes) /* It may be unaligned. */
-            memcpy(buffer.bytes, p, slice.length * (wide ? sizeof(double) : sizeof(float)));
+        const void *const p = kernels->load_real(&slice, FO_WEIGHT, buffer);
+        if (p != buffer) /* It may be unaligned. */
+            memcpy(buffer, p, slice.length * (wide ? sizeof(double) : sizeof(float)));
         for (ptrdiff_t i = 0; i < slice.length; i++) {
-            const double x = wide ? ((double *)buffer.bytes)[i] : ((float *)buffer.bytes)[i];
+            const double x = wide ? ((double *)buffer)[i] : ((float *)buffer)[i];
             if (fabs(x) < 0x1p400)
                 ordinary += (x * r->factor) * (x * r->factor);
             else if (!isinf(x))

@@ -61,6 +61,18 @@ static inline const fo_precision_kernels *fo_kernels_for(const fo_step *step,
                            fo_arithmetic_format(tensor->view.arrays[FO_WEIGHT].format));
 }
 
+/* The chunks in a thread's scratch space. */
+typedef struct {
+    fo_chunk values, sums, spare[FO_SPARE_CHUNKS];
+} fo_chunks;
+_Static_assert(FO_CHUNKS_OFFSET + sizeof(fo_chunks) <= FO_THREAD_SCRATCH_BYTES,
+               "no room for chunks");
+
+static inline fo_chunks *fo_chunks_of(const fo_part *part)
+{
+    return (fo_chunks *)(part->scratch + FO_CHUNKS_OFFSET);
+}
+
 /* Runs the plan on a run whose gradient is replaced by a chunk. */
 static inline void fo_descend(const fo_part *part, const fo_plan *plan, fo_run *run,
                               fo_chunk *chunk)

@@ -16,15 +16,15 @@ typedef struct {
 static void visit_rows(const by_rows *r, const fo_run *run)
 {
     const ptrdiff_t most = r->width > FO_CHUNK ? FO_CHUNK : FO_CHUNK - FO_CHUNK % r->width;
-    fo_chunk move;
+    fo_chunks *const c = fo_chunks_of(r->part);
     FO_FOR_EACH_SLICE (slice, run, most) {
         const fo_matrix_span span = {slice.position, slice.length, r->height, r->width};
-        const fo_scaled g = r->kernels->gradient(r->stages, &slice, &move);
+        const fo_scaled g = r->kernels->gradient(r->stages, &slice, &c->values, c->spare);
         if (r->adds)
             r->kernels->add_squares(g, span, 1.0 / r->width, r->sums, NULL);
         if (r->updates) {
-            r->kernels->divide_by_root(g, span, r->sums, r->inside, r->outside, &move);
-            fo_descend(r->part, r->descent, &slice, &move);
+            r->kernels->divide_by_root(g, span, r->sums, r->inside, r->outside, &c->values);
+            fo_descend(r->part, r->descent, &slice, &c->values);
         }
     }
 }
@@ -47,14 +47,13 @@ static void visit_run(void *context, const fo_run *run)
     }
     const int size = fo_format_size(run->formats[FO_WEIGHT]);
     const ptrdiff_t count = run->length / r->width;
-    fo_chunk sums;
     by_rows packed = *r;
-    packed.sums = sums.bytes;
+    packed.sums = fo_chunks_of(r->part)->sums.bytes;
     for (ptrdiff_t k = 0; k < count; k++)
-        copy_sum(sums.bytes + k * size, r->sums + run->row_ids[k] * size, size);
+        copy_sum(packed.sums + k * size, r->sums + run->row_ids[k] * size, size);
     visit_rows(&packed, run);
     for (ptrdiff_t k = 0; k < count; k++)
-        copy_sum(r->sums + run->row_ids[k] * size, sums.bytes + k * size, size);
+        copy_sum(r->sums + run->row_ids[k] * size, packed.sums + k * size, size);
 }
 
 /* A part holds whole rows. One walk is enough if each chunk does too. */

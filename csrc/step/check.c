@@ -8,7 +8,7 @@
 
 #include "step/step.h"
 
-enum { TASK_SIZE = 32768, DRY_RUN_LENGTH = 256 };
+enum { TASK_SIZE = 32768, DRY_RUN_LENGTH = 128 };
 
 /* Gradients are ordinary below 2 to these powers, after the scale and a rate over 1. */
 enum { ORDINARY_FLOAT32 = 50, ORDINARY_FLOAT64 = 480 };

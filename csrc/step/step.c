@@ -60,9 +60,9 @@ static bool prepare_methods(fo_step *step, fo_result *result)
 static bool prepare_threads(fo_step *step, fo_result *result)
 {
     step->threads = fo_threads_for_work(&step->threads, step->work);
-    bool needs_scratch = step->workspace;
+    bool needs_scratch = false;
     FO_FOR_EACH_ITEM (item, step)
-        needs_scratch |= item->source.needs_scratch;
+        needs_scratch |= item->source.needs_scratch || item->method;
     if (needs_scratch && !fo_borrow_scratch(&step->threads)) {
         result->outcome = FO_NO_MEMORY;
         return false;

@@ -33,15 +33,6 @@ bool fo_thread_start(fo_thread **thread, void (*main)(void *), void *argument)
                            .main = main,
                            .argument = argument};
 
-    /* A method's chunks take most of musl's default stack, of 128 KiB. */
-    enum { LEAST_STACK = 512 * 1024 };
-    pthread_attr_t attributes;
-    size_t stack = 0;
-    pthread_attr_init(&attributes);
-    pthread_attr_getstacksize(&attributes, &stack);
-    if (stack < LEAST_STACK)
-        pthread_attr_setstacksize(&attributes, LEAST_STACK);
-
     /* The new thread inherits this mask, which leaves Ctrl-C to the program's own threads. A fault
      * whose signal is blocked would kill the process without running its handler. */
     static const int faults[] = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
@@ -50,9 +41,8 @@ bool fo_thread_start(fo_thread **thread, void (*main)(void *), void *argument)
     for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
         sigdelset(&blocked, faults[i]);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    const bool started = pthread_create(&(*thread)->handle, &attributes, enter, *thread) == 0;
+    const bool started = pthread_create(&(*thread)->handle, NULL, enter, *thread) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    pthread_attr_destroy(&attributes);
 
     if (started)
         pthread_detach((*thread)->handle);

@@ -4,8 +4,9 @@
 
 #include <stddef.h>
 
-/* Each thread's scratch space holds a walker's, and then a tile of a product. */
-enum { FO_THREAD_SCRATCH_BYTES = 640 * 1024 };
+/* Each thread's scratch space holds a walker's, then a tile of a product, then a method's chunks.
+ * None of them is on the stack, since the caller's may be as small as 32 KiB. */
+enum { FO_CHUNKS_OFFSET = 640 * 1024, FO_THREAD_SCRATCH_BYTES = 768 * 1024 };
 
 typedef struct fo_memory fo_memory;
 

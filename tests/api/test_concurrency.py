@@ -53,6 +53,29 @@ def test_a_forked_child_steps_on_threads_of_its_own():
     assert in_child.endswith(" 2 True")
 
 
+def test_a_thread_with_the_smallest_stack_can_step():
+    code = """
+        import contextlib, itertools, threading, numpy as np, fastoptim as fo
+        from optimizer_table import FULLEST
+        g = np.ones((300, 400), np.float32).T
+        outer, rows = fo.Outer(g.T[:4], g[:4]), fo.Rows([1, 2], g[:2])
+        for size in (32768, 131072):  # The least that Python takes, and that glibc does on Arm.
+            with contextlib.suppress(ValueError):
+                threading.stack_size(size)
+                break
+        for variant, state_dtype in itertools.product(FULLEST, [None, "int8"]):
+            opt = variant.build(g.copy(), state_dtype=state_dtype, clip_value=1e20, ema=0.9)
+            gradients = [g, outer + g, variant.gradient(rows, g.shape)]
+            gradients += [(outer + 1e16 * g)] * variant.is_elementwise  # It gets a dry run.
+            for gradient in gradients:
+                thread = threading.Thread(target=opt.step, args=(gradient, 1.0, True))
+                thread.start()
+                thread.join()
+            assert opt.step_count == len(gradients)
+    """
+    run_python(code, FASTOPTIM_NUM_THREADS="2")
+
+
 @pytest.mark.parametrize(
     "action",
     [
