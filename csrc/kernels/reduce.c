@@ -1,4 +1,5 @@
 /* The kernels of reduce.h, compiled once per instruction set and precision. */
+#include "integers.h"
 #include "kernels/plan.h"
 #include "kernels/storage.h"
 
@@ -180,6 +181,62 @@ static void add_squares(fo_scaled g, fo_matrix_span span, double gain, char *by_
     }
 }
 
+static void advance(real *variances, const real *sums, ptrdiff_t count, double keep, double gain)
+{
+    for (ptrdiff_t i = 0; i < count; i++)
+        variances[i] = keep * variances[i] + gain * sums[i];
+}
+
+/* An infinite factor would turn a zero one into NaN. One loop for both would not use vectors. */
+static void store_inverse_roots(real *factors, double *x, ptrdiff_t count)
+{
+    const double least = FO_BITS == 32 ? (double)REAL_MIN * REAL_MIN : REAL_MIN;
+    for (ptrdiff_t i = 0; i < count; i++)
+        x[i] = x[i] < least ? least : x[i];
+    for (ptrdiff_t i = 0; i < count; i++)
+        factors[i] = 1 / sqrt(x[i]);
+}
+
+FO_INLINE double inverse_mean(const real *x, ptrdiff_t count, double least)
+{
+    double sum = 0;
+    for (ptrdiff_t i = 0; i < count; i++)
+        sum += x[i];
+    return 1 / (sum / count < least ? least : sum / count);
+}
+
+/* The loops run through all matrices, which may be as small as a convolution's filters. */
+static void update_factors(fo_matrix_span span, const fo_variances *v, const fo_factors *factors,
+                           fo_chunk *spare)
+{
+    real *const rows = (real *)v->by_row, *const by_row = (real *)factors->by_row;
+    real *const columns = (real *)v->by_column, *const by_column = (real *)factors->by_column;
+    double *const x = (double *)spare->bytes, per_mean = 0;
+
+    ptrdiff_t first = span.position / span.columns, end = first + span.length / span.columns;
+    advance(rows + first, by_row + first, end - first, 1 - v->gain, v->gain / span.columns);
+    for (ptrdiff_t at = first, next_matrix = first; at < end; at += FO_CHUNK) {
+        const ptrdiff_t count = smaller(FO_CHUNK, end - at);
+        for (ptrdiff_t i = at; i < at + count; i++) {
+            if (i == next_matrix) {
+                per_mean = inverse_mean(rows + i, span.rows, v->least_mean);
+                next_matrix += span.rows;
+            }
+            x[i - at] = rows[i] * per_mean;
+        }
+        store_inverse_roots(by_row + at, x, count);
+    }
+
+    first = span.position / span.rows, end = first + span.length / span.rows;
+    advance(columns + first, by_column + first, end - first, 1 - v->gain, v->gain / span.rows);
+    for (ptrdiff_t at = first; at < end; at += FO_CHUNK) {
+        const ptrdiff_t count = smaller(FO_CHUNK, end - at);
+        for (ptrdiff_t i = 0; i < count; i++)
+            x[i] = columns[at + i];
+        store_inverse_roots(by_column + at, x, count);
+    }
+}
+
 /* Stores the move if there is a place for it, and else sums its squares and those of `p`. */
 FO_INLINE void factored(fo_scaled given, fo_matrix_span span, const fo_factors *factors, real *move,
                         const char *p, double sums[2])
@@ -258,4 +315,5 @@ static void divide_by_root(fo_scaled given, fo_matrix_span span, const char *by_
 }
 
 const fo_reduce_kernels FO_FOR_PRECISION(fo_reduce_kernels) = {
-    gradient, measure_move, add_squares, measure_factored, move_factored, divide_by_root};
+    gradient,         measure_move,  add_squares,   update_factors,
+    measure_factored, move_factored, divide_by_root};

@@ -34,6 +34,12 @@ typedef struct {
     double most;
 } fo_factors;
 
+/* Adafactor's state, and what advances it in this step. */
+typedef struct {
+    char *by_row, *by_column;
+    double gain, least_mean;
+} fo_variances;
+
 typedef struct {
     /* The run's gradient as the plan's rule would receive it: in place, or in `buffer`. */
     fo_scaled (*gradient)(const struct fo_plan *plan, const fo_run *run, fo_chunk *buffer,
@@ -47,6 +53,10 @@ typedef struct {
      */
     void (*add_squares)(fo_scaled g, fo_matrix_span span, double gain, char *by_row,
                         char *by_column);
+    /* For a span of whole matrices: advances the variances by the sums of squares that `factors`
+     * holds, and replaces those by the factors. */
+    void (*update_factors)(fo_matrix_span span, const fo_variances *variances,
+                           const fo_factors *factors, fo_chunk *spare);
     /* Adds the squares of the run's weights to sums[0], and those of its factored move to sums[1].
      */
     void (*measure_factored)(fo_scaled g, fo_matrix_span span, const fo_factors *factors,

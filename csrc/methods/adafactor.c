@@ -2,6 +2,7 @@
  * by column, the norms of its weights and its move, and the update. */
 #include <float.h>
 
+#include "integers.h"
 #include "methods/method.h"
 
 FO_METHOD_OPTIONS(adafactor, beta2_decay, eps1, eps2, d)
@@ -18,6 +19,7 @@ typedef struct {
     fo_format format;
     ptrdiff_t matrices, rows, columns;
     ptrdiff_t task_size, column_copies;
+    fo_variances variances;
     fo_factors factors; /* Its arrays first hold the sums of squares. */
 } factored;
 
@@ -91,9 +93,20 @@ static void read_in_c_order(const factored *shared, const fo_part *part, unsigne
     fo_walk_part(part, (fo_walker){.visit = visit, .context = &f, .in_c_order = true}, &view, NULL);
 }
 
+static void update_factors(const factored *f, const fo_part *part, ptrdiff_t begin, ptrdiff_t end)
+{
+    f->kernels->update_factors((fo_matrix_span){begin, end - begin, f->rows, f->columns},
+                               &f->variances, &f->factors, fo_chunks_of(part)->spare);
+}
+
+/* With three axes or more, the rows of axis 0 that a part takes are whole matrices. */
 static void sum_part(void *context, const fo_part *part)
 {
     read_in_c_order(context, part, 0, sum_run);
+    const fo_view *view = &part->item->tensor->view;
+    const ptrdiff_t width = view->size / view->shape[0];
+    if (view->ndim > 2)
+        update_factors(context, part, round_up(part->begin, width), round_up(part->end, width));
 }
 
 static void measure_part(void *context, const fo_part *part)
@@ -108,55 +121,16 @@ static void update_part(void *context, const fo_part *part)
     fo_write_part(&f.part, &part->item->tensor->view, update_run);
 }
 
-FO_INLINE double get(const char *x, fo_format format, ptrdiff_t i)
+/* A lone matrix is shared among tasks, so its factors wait for all of them. */
+static void finish_lone_matrix(const factored *f, const fo_step *step, const fo_tensor *tensor)
 {
-    return format == FO_FLOAT64 ? ((const double *)x)[i] : ((const float *)x)[i];
-}
-
-/* Returns what was stored. */
-FO_INLINE double put(char *x, fo_format format, ptrdiff_t i, double value)
-{
-    return format == FO_FLOAT64 ? (((double *)x)[i] = value) : (((float *)x)[i] = (float)value);
-}
-
-/* An infinite factor would turn a zero one into NaN. */
-FO_INLINE double inverse_root(double x, fo_format format)
-{
-    const double least = format == FO_FLOAT64 ? DBL_MIN : (double)FLT_MIN * FLT_MIN;
-    return 1 / sqrt(x < least ? least : x);
-}
-
-/* Advances the variances by the sums, and replaces the sums by the factors. */
-FO_INLINE void update_variances(const factored *f, fo_format format, const fo_tensor *tensor,
-                                double gain, double eps1)
-{
-    char *const rows = tensor->reduced[ROW_VARIANCE].data;
-    char *const columns = tensor->reduced[COLUMN_VARIANCE].data;
-    const double row_gain = gain / f->columns, column_gain = gain / f->rows;
-    for (ptrdiff_t first = 0; first < f->matrices * f->rows; first += f->rows) {
-        double sum = 0;
-        for (ptrdiff_t i = first; i < first + f->rows; i++)
-            sum += put(rows, format, i,
-                       (1 - gain) * get(rows, format, i) +
-                           row_gain * get(f->factors.by_row, format, i));
-        const double mean = sum / f->rows, per_mean = 1 / (mean < eps1      ? eps1
-                                                           : mean < DBL_MIN ? DBL_MIN
-                                                                            : mean);
-        for (ptrdiff_t i = first; i < first + f->rows; i++)
-            put(f->factors.by_row, format, i,
-                inverse_root(get(rows, format, i) * per_mean, format));
-    }
+    const ptrdiff_t bytes = f->columns * fo_format_size(f->format);
+    char *const sums = f->factors.by_column;
     for (ptrdiff_t copy = 1; copy < f->column_copies; copy++)
-        for (ptrdiff_t j = 0; j < f->columns; j++)
-            put(f->factors.by_column, format, j,
-                get(f->factors.by_column, format, j) +
-                    get(f->factors.by_column, format, copy * f->columns + j));
-    for (ptrdiff_t j = 0; j < f->matrices * f->columns; j++) {
-        const double variance = (1 - gain) * get(columns, format, j) +
-                                column_gain * get(f->factors.by_column, format, j);
-        put(f->factors.by_column, format, j,
-            inverse_root(put(columns, format, j, variance), format));
-    }
+        fo_kernels_for(step, tensor)
+            ->product->add(sums, sums + copy * bytes, f->format, f->columns);
+    const fo_part own = {.scratch = fo_scratch_of(step->threads.scratch, 0)};
+    update_factors(f, &own, 0, tensor->view.size);
 }
 
 /* From item->sums: the weights' size sets the rate, and a large move is scaled down. */
@@ -182,16 +156,17 @@ static void apply_to_matrices(fo_step *step, fo_item *item, fo_scale scale, adaf
     f.kernels = fo_kernels_for(step, tensor)->reduce;
     f.stages = &stages;
     f.descent = &descent;
+    f.variances =
+        (fo_variances){tensor->reduced[ROW_VARIANCE].data, tensor->reduced[COLUMN_VARIANCE].data,
+                       gain, fmax(o.eps1, DBL_MIN)};
     f.factors.most = 1 / fmax(o.eps1, f.format == FO_FLOAT64 ? sqrt(DBL_MIN) : sqrt(FLT_MIN));
     f.factors.by_row = memset(fo_bytes_of(step->workspace), 0, workspace_bytes(tensor));
     f.factors.by_column =
         f.factors.by_row + (f.matrices * f.rows * fo_format_size(f.format) + 63) / 64 * 64;
 
     fo_run_pass(step, (fo_pass){sum_part, &f, item, f.task_size, .backwards = false});
-    if (f.format == FO_FLOAT64)
-        update_variances(&f, FO_FLOAT64, tensor, gain, o.eps1);
-    else
-        update_variances(&f, FO_FLOAT32, tensor, gain, o.eps1);
+    if (tensor->view.ndim == 2)
+        finish_lone_matrix(&f, step, tensor);
     fo_run_pass(step,
                 (fo_pass){measure_part, &f, item, FO_METHOD_TASK, .backwards = true, .sums = true});
     fo_plan_descent(step, &descent, tensor, rate_of(step, item, o), true);
