@@ -108,7 +108,9 @@ static bool open_outer(fo_source *source, fo_result *result)
 {
     const fo_view *view = &source->tensor->view;
     const fo_gradient *g = &source->tensor->gradient;
-    fo_outer *outer = source->data = calloc(1, sizeof *outer);
+    /* Broadcast factors take no memory, so the size of their packed copies could overflow. */
+    const double packed = (double)g->batch * (view->shape[0] + view->shape[1] + FO_WIDEST_PANEL);
+    fo_outer *outer = source->data = packed < 0x1p56 ? calloc(1, sizeof *outer) : NULL;
     if (!outer) {
         result->outcome = FO_NO_MEMORY;
         return false;

@@ -212,6 +212,11 @@ X, D = np.ones((5, 3)), np.ones((5, 4))
         (lambda p: fo.Outer(X, D) + fo.Rows([3], D[:1]), IndexError, "'W' has row id 3"),
         (lambda p: fo.Outer(X, D) + fo.Rows([0], X[:1]), ValueError, "'W' has values of shape"),
         (lambda p: fo.Rows([-1], D[:1]) + np.ones((3, 4)), IndexError, "row id -1"),
+        (
+            lambda p: fo.Outer(*(np.broadcast_to(1.0, (2**57, n)) for n in (3, 4))),
+            MemoryError,
+            "no memory",
+        ),
         (lambda p: fo.Outer(X[:3], p["W"]), ValueError, "a factor of gradient 'W'"),
         (lambda p: fo.Outer(X[0], p["b"][::-1]), ValueError, "a factor of gradient 'W'"),
         (lambda p: fo.Outer(X, D) + fo.Outer(X[0], p["b"]), ValueError, "a factor of gradient"),

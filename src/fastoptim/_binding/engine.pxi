@@ -166,7 +166,8 @@ cdef class Engine(GradientTable):
         """Steps what is bound. Returns False if the step was skipped. An error wrote nothing."""
         cdef core.fo_step_options c = options.c
         cdef core.fo_result result
-        cdef Py_ssize_t i, size = 0
+        cdef Py_ssize_t i
+        cdef double size = 0
         cdef const char *problem
         self.check_overlaps()
         c.grad_scale = grad_scale
@@ -180,7 +181,7 @@ cdef class Engine(GradientTable):
                 raise self.refusal(ValueError, i, core.FO_WEIGHT, problem.decode())
             size += self.entries[i].gradient_size
             if self.factors is not None and self.tensors[i].gradient.kind == core.FO_OUTER:
-                size += self.tensors[i].view.size * (1 + self.tensors[i].gradient.batch // 16)
+                size += self.tensors[i].view.size * (1 + self.tensors[i].gradient.batch / 16.0)
         if options.all_reduce is not None:
             self.reductions += 1
             result = run_across_processes(self.tensors, self.tensor_count, &c, options.all_reduce)
