@@ -178,9 +178,9 @@ bool fo_rule_averages(const fo_settings *settings);
  * to nearest. Returns false, with nothing written, if there is no memory. */
 bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count);
 
-/* Brings up to date the average of a tensor that has settings and no `row_until`. Without memory it
- * leaves that for later. */
-void fo_catch_up_average(fo_tensor *tensor);
+/* Brings up to date the average of a tensor that has settings. The caller must then drop its
+ * `row_until`. Returns false, with nothing written, if there is no memory. */
+bool fo_catch_up_average(fo_tensor *tensor);
 
 /* Averages a C-contiguous (outer, length, inner) array along its middle axis, in place, passing
  * over NaNs. `weights` is scratch for `inner` values. */

@@ -118,13 +118,14 @@ __attribute__((noinline)) static void catch_up_whole(fo_tensor *tensor, char *sc
     tensor->average.until = tensor->average.steps;
 }
 
-void fo_catch_up_average(fo_tensor *tensor)
+bool fo_catch_up_average(fo_tensor *tensor)
 {
     fo_memory *scratch = fo_borrow(FO_THREAD_SCRATCH, FO_THREAD_SCRATCH_BYTES);
     if (!scratch)
-        return;
+        return false;
     const fp_mode user_mode = enter_kernel_mode();
     catch_up_whole(tensor, fo_scratch_of(scratch, 0));
     set_fp_mode(user_mode);
     fo_give_back(FO_THREAD_SCRATCH, scratch);
+    return true;
 }

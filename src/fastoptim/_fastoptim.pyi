@@ -116,6 +116,9 @@ class TreeEngine(Engine):
         rates: tuple[float, ...] | Callable[[int], tuple[float, ...]],
         options: StepOptions,
     ) -> dict[str, Any] | None: ...
+    def catch_up_averages(
+        self, params: Any, settings: tuple[Settings, ...], indices: list[int]
+    ) -> None: ...
     def averaged(
         self, params: Any, settings: tuple[Settings, ...]
     ) -> AbstractContextManager[None]: ...

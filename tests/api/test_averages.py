@@ -346,3 +346,28 @@ def test_averaged_takes_one_copy_of_a_table(dtype):
 def test_averaged_needs_ema():
     with refused(RuntimeError, "needs an optimizer built with ema="), fo.SGD(np.ones(1)).averaged():
         pass
+
+
+@pytest.mark.parametrize("by_group", [False, True])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_new_ema_applies_only_to_later_steps(frozen, by_group):
+    p, groups = np.zeros((2, 1)), [fo.Group("*", frozen=frozen)]
+    opt = fo.SGD({"table": p}, lr=1, ema=0.5)
+    for g in (0, -1):
+        opt.step({"table": np.full((2, 1), g)})
+    opt.groups = groups
+    for _ in range(2):
+        opt.step({"table": fo.Rows([0], [[0]])})
+    if by_group:
+        opt.groups = iter([*groups, fo.Group("*", ema=0.999)])
+    else:
+        opt.ema = 0.999
+    with opt.averaged():
+        assert_allclose(p, 14 / 15)  # of 0, 1, 1, 1, which count 1, 2, 4 and 8 times
+
+
+def test_ema_cannot_change_while_the_weights_are_averaged():
+    opt = fo.SGD(np.zeros(2), ema=0.5)
+    with opt.averaged(), pytest.raises(RuntimeError, match="cannot assign ema inside"):
+        opt.ema = 0.9
+    assert opt.ema == 0.5

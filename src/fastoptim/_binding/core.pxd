@@ -136,7 +136,7 @@ cdef extern from "fastoptim.h" nogil:
     void fo_end(fo_step *step)
 
     bint fo_rule_averages(const fo_settings *settings)
-    void fo_catch_up_average(fo_tensor *tensor)
+    bint fo_catch_up_average(fo_tensor *tensor)
     bint fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count)
     void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
                  bint bias_correction, double *weights)

@@ -342,14 +342,30 @@ cdef class TreeEngine(Engine):
             tensor = &self.tensors[i]
             if (tensor.settings == NULL and tensor.view.arrays[core.FO_AVERAGE].data
                     and not tensor.average.row_until and not self.frozen[self.groups[i]]):
-                tensor.settings = &self.settings[self.groups[i]]
-                if tensor.view.size < ELEMENTS_TO_RELEASE_GIL:
-                    core.fo_catch_up_average(tensor)
-                else:
-                    with nogil:
-                        core.fo_catch_up_average(tensor)
-                tensor.settings = NULL
+                self.catch_up_average(i)  # Without memory it waits too.
         return 0
+
+    cdef bint catch_up_average(self, Py_ssize_t i) except -1:
+        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef bint done
+        tensor.settings = &self.settings[self.groups[i]]
+        if tensor.view.size < ELEMENTS_TO_RELEASE_GIL:
+            done = core.fo_catch_up_average(tensor)
+        else:
+            with nogil:
+                done = core.fo_catch_up_average(tensor)
+        tensor.settings = NULL
+        if done:
+            self.forget_rows(i)
+        return done
+
+    def catch_up_averages(self, params, tuple settings not None, indices):
+        """Takes the steps that these averages have put off. Call it within `with engine:`."""
+        self.parameters(params)
+        self.load_settings(settings, None)
+        for i in indices:
+            if self.tensor(i).view.arrays[core.FO_AVERAGE].data and not self.catch_up_average(i):
+                raise MemoryError()
 
     cdef inline int bind_with_settings(self, Py_ssize_t i, gradient) except -1:
         if self.slots[i] is None:

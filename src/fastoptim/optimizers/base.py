@@ -15,11 +15,12 @@ from fastoptim._types import Array, ArrayTree, Norms, Rate
 from fastoptim.optimizers import record, restore
 from fastoptim.optimizers.copies import refuse_orphans
 from fastoptim.optimizers.groups import Group, Grouping
-from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS
+from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS, Hyperparameters
 from fastoptim.optimizers.rates import Rates
 from fastoptim.optimizers.restore import Unmatched
 from fastoptim.optimizers.setup import Setup, build
 from fastoptim.optimizers.spec import Slot, Spec
+from fastoptim.optimizers.state import State
 
 _REBUILT_IN_A_COPY = ("_engine", "_engine_rates", "_hyperparameters", "_state")
 
@@ -144,7 +145,26 @@ class Optimizer:
 
     @groups.setter
     def groups(self, groups: Iterable[Group] | None) -> None:
-        self._change("groups", lambda: self._rebuilt(self._params, groups))
+        def rebuilt() -> Setup:
+            setup = self._rebuilt(self._params, groups)
+            if self._catch_up_averages(setup.hyperparameters, setup.state):
+                setup = self._rebuilt(self._params, setup.grouping.groups)
+            return setup
+
+        self._change("groups", rebuilt)
+
+    def _catch_up_averages(self, later: Hyperparameters, state: State) -> bool:
+        """Before an `ema` changes, takes the steps put off under it. Returns whether any does."""
+        given = self._hyperparameters
+        changed = [
+            i
+            for i, (name, g) in enumerate(self._state.groups.items())
+            if given.configs[g].ema != later.configs[state.groups[name]].ema
+        ]
+        if changed:
+            self._refuse_while_averaged("assign ema")
+            self._engine.catch_up_averages(self._params, given.settings, changed)
+        return bool(changed)
 
     def _change(self, what: str, rebuilt: Callable[[], Setup]) -> None:
         def change() -> None:
@@ -343,8 +363,10 @@ class Optimizer:
     def __setattr__(self, name: str, value: Any) -> None:
         given = getattr(self, "_hyperparameters", None)
         if given and name in given.values:
-            self._hyperparameters = given.with_value(name, value)
-            value = self._hyperparameters.values[name]
+            later = given.with_value(name, value)
+            if name == "ema":
+                self._state.locked(partial(self._catch_up_averages, later, self._state))
+            self._hyperparameters, value = later, later.values[name]
         elif (
             given
             and "_spec" in vars(type(self))
