@@ -180,6 +180,33 @@ def test_an_index_out_of_range_changes_nothing(name, options, sparse_dim, index)
     assert_same_bits(snapshot(optimizer), before)
 
 
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
+@pytest.mark.parametrize(
+    "fault", ["index", "nan", "weight_decay", "shape", "short indices", "short values"]
+)
+def test_a_later_step_is_checked_as_the_first_is(name, fault):
+    optimizer = getattr(ft, name)(table(), nonfinite="raise")
+    for seed in range(2):
+        step_sparse(optimizer, seed)
+    (p,) = params_of(optimizer)
+    if fault == "index":
+        p.grad._indices()[0, 0] = 9
+    elif fault == "nan":
+        p.grad._values()[0] = torch.nan
+    elif fault == "weight_decay":
+        optimizer.param_groups[0]["weight_decay"] = 0.1
+    elif fault == "shape":
+        p.grad.sparse_resize_((10, *SHAPE[1:]), 1, 2)
+    else:
+        p.grad = p.grad.clone()
+        part = p.grad._indices() if fault == "short indices" else p.grad._values()
+        part.untyped_storage().resize_(8)
+    before = snapshot(optimizer)
+    with pytest.raises(Exception, match="nothing was updated"):
+        optimizer.step()
+    assert_same_bits(snapshot(optimizer), before)
+
+
 @takers
 @pytest.mark.parametrize("sparse_dim", [1, 2])
 def test_the_norm_is_of_the_summed_entries(name, options, sparse_dim):

@@ -1,11 +1,16 @@
 # The engine of the torch adapter: it reads the optimizer's tensors afresh at every step.
-# Needs settings.pxi, tensors.pxi, table.pxi and engine.pxi.
+# Needs settings.pxi, tensors.pxi, table.pxi, gradient_table.pxi and engine.pxi.
 cimport core
 cimport cython
 cimport dlpack
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
+
+from functools import partial
+from operator import setitem
+
+from fastoptim._binding.gradients import Rows
 
 cdef enum:  # the fields of a job
     SETTINGS, WEIGHT, GRADIENT, UPDATES, AVERAGE, FIRST_SLOT
@@ -24,19 +29,21 @@ cdef class ListGroup:
 
     A group without settings is left out. `vector_settings` are for parameters of fewer than two
     axes. Unless `state` is empty, all parameters take their count and per-tensor slots from it.
+    Without `takes_rows`, every sparse gradient goes to `general_job`.
     """
 
     cdef object params, general_job, ema_steps
     cdef Settings settings, vector_settings
     cdef dict state
     cdef list keys  # of the slots, in a parameter's state
-    cdef bint narrow, int8
+    cdef bint narrow, int8, takes_rows
 
     def __cinit__(self, params, Settings settings=None, state_dtype=None, general_job=None,
-                  ema_steps=None, Settings vector_settings=None, dict state=None):
+                  ema_steps=None, Settings vector_settings=None, dict state=None,
+                  bint takes_rows=False):
         self.params, self.settings, self.general_job = params, settings, general_job
         self.ema_steps, self.vector_settings = ema_steps, vector_settings or settings
-        self.state = state
+        self.state, self.takes_rows = state, takes_rows
         if settings is not None:
             slots = [a or b for a, b in zip(settings.slots, self.vector_settings.slots)]
             self.keys = [slot and slot.name for slot in slots]
@@ -48,12 +55,13 @@ cdef class ListEngine(Engine):
     """`count` and `gradients` are those of the adapter's `TorchSpec`.
 
     `plain_types` are Tensor and Parameter. `mark_written(params)` tells autograd of a step.
+    `sparse_parts` are the functions that return a sparse tensor's indices and its values.
     """
 
     cdef public Py_ssize_t skipped_steps
-    cdef object tensor_class, parameter_class, mark_written
+    cdef object tensor_class, parameter_class, mark_written, indices_of, values_of
     cdef const dlpack.DLExchange *plain_exchange
-    cdef bint always_counts, takes_dense, takes_sparse, in_averaged
+    cdef bint always_counts, counts_in_ints, takes_dense, takes_sparse, in_averaged
     cdef core.fo_reduced_slot *counters  # by tensor: where the caller keeps `updates`, if it does
     # For the length of a step:
     cdef list members  # by tensor: (group, position, parameter, gradient)
@@ -61,12 +69,13 @@ cdef class ListEngine(Engine):
     cdef list clocks  # the address of each average's `until`, unless it has one for each row
     cdef object name_of
 
-    def __cinit__(self, count, gradients, plain_types, mark_written):
-        self.always_counts = count != "none"
+    def __cinit__(self, count, gradients, plain_types, mark_written, sparse_parts):
+        self.always_counts, self.counts_in_ints = count != "none", count == "int"
         self.takes_dense, self.takes_sparse = "dense" in gradients, "sparse" in gradients
         self.tensor_class, self.parameter_class = plain_types
         self.plain_exchange = exchange_of(self.tensor_class)
         self.mark_written = mark_written
+        self.indices_of, self.values_of = sparse_parts
         self.last_shared_operand = core.FO_AVERAGE
         self.make_table(0)
 
@@ -117,6 +126,8 @@ cdef class ListEngine(Engine):
                     weight, gradient, state, replicas, shard = shard_of(p, grad)
                 if not self.bind_plain(i, group, weight, gradient, state):
                     self.bind_job(i, group, group.general_job(position, p, grad))
+                elif self.counts_in_ints and type(state["step"]) is int:
+                    commits.append(partial(setitem, states[p], "step", state["step"] + 1))
                 self.tensors[i].key = <uint64_t>position + (<uint64_t>shard << 32)
                 self.tensors[i].replicas = replicas
             if not self.run(options, 1.0):
@@ -211,11 +222,12 @@ cdef class ListEngine(Engine):
     # The fast path. Each method returns False if its tensors need the general one.
 
     cdef bint bind_plain(self, Py_ssize_t i, ListGroup group, p, grad, state) except -1:
-        """For dense, real tensors of torch's own classes, with all their state in its dtype."""
+        """For real tensors of torch's own classes, with all their state in its dtype."""
         cdef ArrayInfo info
-        if not (self.takes_dense and self.is_plain(p) and self.is_plain(grad)):
+        if not (self.is_plain(p) and self.is_plain(grad)) or p.is_neg() or grad.is_neg():
             return False
-        if p.is_neg() or grad.is_neg() or (self.takes_sparse and grad.is_sparse):
+        cdef bint sparse = self.takes_sparse and grad.is_sparse
+        if not (group.takes_rows if sparse else self.takes_dense):
             return False
         cdef int weight_format = self.read_plain(p, &info)
         if weight_format == NO_FORMAT or not core.fo_formats[weight_format].storable:
@@ -230,7 +242,8 @@ cdef class ListEngine(Engine):
         count = (group.state or state).get("step")
         return (self.bind_plain_count(i, count, self.always_counts or rounds)
                 and self.bind_plain_slots(i, group, settings, state, weight_format)
-                and self.bind_plain_gradient(i, grad)
+                and (self.bind_plain_rows(i, p, grad) if sparse
+                     else self.bind_plain_gradient(i, grad))
                 and self.bind_plain_average(i, group, state, weight_format))
 
     cdef inline bint is_plain(self, tensor) noexcept:
@@ -262,6 +275,9 @@ cdef class ListEngine(Engine):
         if count is None:
             self.set_uncounted(i, None)
             return not needed
+        if self.counts_in_ints and type(count) is int:
+            self.set_uncounted(i, count)
+            return True
         if not self.bind_plain_scalar(i, core.FO_WEIGHT, count, &self.counters[i]):
             return False
         cdef double updates = load_count(self.counters[i])
@@ -311,7 +327,8 @@ cdef class ListEngine(Engine):
             return self.tensors[i].view.arrays[core.FO_AVERAGE].data == NULL
         average, until = state.get("average"), state.get("average_until")
         if (self.read_plain(average, &info) != core.fo_arithmetic_format(weight_format)
-                or self.read_plain(until, &info) != core.FO_INT64):
+                or self.read_plain(until, &info) != core.FO_INT64
+                or (self.tensors[i].gradient.kind == core.FO_ROWS and not info.ndim)):
             return False
         self.bind_clocked_average(i, group, average, until)
         return True
@@ -329,6 +346,18 @@ cdef class ListEngine(Engine):
         # A new gradient often has the last one's address, so each is checked.
         return not tensor.view.size or fits_storage(
             grad, span_of(&tensor.view, core.FO_GRADIENT, tensor.view.size), info.itemsize)
+
+    cdef bint bind_plain_rows(self, Py_ssize_t i, p, grad) except -1:
+        cdef ArrayInfo info
+        if grad.sparse_dim() != 1 or grad.shape != p.shape:
+            return False
+        ids, values = self.indices_of(grad), self.values_of(grad)
+        if self.read_plain(values, &info) == NO_FORMAT or is_truncated(values) or is_truncated(ids):
+            return False
+        rows = self.convert_gradient(i, Rows(ids.numpy()[0], values))
+        self.held.append(rows)
+        self.bind_gradient(i, rows)
+        return True
 
 
 cdef int64_t *bind_average(Table table, Py_ssize_t i, int64_t steps, average, until) except NULL:

@@ -99,8 +99,9 @@ class Adapter(torch.optim.Optimizer):
 
     def _start_engine(self) -> None:
         spec, plain_types = self._spec, (Tensor, torch.nn.Parameter)
+        sparse_parts = _private.sparse_indices, _private.sparse_values
         self._engine = ListEngine(
-            spec.count, spec.gradients, plain_types, _private.increment_versions
+            spec.count, spec.gradients, plain_types, _private.increment_versions, sparse_parts
         )
         self._lock = _threads.new_lock()
         self._host = _hosts.builder()
@@ -224,6 +225,7 @@ class Adapter(torch.optim.Optimizer):
                         steps,
                         for_vectors,
                         shared,
+                        config.takes_rows,
                     )
                 )
             options = _groups.options_of(groups, all_reduce)

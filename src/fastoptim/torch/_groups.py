@@ -37,11 +37,14 @@ class GroupConfig(NamedTuple):
     Attributes:
         settings: Makes the binding's settings, given a rate.
         slots: In the rule's order, named by torch's keys, with None for those not in use.
+        takes_rows: Whether the engine may step a sparse gradient's rows as they are. torch refuses
+            them with weight decay, and its momentum moves other rows too.
     """
 
     settings: Callable[[float], Settings]
     slots: tuple[Slot | None, ...]
     state_dtype: str | None
+    takes_rows: bool
 
 
 class TorchSpec:
@@ -98,7 +101,8 @@ class TorchSpec:
             given["eps"] = math.ulp(0.0)
         given.update(weight_decay=given["weight_decay"] or 0.0, maximize=bool(given["maximize"]))
         config = self._spec.configure(given | self._fixed, rank)
-        return GroupConfig(config.settings, config.slots, config.state_dtype)
+        takes_rows = not (given["weight_decay"] or given.get("momentum"))
+        return GroupConfig(config.settings, config.slots, config.state_dtype, takes_rows)
 
 
 def completed(group: Group, defaults: Group) -> Group:
