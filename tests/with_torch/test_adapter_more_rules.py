@@ -268,3 +268,10 @@ def test_a_factor_that_is_missing_or_misshapen_loads_nothing(key):
             optimizer.load_state_dict(saved)
         saved["state"][0].pop(key, None)
     assert not optimizer.state
+
+
+@pytest.mark.parametrize("name", ["Muon", "ScheduleFreeAdamW"])
+def test_maximize_is_not_read_where_the_original_lacks_it(name):
+    plain, marked = build(name), build(name)
+    marked.param_groups[0]["maximize"] = True
+    assert_same_bits(snapshot(run(marked, 3)), snapshot(run(plain, 3)))

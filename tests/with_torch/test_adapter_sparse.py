@@ -158,6 +158,10 @@ def test_refused_where_torch_refuses(name, options):
     assert_same_bits(snapshot(pair.ours), before)
 
 
+def test_sparse_adam_does_not_read_a_groups_weight_decay():
+    Pair("SparseAdam", make=lambda: [{"params": table(), "weight_decay": 0.1}]).run(3).check()
+
+
 def test_sparse_adam_refuses_dense_gradients():
     optimizer = run(ft.SparseAdam(table()), 1)
     before, (p,) = snapshot(optimizer), params_of(optimizer)
@@ -180,7 +184,7 @@ def test_an_index_out_of_range_changes_nothing(name, options, sparse_dim, index)
     assert_same_bits(snapshot(optimizer), before)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
 @pytest.mark.parametrize(
     "fault", ["index", "nan", "weight_decay", "shape", "short indices", "short values"]
 )

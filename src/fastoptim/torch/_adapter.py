@@ -251,8 +251,8 @@ class Adapter(torch.optim.Optimizer):
             _fallback.check(self._their_step(), group, about)
             for_torch.append(p)
             return None
-        state = self.state.get(p, {})
-        update = Update(self._spec, dict(group), p, grad, dict(state), name, commits, group_state)
+        state, group = self.state.get(p, {}), group | self._spec.fixed
+        update = Update(self._spec, group, p, grad, dict(state), name, commits, group_state)
         # State made in inference mode could not be used by torch outside it.
         with torch.inference_mode(False), torch.no_grad():
             if is_sharded := _private.is_dtensor(p):

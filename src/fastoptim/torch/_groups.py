@@ -55,7 +55,8 @@ class TorchSpec:
         count: How torch keeps `state["step"]`. With "group", the count and the slots of one number
             are not a parameter's, and come from `Adapter._group_state`.
         gradients: The kinds that torch takes.
-        fixed: Values for the spec's options that torch does not have.
+        fixed: Values for the options that torch's class does not have. A group's key of such a name
+            is the user's own.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class TorchSpec:
         self.by_rank, self.takes_complex = spec.by_rank, spec.takes_complex
         self.options = [name for name in spec.options if name not in fixed]
         self._spec = spec._replace(slots=slots)
-        self._fixed = fixed
+        self.fixed = fixed
         self._keys = (*self.options, *_COMMON, "state_dtype", "clip_value", "ema")
         self._values_of = itemgetter(*self._keys)
         self._configs: dict[tuple[Any, ...], GroupConfig] = {}
@@ -100,7 +101,8 @@ class TorchSpec:
         if given.get("eps") == 0:
             given["eps"] = math.ulp(0.0)
         given.update(weight_decay=given["weight_decay"] or 0.0, maximize=bool(given["maximize"]))
-        config = self._spec.configure(given | self._fixed, rank)
+        given |= self.fixed
+        config = self._spec.configure(given, rank)
         takes_rows = not (given["weight_decay"] or given.get("momentum"))
         return GroupConfig(config.settings, config.slots, config.state_dtype, takes_rows)
 

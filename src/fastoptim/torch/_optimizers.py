@@ -121,6 +121,7 @@ class SparseAdam(Adapter, optim.SparseAdam):
         amsgrad=False,
         bias_correction=True,
         eps_mode="uncorrected",
+        weight_decay=0.0,
     )
 
 
@@ -225,4 +226,4 @@ class Muon(Adapter, optim.Muon):
     networks](https://kellerjordan.github.io/posts/muon/).
     """
 
-    _spec = TorchSpec(MATRIX_SPEC, count="none")
+    _spec = TorchSpec(MATRIX_SPEC, count="none", maximize=False)

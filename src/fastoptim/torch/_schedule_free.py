@@ -53,7 +53,7 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
     From Defazio et al., [The Road Less Scheduled](https://arxiv.org/abs/2405.15682).
     """
 
-    _spec = TorchSpec(optimizers.ScheduleFreeAdamW._spec, count="group")
+    _spec = TorchSpec(optimizers.ScheduleFreeAdamW._spec, count="group", maximize=False)
 
     def train(self) -> None:
         """Moves the parameters to the point where gradients are taken."""
