@@ -275,3 +275,12 @@ def test_maximize_is_not_read_where_the_original_lacks_it(name):
     plain, marked = build(name), build(name)
     marked.param_groups[0]["maximize"] = True
     assert_same_bits(snapshot(run(marked, 3)), snapshot(run(plain, 3)))
+
+
+@pytest.mark.parametrize("warmup_steps", [0.5, 2.5])
+def test_a_fractional_warmup_never_passes_the_rate(warmup_steps):
+    optimizer = run(build("ScheduleFreeAdamW", lr=0.1, warmup_steps=warmup_steps), 4)
+    (group,) = optimizer.param_groups
+    assert group["lr_max"] == 0.1
+    rates = [0.1 * min(1, t / warmup_steps) for t in range(1, 5)]
+    assert group["weight_sum"] == pytest.approx(sum(rate**2 for rate in rates))

@@ -110,7 +110,7 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
             plain(group[key])
             for key in ("k", "lr_max", "weight_sum", "warmup_steps", "r", "weight_lr_power")
         )
-        rate = rate_of(group) * ((k + 1) / warmup_steps if k < warmup_steps else 1.0)
+        rate = rate_of(group) * ((k + 1) / warmup_steps if k + 1 < warmup_steps else 1.0)
         after = {"k": k + 1, "scheduled_lr": rate, "lr_max": max(rate, lr_max)}
         after["weight_sum"] = weight_sum + (k + 1) ** r * after["lr_max"] ** power
         commits.append(partial(original.update, after))
