@@ -166,3 +166,13 @@ def test_a_clock_that_does_not_fit_is_refused(until):
         with pytest.raises(ValueError, match="'average_until' that does not fit"):
             action()
     assert_same_bits(snapshot(optimizer), before)
+
+
+def test_a_bfloat16_run_comes_back_from_torchs_class():
+    """259 is 260 in bfloat16."""
+    ours = run(ft.AdamW(parameters([(3,)], torch.bfloat16), ema=0.9), 259)
+    expected, theirs = averages(ours), torch.optim.AdamW(params_of(ours))
+    theirs.load_state_dict(ours.state_dict())
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(averages(ours), expected)
+    assert snapshot(run(ours, 1))[1][0]["average_until"] == 260

@@ -22,6 +22,13 @@ def steps_of(group: Group) -> int | None:
     return None if group["ema"] is None else group.get("ema_steps", 0)
 
 
+def restore_count(state: State, group: Group) -> None:
+    """torch's own load casts "average_until" to the parameter's dtype, which may round it up."""
+    until = state.get("average_until")
+    if isinstance(until, Tensor) and until.is_floating_point():
+        state["average_until"] = until.long().clamp_(max=group.get("ema_steps", 0))
+
+
 def operands(p: Tensor, state: State, by_rows: bool = False) -> tuple[Tensor, Tensor]:
     """Completes `state`. Until a parameter's first gradient, its average is its weights."""
     average, until = state.get("average"), state.get("average_until")

@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from fastoptim._fastoptim import subject
-from fastoptim.torch import _fallback, _state
+from fastoptim.torch import _averages, _fallback, _state
 from fastoptim.torch._groups import EXTRAS, Group, State, TorchSpec, given_extras, name_of
 
 # DistributedDataParallel and torch.compile put these in the names of the model that they wrap.
@@ -63,6 +63,7 @@ def copied_states(
                 states[p] = _fallback.loaded(spec, group, p, state)
             else:
                 states[p] = _state.loaded(spec, config, p, state)
+                _averages.restore_count(states[p], group)
     return states | unclaimed  # torch keeps entries that belong to no parameter
 
 
