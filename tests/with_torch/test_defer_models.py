@@ -366,3 +366,20 @@ def test_remove():
 def test_only_a_model_is_taken():
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module, not a generator"):
         ft.defer_gradients(network().parameters())
+
+
+def test_an_alias_of_a_sum_with_a_sparse_gradient_shares_its_memory():
+    def scenario(model, _):
+        model[0](torch.tensor([5, 0])).sum().backward()
+        model[1](batch()[:, :OUTPUTS]).sum().backward()
+        torch.autograd.Variable(model[1].weight.grad).mul_(2)
+
+    check_twins(scenario, partial(tied, True))
+
+
+def test_a_sparse_gradient_of_the_output():
+    def scenario(model, _):
+        model[2].bias = None  # torch cannot sum a sparse gradient for the bias.
+        model(batch()).gather(1, torch.tensor([[1], [2], [1]]), sparse_grad=True).sum().backward()
+
+    check_twins(scenario)

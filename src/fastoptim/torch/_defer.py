@@ -115,6 +115,7 @@ class _Linear(torch.autograd.Function):
         if grad is None:
             return (None,) * 5
         x, transposed = ctx.saved_tensors
+        grad = grad.to_dense() if grad.is_sparse else grad
         a, b = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
         use = _private.use_of_gradient(ctx.next_functions[1][0])
         # Grad mode is on with create_graph=True.

@@ -190,7 +190,9 @@ def _add(x: Any, y: Any) -> Any:
         return terms.add_to(x.clone()) if x.layout is torch.strided else NotImplemented
     total = others.plus(terms)
     if total.are_worth_keeping(y.shape):
-        return DeferredGradient.of(total, y.shape, y.dtype)
+        result = DeferredGradient.of(total, y.shape, y.dtype)
+        result._is_stored = _private.is_storing_gradient()  # The sum replaces a sparse `.grad`.
+        return result
     return total.add_to(torch.empty(y.shape, dtype=y.dtype, device="cpu"), beta=0)
 
 

@@ -232,6 +232,11 @@ def is_plain_autograd() -> bool:
     )
 
 
+def is_storing_gradient() -> bool:
+    """Whether autograd is in the node that writes a leaf's `.grad`."""
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
 def use_of_gradient(leaf_node: Any) -> Literal["accumulated", "returned"] | None:
     """What the backward pass in progress does with a leaf's gradient."""
     try:
