@@ -76,6 +76,20 @@ def test_a_distributed_checkpoint_goes_from_torch_and_back(name, flatten, tmp_pa
         source = target
 
 
+@pytest.mark.parametrize("options", [{}, {"rowwise": True}])
+def test_adagrads_average_comes_from_a_distributed_checkpoint(options, tmp_path):
+    source, target = (build(ft.Adagrad, ema=0.9, **options) for _ in range(2))
+    run(source[1], 3)
+    through_a_checkpoint(source, target, tmp_path)
+    assert_same_bits(*(snapshot(run(optimizer, 2)) for _, optimizer in (source, target)))
+
+
+def test_adagrad_with_an_average_shares_its_sums_before_a_step():
+    _, optimizer = build(ft.Adagrad, ema=0.9)
+    optimizer.share_memory()
+    assert [state["sum"].is_shared() for state in run(optimizer, 1).state.values()] == [True] * 2
+
+
 def test_extra_keywords_in_a_distributed_checkpoint(tmp_path):
     source, target = build(torch.optim.AdamW), build(ft.AdamW, clip_norm=0.5)
     run(source[1], 2)

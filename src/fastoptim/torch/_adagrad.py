@@ -7,7 +7,7 @@ from torch import optim
 from torch.optim.optimizer import ParamsT
 
 from fastoptim import _checks, optimizers
-from fastoptim.torch import _state
+from fastoptim.torch import _fallback, _state
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
 from fastoptim.torch._update import Update
@@ -60,11 +60,26 @@ class Adagrad(Adapter, _Arguments):
         return super()._hyperparameters(group) | {key: self.defaults[key]}
 
     def _remake_initial_state(self) -> None:
+        groups = [self._hyperparameters(group) for group in self.param_groups]
+        if any(group["ema"] is not None for group in groups):
+            # The averages start at the first step. torch.distributed.checkpoint takes a step to
+            # learn which keys to load, but only if there is no state yet.
+            for p in (p for g in groups for p in g["params"] if not _fallback.takes(g, p)):
+                self.state.pop(p, None)
+            return
         super()._remake_initial_state()
-        for group in map(self._hyperparameters, self.param_groups):
+        for group in groups:
             for p in group["params"] if group["rowwise"] else ():
                 config = self._spec.configure(group, p.ndim)
                 self.state[p] = _state.completed(self._spec, config, p, {})
+
+    def share_memory(self) -> None:
+        """Shares the sums, as in torch, and first makes those that do not exist yet."""
+        for group in map(self._hyperparameters, self.param_groups):
+            for p in (p for p in group["params"] if not self.state.get(p)):
+                config = self._spec.configure(group, p.ndim)
+                self.state[p] = _state.completed(self._spec, config, p, {})
+        super().share_memory()
 
     def _prepare(self, update: Update) -> None:
         """A row's sum moves all of its entries together, so they cannot be stepped apart."""
