@@ -92,6 +92,7 @@ cdef class ListEngine(Engine):
     def step(self, groups, states, name_of, StepOptions options not None, list commits not None,
              shard_of=None):
         """Steps the parameters that have a gradient. `name_of(position)` names one in messages.
+        `groups` is read before the lock is taken, and other processes are told if that fails.
 
         `commits`, which `general_job` may add to, are called if the step has written. They must be
         built-in functions: in Python code a signal's handler could run, and leave half a step.
@@ -101,7 +102,7 @@ cdef class ListEngine(Engine):
         """
         cdef size_t reductions = self.reductions
         try:
-            self.take_step(groups, states, name_of, options, commits, shard_of)
+            self.take_step(list(groups), states, name_of, options, commits, shard_of)
         except Exception:
             self.share_refusal(options, reductions)
             raise

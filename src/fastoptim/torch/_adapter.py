@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import setitem
@@ -193,46 +193,57 @@ class Adapter(torch.optim.Optimizer):
         with self._lock:
             originals = self.param_groups or [{"params": []}]
             groups = [self._hyperparameters(group) for group in originals]
-            all_reduce = shard_of = None
+            share = all_reduce = shard_of = None
             if self._host or _hosts.is_distributed():
                 share = _hosts.Share(self._host, self._spec, groups, self.state)
                 all_reduce, shard_of = share.all_reduce, share.shard_of
             name_of = partial(_groups.name_of, groups)
             commits: list[Commit] = []
             for_torch: list[Tensor] = []
-            listed = []
-            for g, group in enumerate(groups):
-                params = group["params"]
-                if group["capturable"] or group["differentiable"]:
-                    self._check_for_torch(group)
-                    for_torch += (p for p in params if p.grad is not None)
-                    listed.append(ListGroup(params))
-                    continue
-                config, rate = self._spec.configure(group), _groups.rate_of(group)
-                for_vectors = settings = config.settings(rate)
-                if self._spec.by_rank:
-                    for_vectors = self._spec.configure(group, 1).settings(rate)
-                shared = self._group_state(group, originals[g], commits)
-                general_job = partial(self._general_job, group, shared, name_of, commits, for_torch)
-                if (steps := _averages.steps_of(group)) is not None:
-                    commits.append(partial(setitem, originals[g], "ema_steps", steps + 1))
-                listed.append(
-                    ListGroup(
-                        params,
-                        settings,
-                        config.state_dtype,
-                        general_job,
-                        steps,
-                        for_vectors,
-                        shared,
-                        config.takes_rows,
-                    )
-                )
+            listed = self._listed(groups, originals, share, name_of, commits, for_torch)
             options = _groups.options_of(groups, all_reduce)
             with _threads.fork_safe():
                 self._engine.step(listed, self.state, name_of, options, commits, shard_of)
             if for_torch:
                 _fallback.step(self._their_step(), self, groups, for_torch)
+
+    def _listed(
+        self,
+        groups: list[Group],
+        originals: list[Group],
+        share: _hosts.Share | None,
+        name_of: Callable[[int], str],
+        commits: list[Commit],
+        for_torch: list[Tensor],
+    ) -> Iterator[ListGroup]:
+        """A generator, so that it runs in the engine, which tells other processes of a refusal."""
+        if share:
+            share.check()
+        for g, group in enumerate(groups):
+            params = group["params"]
+            if group["capturable"] or group["differentiable"]:
+                self._check_for_torch(group)
+                for_torch += (p for p in params if p.grad is not None)
+                yield ListGroup(params)
+                continue
+            config, rate = self._spec.configure(group), _groups.rate_of(group)
+            for_vectors = settings = config.settings(rate)
+            if self._spec.by_rank:
+                for_vectors = self._spec.configure(group, 1).settings(rate)
+            shared = self._group_state(group, originals[g], commits)
+            general_job = partial(self._general_job, group, shared, name_of, commits, for_torch)
+            if (steps := _averages.steps_of(group)) is not None:
+                commits.append(partial(setitem, originals[g], "ema_steps", steps + 1))
+            yield ListGroup(
+                params,
+                settings,
+                config.state_dtype,
+                general_job,
+                steps,
+                for_vectors,
+                shared,
+                config.takes_rows,
+            )
 
     def _general_job(
         self,

@@ -125,9 +125,24 @@ class Share:
         params = [p for group in groups for p in group["params"]]
         has_dtensors = any(map(is_dtensor, {type(p): p for p in params}.values()))
         measures = _measuring(groups[0])
+        self._spec, self._states = spec, states
+        self._host, self._groups, self._params = host, groups, params
+        self._places: dict[Any, tuple[int, int]] = {}
+        self._ranks, self._device = 1, "cpu"
+        process_group = host.process_group if host and measures else None
+        self._process_groups = [] if process_group is None else [process_group]
+        if measures and has_dtensors:
+            meshes = (sharding_of(p)[0] for p in params if is_dtensor(p))
+            self._cover(list({id(mesh): mesh for mesh in meshes}.values()))
+        self.all_reduce = self._all_reduce if self._process_groups else None
+        self.shard_of = self._shard_of if has_dtensors else None
+
+    def check(self) -> None:
+        """Refuses what needs more than this share."""
+        host, spec, groups = self._host, self._spec, self._groups
         whole = [group for group in groups if _rule(spec, group) in _NEED_WHOLE_TENSORS]
-        if measures or whole or any(_averaging(spec, group) for group in groups):
-            host = host or _flattener(params)
+        if _measuring(groups[0]) or whole or any(_averaging(spec, group) for group in groups):
+            host = host or _flattener(self._params)
         if host:
             check(host, spec, groups)
         for group in whole:
@@ -137,16 +152,6 @@ class Share:
                     f"the rule {spec.rule_of(group)!r} needs whole tensors, and cannot step "
                     f"{pieces} (use DDP, with or without ZeroRedundancyOptimizer)"
                 )
-
-        self._spec, self._states = spec, states
-        self._places: dict[Any, tuple[int, int]] = {}
-        self._ranks, self._device = 1, "cpu"
-        self._process_groups = [host.process_group] if host and measures else []
-        if measures and has_dtensors:
-            meshes = (sharding_of(p)[0] for p in params if is_dtensor(p))
-            self._cover(list({id(mesh): mesh for mesh in meshes}.values()))
-        self.all_reduce = self._all_reduce if self._process_groups else None
-        self.shard_of = self._shard_of if has_dtensors else None
 
     def _cover(self, meshes: list[Any]) -> None:
         """The model lies on the largest mesh. What is on a slice of it, or on none, is repeated."""
