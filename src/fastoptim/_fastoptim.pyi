@@ -136,6 +136,7 @@ class ListGroup:
         ema_steps: int | None = None,
         vector_settings: Settings | None = None,
         state: dict[str, Any] | None = None,
+        takes_rows: bool = False,
     ) -> None: ...
 
 @final
@@ -147,6 +148,7 @@ class ListEngine(Engine):
         gradients: tuple[str, ...],
         plain_types: tuple[type, type],
         mark_written: Callable[[list[Any]], object],
+        sparse_parts: tuple[Callable[[Any], Any], Callable[[Any], Any]],
     ) -> None: ...
     def step(
         self,
