@@ -51,6 +51,23 @@ def test_the_average_follows_parameters_that_start_late_and_rest(name, options):
         assert_same_bits(snapshot(pair.ours), before)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_new_ema_does_not_reach_the_steps_that_were_put_off(sparse):
+    def average(rests):
+        p = torch.nn.Parameter(torch.zeros(2, 1, dtype=torch.float64))
+        optimizer, found = ft.SGD([p], lr=1, ema=0.5), []
+        for step in range(12):
+            optimizer.param_groups[0]["ema"] = 0.5 if step < 8 else 0.99
+            found += averages(optimizer)
+            p.grad = torch.full_like(p, step < 3)
+            if rests and (sparse or step >= 3):
+                p.grad = p.grad.to_sparse(1) if sparse else None
+            optimizer.step()
+        return found
+
+    assert_close(average(rests=True), average(rests=False))
+
+
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.5}])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_rows_without_a_gradient_are_averaged_too(options, dtype):

@@ -8,15 +8,15 @@ cimport cython
 @cython.final
 cdef class ListAveraged(Table):
     """`prepare()` returns a job for each parameter that has an average: (name, parameter, a
-    built-in function that returns its local tensor, a copy of its weights, settings, weight, the
-    group's steps, average, until).
+    built-in function that returns its local tensor, that tensor, settings, weight, the group's
+    steps, average, until).
 
     `drop_copies()` is called after each change, for hosts that keep copies of the weights.
     """
 
     cdef ListEngine engine
     cdef object prepare, drop_copies
-    cdef list jobs
+    cdef list jobs, saved
     cdef bint entered
 
     def __cinit__(self, ListEngine engine not None, prepare, drop_copies):
@@ -28,21 +28,42 @@ cdef class ListAveraged(Table):
     cdef str slot_name(self, Py_ssize_t i, int slot):
         return "average"
 
-    def __enter__(self):
+    cdef int bind_jobs(self) except -1:
         cdef Py_ssize_t i
+        self.jobs = self.prepare()
+        self.make_table(len(self.jobs))
+        for i in range(self.tensor_count):
+            settings, weight, steps, average, until = self.jobs[i][4:]
+            self.bind_weight(i, weight)
+            bind_average(self, i, steps, average, until)
+            self.tensors[i].settings = &(<Settings?>settings).c
+        return 0
+
+    def catch_up(self):
+        """Takes the steps that the averages have put off, and leaves the weights alone."""
+        cdef Py_ssize_t i
+        self.engine.lock()
+        try:
+            if self.engine.in_averaged:  # The step refuses this.
+                return
+            self.bind_jobs()
+            for i in range(self.tensor_count):
+                if not core.fo_catch_up_average(&self.tensors[i]):
+                    raise MemoryError()
+                steps, _, until = self.jobs[i][6:]
+                until.fill_(steps)
+        finally:
+            self.engine.unlock()
+
+    def __enter__(self):
         cdef bint written
         self.engine.lock()
         try:
             if self.engine.in_averaged:
                 raise RuntimeError("cannot use averaged() inside `with optimizer.averaged():`")
             self.drop_copies()
-            self.jobs = self.prepare()
-            self.make_table(len(self.jobs))
-            for i in range(self.tensor_count):
-                settings, weight, steps, average, until = self.jobs[i][4:]
-                self.bind_weight(i, weight)
-                bind_average(self, i, steps, average, until)
-                self.tensors[i].settings = &(<Settings?>settings).c
+            self.bind_jobs()
+            self.saved = [job[3].clone() for job in self.jobs]
             with nogil:
                 written = core.fo_copy_averages_to_weights(self.tensors, self.tensor_count)
             if not written:
@@ -62,11 +83,12 @@ cdef class ListAveraged(Table):
     cdef int restore(self) except -1:
         if not self.entered:
             return 0
-        jobs, self.jobs, self.entered, problems = self.jobs, None, False, []
+        jobs, saved, problems = self.jobs, self.saved, []
+        self.jobs, self.saved, self.entered = None, None, False
         try:
-            for job in jobs:
+            for job, weights in zip(jobs, saved):
                 # The block may have given the parameter other memory, which then holds the average.
-                name, _, get_local, weights = job[:4]
+                name, _, get_local = job[:3]
                 target = get_local().data
                 if target.shape == weights.shape:
                     target.copy_(weights)

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from operator import setitem
 from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
 
 import torch
@@ -233,7 +232,10 @@ class Adapter(torch.optim.Optimizer):
             shared = self._group_state(group, originals[g], commits)
             general_job = partial(self._general_job, group, shared, name_of, commits, for_torch)
             if (steps := _averages.steps_of(group)) is not None:
-                commits.append(partial(setitem, originals[g], "ema_steps", steps + 1))
+                if _averages.has_changed(group):
+                    self._averages_of([group], waiting_only=True).catch_up()
+                ema = _groups.plain(group["ema"])
+                commits.append(partial(originals[g].update, ema_steps=steps + 1, last_ema=ema))
             yield ListGroup(
                 params,
                 settings,
@@ -289,11 +291,13 @@ class Adapter(torch.optim.Optimizer):
 
         The weights come back bit for bit on leaving it, by an exception or Ctrl-C too.
         """
+        return self._averages_of(self.param_groups)
 
+    def _averages_of(self, groups: list[Group], waiting_only: bool = False) -> ListAveraged:
         def jobs() -> list[Any]:
-            groups = [self._hyperparameters(group) for group in self.param_groups]
+            completed = [self._hyperparameters(group) for group in groups]
             with _threads.fork_safe():
-                return _averages.jobs(self._spec, groups, self.state)
+                return _averages.jobs(self._spec, completed, self.state, waiting_only)
 
         return ListAveraged(self._engine, jobs, _private.drop_gathered_weights)
 

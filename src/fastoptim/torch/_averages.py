@@ -2,7 +2,7 @@
 
 A group's "ema_steps" counts its steps. A parameter's "average" is brought up to date only when it
 has a gradient, and "average_until" is the count at which it last was: one number, or one for each
-row once it has had a sparse gradient.
+row once it has had a sparse gradient. The steps put off are those of the group's "last_ema".
 """
 
 from collections.abc import Mapping
@@ -20,6 +20,10 @@ from fastoptim.torch._tensors import FULL_PRECISION, as_plain, why_unwritable
 def steps_of(group: Group) -> int | None:
     """None if the group has no average."""
     return None if group["ema"] is None else group.get("ema_steps", 0)
+
+
+def has_changed(group: Group) -> bool:
+    return bool(group.get("last_ema", group["ema"]) != group["ema"])
 
 
 def restore_count(state: State, group: Group) -> None:
@@ -41,8 +45,10 @@ def operands(p: Tensor, state: State, by_rows: bool = False) -> tuple[Tensor, Te
     return as_plain(average), until
 
 
-def jobs(spec: TorchSpec, groups: list[Group], states: Mapping[Any, State]) -> list[Any]:
-    """What `ListAveraged` needs to put each average in its parameter's place."""
+def jobs(
+    spec: TorchSpec, groups: list[Group], states: Mapping[Any, State], waiting_only: bool = False
+) -> list[Any]:
+    """What `ListAveraged` needs for each average, or for each that has put steps off."""
     if all(group["ema"] is None for group in groups):
         raise RuntimeError("averaged() needs an optimizer or a group with ema=")
     found = []
@@ -51,13 +57,17 @@ def jobs(spec: TorchSpec, groups: list[Group], states: Mapping[Any, State]) -> l
         state, steps = states.get(p, {}), steps_of(group)
         if steps is None or "average" not in state:
             continue
+        if waiting_only and not (state["average_until"] < steps).any():
+            continue
         weight, name = _private.local_of(p), name_of(groups, position)
-        config = spec.configure(group, p.ndim)
+        config = spec.configure(group | {"ema": group.get("last_ema", group["ema"])}, p.ndim)
         if problem := why_unwritable(weight) or _state.why_unfit(spec, config, p, state):
             raise ValueError(f"{subject('parameter', name)} {problem}")
         weight = weight.detach()
+        if waiting_only:  # It writes the state, so a converted copy would not do.
+            operands(p.detach(), state)
         average = operands(weight, _shards.local_state(state))
         settings = config.settings(0.0)
-        to_restore = name, p, _private.local_getter(p), weight.clone()
+        to_restore = name, p, _private.local_getter(p), weight
         found.append((*to_restore, settings, as_plain(weight), steps, *average))
     return found
