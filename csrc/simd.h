@@ -56,6 +56,15 @@ typedef int64_t real_bits;
 #include <arm_neon.h>
 #endif
 
+/* The hardware's prefetchers stop at each page's end, so a stream is fetched some way ahead. */
+enum { CACHE_LINE = 64, STREAM_AHEAD = 2048 };
+
+/* The address may lie beyond its array, so it is not formed as a pointer. */
+FO_INLINE void prefetch(const void *data, ptrdiff_t bytes)
+{
+    __builtin_prefetch((const void *)((uintptr_t)data + bytes));
+}
+
 #define LANES (VECTOR_BYTES * 8 / FO_BITS)
 #define LANES_OF(type) type __attribute__((vector_size(LANES * sizeof(type))))
 

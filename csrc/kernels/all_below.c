@@ -5,9 +5,6 @@
 
 typedef LANES_OF(uint64_t) vec_u64;
 
-/* Several streams keep more cache misses in flight than one does. */
-enum { STREAMS = 4 };
-
 /* Adding `excess` to an element's size carries into its sign bit if it is at or over the limit. */
 typedef struct {
     uint64_t signs, excess;
@@ -34,13 +31,14 @@ bool FO_FOR_ISA(fo_all_below)(const char *x, fo_format format, ptrdiff_t length,
 {
     const limit l = limit_of(format, exponent);
     const ptrdiff_t bytes = length * fo_format_size(format);
-    const ptrdiff_t stream = bytes / (STREAMS * VECTOR_BYTES) * VECTOR_BYTES;
     vec_u64 found = {0};
-    for (ptrdiff_t at = 0; at < stream; at += VECTOR_BYTES)
+    ptrdiff_t at = 0;
+    for (; at + CACHE_LINE <= bytes; at += CACHE_LINE) {
+        prefetch(x, at + STREAM_AHEAD);
 #pragma GCC unroll 4
-        for (int k = 0; k < STREAMS; k++)
-            found |= carries(x + k * stream + at, l);
-    ptrdiff_t at = STREAMS * stream;
+        for (int k = 0; k < CACHE_LINE; k += VECTOR_BYTES)
+            found |= carries(x + at + k, l);
+    }
     for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES)
         found |= carries(x + at, l);
     if (at < bytes) {

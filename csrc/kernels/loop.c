@@ -1,4 +1,5 @@
 /* The element loop that all rules share, compiled once per instruction set and precision. */
+#include "integers.h"
 #include "kernels/plan.h"
 #include "kernels/storage.h"
 
@@ -77,19 +78,21 @@ FO_INLINE void store(variant v, char *data, ptrdiff_t at, fo_format format, cons
             store_real(data, at + i * LANES, x[i]);
 }
 
-/* The hardware's prefetchers stop at each page's end. A short run may be a row whose neighbours are
- * not needed. */
-enum { CACHE_LINE = 64, FETCHED_AHEAD = 1024, LONG_RUN = 4096 };
+/* In bytes. A short run may be a row whose neighbours are not needed. Runs grow with the step, so a
+ * long one is likely to come from memory, which needs more notice than the cache. */
+FO_INLINE ptrdiff_t prefetch_distance(ptrdiff_t length)
+{
+    return length < 4096 ? 0 : smaller(length / 16, 3072);
+}
 
 FO_INLINE void fetch(variant v, const char *data, ptrdiff_t at, fo_format format, ptrdiff_t ahead)
 {
     if (!v.plain && v.vectors * VECTOR_BYTES < CACHE_LINE)
         return; /* Such a copy is limited by its instructions, and would fetch each line twice. */
     const int size = format == FO_FLOAT64 ? 8 : format == FO_FLOAT32 ? 4 : 2;
-    const uintptr_t address = (uintptr_t)data + at * size + ahead;
-    __builtin_prefetch((const void *)address);
+    prefetch(data, at * size + ahead);
     if (v.vectors * LANES * size > CACHE_LINE)
-        __builtin_prefetch((const void *)(address + CACHE_LINE));
+        prefetch(data, at * size + ahead + CACHE_LINE);
 }
 
 /* Updates `length` elements, a multiple of the variant's vectors. All loads come before the stores,
@@ -108,7 +111,7 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
     }
     real *const sums = v.last == ANY_STAGES ? run->sums : NULL;
     rng rng = rng_start(run->key, run->position, run->position_step);
-    const ptrdiff_t ahead = length >= LONG_RUN ? FETCHED_AHEAD : 0;
+    const ptrdiff_t ahead = prefetch_distance(length);
     vec changes[HELD], weights[HELD];
     if (v.last == DECAY_AND_SUMS)
         EACH_HELD (k) {
@@ -232,15 +235,17 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
 #if FO_BITS == 32
     TRY(true, FO_FLOAT64, full, full);
 #endif
-    TRY(false, gradient, full, full);
 /* The x86 baseline is too rare to earn more copies. */
 #if FO_BITS == 32 && (VECTOR_BYTES > 16 || !defined(X86))
     const fo_format narrow = FO_BFLOAT16;
+    TRY(true, narrow, full, full);
+    TRY(false, narrow, full, full);
     TRY(true, full, full, narrow);
     TRY(false, full, full, narrow);
     TRY(false, narrow, narrow, narrow);
     TRY(false, narrow, narrow, full);
 #endif
+    TRY(false, gradient, full, full);
     loop((variant){rule, slots, false, gradient, weight, ANY_FORMAT, 2, ANY_STAGES}, c, plan, run,
          length);
 }

@@ -8,7 +8,7 @@ enum { PANEL_VECTORS = 4 };
 #else
 enum { PANEL_VECTORS = 2 };
 #endif
-enum { PANEL_WIDTH = PANEL_VECTORS * LANES, CACHE_LINE = 64, B_ROWS_AHEAD = 16 };
+enum { PANEL_WIDTH = PANEL_VECTORS * LANES, B_ROWS_AHEAD = 16 };
 _Static_assert(FO_WIDEST_PANEL % PANEL_WIDTH == 0, "tiles must start at a panel");
 
 FO_INLINE vec load(const void *from)
@@ -67,7 +67,7 @@ FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column,
     for (; k < depth; k++, at += a_step, b += b_step) {
 #pragma GCC unroll 4
         for (int line = 0; line < n.vectors * VECTOR_BYTES; line += CACHE_LINE)
-            __builtin_prefetch((const void *)((uintptr_t)b + B_ROWS_AHEAD * b_step + line));
+            prefetch(b, B_ROWS_AHEAD * b_step + line);
         add_products(sums, n, a, at, b);
     }
 

@@ -2,12 +2,13 @@
 #include "kernels/kernels.h"
 #include "kernels/storage.h"
 
-enum { VECTORS = FO_PARTIALS / LANES };
+/* Doubles take twice the vectors, and with fewer chains the additions would wait for each other. */
+enum { PARTIALS = 2 * FO_PARTIALS, VECTORS = PARTIALS / LANES };
 
 FO_INLINE void add_squares(vec sums[VECTORS], const char *x, ptrdiff_t at, fo_format format,
                            double factor)
 {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int k = 0; k < VECTORS; k++) {
         const vec value = vec_load(x, at + k * LANES, format) * factor;
         /* The square of a float32 is exact in double, so fusing changes no bit. */
@@ -21,19 +22,24 @@ FO_INLINE double sum_squares(const char *x, fo_format format, ptrdiff_t length, 
     const int size = fo_format_size(format);
     vec sums[VECTORS] = {0};
     ptrdiff_t at = 0;
-    for (; at + FO_PARTIALS <= length; at += FO_PARTIALS)
+    for (; at + PARTIALS <= length; at += PARTIALS) {
+        for (int line = 0; line < PARTIALS * size; line += CACHE_LINE)
+            prefetch(x, at * size + line + STREAM_AHEAD);
         add_squares(sums, x, at, format, factor);
+    }
     if (at < length) {
-        char padded[FO_PARTIALS * sizeof(double)] = {0};
+        char padded[PARTIALS * sizeof(double)] = {0};
         memcpy(padded, x + at * size, (length - at) * size);
         add_squares(sums, padded, 0, format, factor);
     }
 
     double sum = 0;
 #pragma GCC unroll 8
-    for (int k = 0; k < VECTORS; k++)
+    for (int k = 0; k < VECTORS / 2; k++) {
+        const vec pairs = sums[k] + sums[k + VECTORS / 2];
         for (int lane = 0; lane < LANES; lane++)
-            sum += sums[k][lane];
+            sum += pairs[lane];
+    }
     return sum;
 }
 
