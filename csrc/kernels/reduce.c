@@ -237,8 +237,35 @@ static void update_factors(fo_matrix_span span, const fo_variances *v, const fo_
     }
 }
 
-/* Stores the move if there is a place for it, and else sums its squares and those of `p`. */
-FO_INLINE void factored(fo_scaled given, fo_matrix_span span, const fo_factors *factors, real *move,
+/* Where a move goes: into a chunk, or at `rate` straight into the weights. */
+typedef struct {
+    real *data;
+    bool subtracts;
+    real rate;
+} target;
+
+FO_INLINE void put(target to, ptrdiff_t at, vec move)
+{
+    store(to.data, at, to.subtracts ? load(to.data, at) - to.rate * move : move);
+}
+
+FO_INLINE void put_one(target to, ptrdiff_t at, real move)
+{
+    to.data[at] = to.subtracts ? to.data[at] - to.rate * move : move;
+}
+
+/* The weights, if the descent has no stage that needs the element loop. */
+FO_INLINE target target_for(const fo_plan *descent, const fo_run *run, fo_chunk *chunk)
+{
+    const stages *s = descent ? &body_of(descent)->stages : NULL;
+    if (!s || s->has_decoupled_decay || s->has_bounds || run->data[FO_AVERAGE] ||
+        run->formats[FO_WEIGHT] != REAL_FORMAT || (uintptr_t)run->data[FO_WEIGHT] % sizeof(real))
+        return (target){(real *)chunk->bytes, false, 0};
+    return (target){(real *)run->data[FO_WEIGHT], true, body_of(descent)->sgd.rate};
+}
+
+/* Sums the squares of the move and of `p` if there are `sums`, and else puts the move. */
+FO_INLINE void factored(fo_scaled given, fo_matrix_span span, const fo_factors *factors, target to,
                         const char *p, double sums[2])
 {
     const real most = factors->most, scale = given.scale;
@@ -254,7 +281,7 @@ FO_INLINE void factored(fo_scaled given, fo_matrix_span span, const fo_factors *
                 const vec x =
                     load(g, at) * scale * vec_min(vec_splat(most), row * load(columns, at));
                 if (!sums) {
-                    store(move, s.at + at, x);
+                    put(to, s.at + at, x);
                     continue;
                 }
                 const vec weight = vec_load(p, s.at + at, REAL_FORMAT);
@@ -266,7 +293,7 @@ FO_INLINE void factored(fo_scaled given, fo_matrix_span span, const fo_factors *
             const real factor = row * columns[at],
                        x = g[at] * scale * (most < factor ? most : factor);
             if (!sums) {
-                move[s.at + at] = x;
+                put_one(to, s.at + at, x);
                 continue;
             }
             real weight;
@@ -285,33 +312,37 @@ static void measure_factored(fo_scaled g, fo_matrix_span span, const fo_factors 
                              const fo_run *run, double sums[2], fo_chunk *spare)
 {
     double own[2] = {0};
-    factored(g, span, factors, NULL, (const char *)operand_of(run, FO_WEIGHT, spare), own);
+    factored(g, span, factors, (target){0}, (const char *)operand_of(run, FO_WEIGHT, spare), own);
     sums[0] += own[0];
     sums[1] += own[1];
 }
 
-static void move_factored(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
-                          fo_chunk *move)
+static bool move_factored(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
+                          const fo_plan *descent, const fo_run *run, fo_chunk *move)
 {
-    factored(g, span, factors, (real *)move->bytes, NULL, NULL);
+    const target to = target_for(descent, run, move);
+    factored(g, span, factors, to, NULL, NULL);
+    return to.subtracts;
 }
 
-static void divide_by_root(fo_scaled given, fo_matrix_span span, const char *by_row, double inside,
-                           double outside, fo_chunk *chunk)
+static bool divide_by_root(fo_scaled given, fo_matrix_span span, const char *by_row, double inside,
+                           double outside, const fo_plan *descent, const fo_run *run,
+                           fo_chunk *move)
 {
     const epsilon eps = inside ? epsilon_of(inside, EPS_INSIDE) : epsilon_of(outside, EPS_OUTSIDE);
     const real scale = given.scale;
+    const target to = target_for(descent, run, move);
     FOR_EACH_SEGMENT (s, span) {
         const real *const g = (const real *)given.values + s.at;
-        real *const move = (real *)chunk->bytes + s.at;
         const real sum = ((const real *)by_row)[s.row] + eps.inside;
         const real factor = 1 / ((FO_BITS == 32 ? sqrtf(sum) : (real)sqrt(sum)) + eps.outside);
         ptrdiff_t at = 0;
         for (; at + LANES <= s.length; at += LANES)
-            store(move, at, load(g, at) * scale * factor);
+            put(to, s.at + at, load(g, at) * scale * factor);
         for (; at < s.length; at++)
-            move[at] = g[at] * scale * factor;
+            put_one(to, s.at + at, g[at] * scale * factor);
     }
+    return to.subtracts;
 }
 
 const fo_reduce_kernels FO_FOR_PRECISION(fo_reduce_kernels) = {

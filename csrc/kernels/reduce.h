@@ -61,11 +61,14 @@ typedef struct {
      */
     void (*measure_factored)(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
                              const fo_run *run, double sums[2], fo_chunk *spare);
-    void (*move_factored)(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
-                          fo_chunk *move);
+    /* The last two store a move in the chunk. If `descent` is given and would only subtract it,
+     * they do that to the run's weights instead, and return true. */
+    bool (*move_factored)(fo_scaled g, fo_matrix_span span, const fo_factors *factors,
+                          const struct fo_plan *descent, const fo_run *run, fo_chunk *move);
     /* move = g / (sqrt(by_row + inside) + outside) */
-    void (*divide_by_root)(fo_scaled g, fo_matrix_span span, const char *by_row, double inside,
-                           double outside, fo_chunk *move);
+    bool (*divide_by_root)(fo_scaled g, fo_matrix_span span, const char *by_row, double inside,
+                           double outside, const struct fo_plan *descent, const fo_run *run,
+                           fo_chunk *move);
 } fo_reduce_kernels;
 
 #endif

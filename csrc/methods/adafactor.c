@@ -78,9 +78,11 @@ static void update_run(void *context, const fo_run *run)
     const factored *f = context;
     fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
-        f->kernels->move_factored(f->kernels->gradient(f->stages, &slice, &c->values, c->spare),
-                                  span_of(f, &slice), &f->factors, &c->values);
-        fo_descend(f->part, f->descent, &slice, &c->values);
+        const fo_scaled g = f->kernels->gradient(f->stages, &slice, &c->values, c->spare);
+        if (!f->kernels->move_factored(g, span_of(f, &slice), &f->factors,
+                                       fo_unless_reporting(f->part, f->descent), &slice,
+                                       &c->values))
+            fo_descend(f->part, f->descent, &slice, &c->values);
     }
 }
 

@@ -73,6 +73,12 @@ static inline fo_chunks *fo_chunks_of(const fo_part *part)
     return (fo_chunks *)(part->scratch + FO_CHUNKS_OFFSET);
 }
 
+/* Only the element loop sums what a report needs. */
+static inline const fo_plan *fo_unless_reporting(const fo_part *part, const fo_plan *descent)
+{
+    return part->sums ? NULL : descent;
+}
+
 /* Runs the plan on a run whose gradient is replaced by a chunk. */
 static inline void fo_descend(const fo_part *part, const fo_plan *plan, fo_run *run,
                               fo_chunk *chunk)

@@ -22,10 +22,10 @@ static void visit_rows(const by_rows *r, const fo_run *run)
         const fo_scaled g = r->kernels->gradient(r->stages, &slice, &c->values, c->spare);
         if (r->adds)
             r->kernels->add_squares(g, span, 1.0 / r->width, r->sums, NULL);
-        if (r->updates) {
-            r->kernels->divide_by_root(g, span, r->sums, r->inside, r->outside, &c->values);
+        if (r->updates && !r->kernels->divide_by_root(g, span, r->sums, r->inside, r->outside,
+                                                      fo_unless_reporting(r->part, r->descent),
+                                                      &slice, &c->values))
             fo_descend(r->part, r->descent, &slice, &c->values);
-        }
     }
 }
 
