@@ -1,4 +1,4 @@
-/* Forms an outer gradient a tile at a time, and visits each tile while it is in the first-level
+/* Forms an outer gradient a tile at a time, and visits each tile while it is in the
  * cache. Tiles are grouped in regions, which threads share out. */
 #include <string.h>
 
@@ -8,11 +8,12 @@ enum {
     REGION_COLUMNS = 4096,
     DEEP_REGION_TILES = 4,
     FEWEST_DEEP_REGIONS = 8,
-    SHALLOW_TILE_COLUMNS = 512,
-    CACHED_FACTOR = 65536, /* elements of B that stay in the second-level cache */
-    FEW_COLUMNS = 128      /* rows with fewer columns are joined into one run */
+    TILE_ROW_BYTES = 16384, /* at most */
+    CACHED_FACTOR = 65536,  /* elements of B that stay in the second-level cache */
+    FEW_COLUMNS = 128       /* rows with fewer columns are joined into one run */
 };
 _Static_assert(FO_SCRATCH_BYTES + FO_TILE_BYTES <= FO_CHUNKS_OFFSET, "no room for a tile");
+_Static_assert(FO_TILE_BYTES / FO_MICRO_ROWS >= TILE_ROW_BYTES, "the tile is too wide");
 
 typedef struct {
     const fo_outer *outer;
@@ -21,7 +22,7 @@ typedef struct {
     ptrdiff_t dense_steps[2];
     fo_view view; /* the other operands, with the product's shape */
     ptrdiff_t shape[2], rows_per_group;
-    bool flat;
+    bool flat, shallow;
     fo_walker relay; /* passes the view's runs on to `walker` */
     /* The gradient of the elements being visited, and the first one's row and column. */
     char *values;
@@ -37,6 +38,7 @@ static void relay_run(void *context, const fo_run *run)
         const ptrdiff_t offset = run->position - (t->row * p->columns + t->column);
         whole.data[FO_GRADIENT] = t->values + offset * fo_format_size(p->precision);
         whole.formats[FO_GRADIENT] = p->precision;
+        whole.continues = t->shallow;
         if (t->outer->transposed) {
             whole.position = (t->column + offset) * p->rows + t->row;
             whole.position_step = p->rows;
@@ -68,6 +70,7 @@ static void visit_rows_directly(const tiling *t, const fo_tile *tile)
     fo_run run;
     fo_fill_flat_run(&run, t->walker, &t->view, first, first + tile->columns);
     run.formats[FO_GRADIENT] = t->outer->product.precision;
+    run.continues = t->shallow;
     for (ptrdiff_t i = 0; i < tile->rows; i++) {
         run.data[FO_GRADIENT] = NULL;
         fo_advance_run(&run, i ? t->shape[1] : 0);
@@ -160,6 +163,7 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
     for (int operand = FO_WEIGHT; operand < FO_OPERANDS && transposed; operand++)
         t->view.arrays[operand].strides = NULL;
     t->flat = fo_is_flat(&t->view);
+    t->shallow = outer->product.depth <= FO_PARTIAL_DEPTH;
     t->relay.visit = relay_run;
     t->relay.context = t;
     t->relay.in_c_order &= !t->flat;
@@ -174,16 +178,24 @@ static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
     return multiple;
 }
 
+/* Wide tiles give the update long streams, as far as their part of B stays in the cache. */
+static ptrdiff_t tile_columns(const fo_product *p)
+{
+    ptrdiff_t columns = TILE_ROW_BYTES / fo_format_size(p->precision);
+    while (columns > FO_TILE_COLUMNS && p->depth * columns > CACHED_FACTOR)
+        columns /= 2;
+    return columns;
+}
+
 /* A shallow product waits on memory, so its tiles are one micro-tile high, and go along the rows. A
  * deep one goes down the columns, to use each part of B while it is in the cache. */
 static void walk_region(tiling *t, const fo_source *source, fo_tile region)
 {
     const fo_product *p = &t->outer->product;
-    const bool tall = p->depth > FO_PARTIAL_DEPTH || p->columns < FEW_COLUMNS;
+    const bool tall = !t->shallow || p->columns < FEW_COLUMNS;
     const bool along = p->depth * region.columns <= CACHED_FACTOR;
     const ptrdiff_t rows = tall ? in_whole_groups(t, FO_TILE_ROWS) : FO_MICRO_ROWS;
-    const ptrdiff_t columns =
-        p->depth * SHALLOW_TILE_COLUMNS <= CACHED_FACTOR ? SHALLOW_TILE_COLUMNS : FO_TILE_COLUMNS;
+    const ptrdiff_t columns = tile_columns(p);
     const ptrdiff_t down = divide_up(region.rows, rows),
                     across = divide_up(region.columns, columns);
     for (ptrdiff_t k = 0; k < down * across; k++) {
@@ -208,7 +220,7 @@ static fo_tile region_size(const tiling *t, const fo_source *source)
 {
     const fo_product *p = &t->outer->product;
     const bool narrow = p->columns < FEW_COLUMNS;
-    if (p->depth > FO_PARTIAL_DEPTH && !narrow && !source->in_c_order) {
+    if (!t->shallow && !narrow && !source->in_c_order) {
         /* One column of tiles, whose part of B then stays in the cache. */
         const ptrdiff_t tiles = p->rows / FO_TILE_ROWS * divide_up(p->columns, FO_TILE_COLUMNS);
         const ptrdiff_t down = larger(1, smaller(DEEP_REGION_TILES, tiles / FEWEST_DEEP_REGIONS));

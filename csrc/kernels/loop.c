@@ -80,9 +80,9 @@ FO_INLINE void store(variant v, char *data, ptrdiff_t at, fo_format format, cons
 
 /* In bytes. A short run may be a row whose neighbours are not needed. Runs grow with the step, so a
  * long one is likely to come from memory, which needs more notice than the cache. */
-FO_INLINE ptrdiff_t prefetch_distance(ptrdiff_t length)
+FO_INLINE ptrdiff_t prefetch_distance(const fo_run *run, ptrdiff_t length)
 {
-    return length < 4096 ? 0 : smaller(length / 16, 3072);
+    return run->continues ? STREAM_AHEAD : length < 4096 ? 0 : smaller(length / 16, 3072);
 }
 
 FO_INLINE void fetch(variant v, const char *data, ptrdiff_t at, fo_format format, ptrdiff_t ahead)
@@ -111,7 +111,7 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
     }
     real *const sums = v.last == ANY_STAGES ? run->sums : NULL;
     rng rng = rng_start(run->key, run->position, run->position_step);
-    const ptrdiff_t ahead = prefetch_distance(length);
+    const ptrdiff_t ahead = prefetch_distance(run, length);
     vec changes[HELD], weights[HELD];
     if (v.last == DECAY_AND_SUMS)
         EACH_HELD (k) {

@@ -11,6 +11,7 @@ typedef struct {
     ptrdiff_t length;
     char *data[FO_OPERANDS]; /* NULL: not in use */
     uint8_t formats[FO_OPERANDS];
+    bool continues; /* The elements that follow it are needed soon. */
     /* The elements' C-order positions in their tensor. Valid if an operand is rounded
      * stochastically, or the walk is in C order. */
     ptrdiff_t position, position_step;

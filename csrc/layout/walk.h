@@ -36,6 +36,7 @@ static inline void fo_fill_flat_run(fo_run *run, const fo_walker *walker, const 
     run->key = walker->key;
     run->sums = NULL;
     run->row_ids = NULL;
+    run->continues = false;
     for (int operand = 0; operand < FO_OPERANDS; operand++) {
         const fo_array *a = &view->arrays[operand];
         run->data[operand] = a->data ? a->data + begin * fo_format_size(a->format) : NULL;
