@@ -7,11 +7,13 @@ enum { PACKED_A_COLUMNS = 96, PACKED_B_COLUMNS = 128 };
 enum { PACKED_PER_THREAD = 65536, MULTIPLY_ADDS_PER_THREAD = 1 << 20 };
 
 /* The micro-kernel reads A in place if each row of C has a contiguous stream in it, or if it is
- * read too few times to repay a copy. */
+ * read too few times to repay a copy. That is sooner repaid if each of A's rows is in another page.
+ */
 static bool packs_a(const fo_product *p)
 {
     const bool streams = p->a.row_step == fo_format_size(p->precision);
-    return p->a.format != p->precision || !(streams || p->columns <= 128 || p->depth <= 8);
+    const ptrdiff_t few = p->a.row_step > 0 && p->a.row_step < 4096 ? 512 : 128;
+    return p->a.format != p->precision || !(streams || p->columns <= few || p->depth <= 8);
 }
 
 /* So is B, if its rows are contiguous, but for a last panel that needs padding. */
