@@ -35,7 +35,6 @@ TRAINING_ROWS = (
         c.NUMPY_OUT,
         c.OURS,
         c.OUTER,
-        rounds=2,
     ),
     _run(
         "sklearn",
@@ -59,7 +58,6 @@ TRAINING_ROWS = (
         c.TORCH_FUSED,
         c.ADAPTER,
         c.DEFERRED,
-        rounds=2,
     ),
     _run(
         "distilgpt2",

@@ -316,63 +316,6 @@ static void update(const fo_plan *plan, const fo_run *run)
         }
 }
 
-const void *FO_FOR_PRECISION(fo_load_real)(const fo_run *run, int operand, void *buffer)
-{
-    const fo_format format = run->formats[operand];
-    const int size = fo_format_size(format);
-    if (format == REAL_FORMAT && run->length % FO_PARTIALS == 0)
-        return run->data[operand];
-    ptrdiff_t at = 0;
-    for (; at + LANES <= run->length; at += LANES)
-        store_real(buffer, at, vec_load(run->data[operand], at, format));
-    if (at < run->length) {
-        vec_tail tail;
-        tail_read(&tail, run->data[operand] + at * size, (run->length - at) * size);
-        store_real(buffer, at, vec_load(tail.bytes, 0, format));
-        at += LANES;
-    }
-    for (; at % FO_PARTIALS; at += LANES)
-        store_real(buffer, at, vec_splat(0));
-    return buffer;
-}
-
-/* For bfloat16, the nearest value on the inner side, so that stochastic rounding stays inside. */
-static real representable_bound(double bound, bool is_low, fo_format weight)
-{
-    if (weight != FO_BFLOAT16)
-        return bound;
-    float rounded = (float)bound;
-    uint32_t bits;
-    memcpy(&bits, &rounded, sizeof bits);
-    bits = (bits + (is_low == (bound > 0) ? 0xffff : 0)) & 0xffff0000;
-    memcpy(&rounded, &bits, sizeof bits);
-    return rounded;
-}
-
-static stages plan_stages(const fo_plan_request *request, double weight_decay)
-{
-    const fo_settings *s = request->settings;
-    const fo_scale scale = {s->maximize ? -request->scale.first : request->scale.first,
-                            request->scale.second};
-    const bool coupled = weight_decay != 0 && !s->decoupled;
-    const double decoupled = s->decoupled ? request->lr * weight_decay : 0;
-    /* With this gain the stored average is the bias-corrected one. */
-    const double gain = s->ema ? (1 - s->ema) / one_minus_power(s->ema, request->average_t) : 1;
-    return (stages){.wide_scale = scale,
-                    .scale = scale.first,
-                    .second_scale = scale.second,
-                    .clip = s->clip_value,
-                    .coupled_decay = weight_decay,
-                    .low = representable_bound(s->low, true, request->weight_format),
-                    .high = representable_bound(s->high, false, request->weight_format),
-                    .has_bounds = s->low > -INFINITY || s->high < INFINITY,
-                    .decoupled_decay = decay_rate(decoupled, request->t),
-                    .average_gain = average_gain(gain, request->average_t),
-                    .changes_gradient = coupled || scale.second != 1 || s->clip_value < INFINITY,
-                    .has_coupled_decay = coupled,
-                    .has_decoupled_decay = decoupled != 0};
-}
-
 void FO_FOR_PRECISION(fo_plan)(fo_plan *plan, const fo_plan_request *request)
 {
     const fo_settings *settings = request->settings;

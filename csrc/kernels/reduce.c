@@ -3,8 +3,6 @@
 #include "kernels/plan.h"
 #include "kernels/storage.h"
 
-fo_load_real_kernel FO_FOR_PRECISION(fo_load_real);
-
 enum { VECTORS = FO_PARTIALS / LANES };
 
 FO_INLINE vec load(const real *x, ptrdiff_t at)
@@ -12,6 +10,26 @@ FO_INLINE vec load(const real *x, ptrdiff_t at)
     return vec_load((const char *)x, at, REAL_FORMAT);
 }
 FO_INLINE void store(real *x, ptrdiff_t at, vec value) { store_real((char *)x, at, value); }
+
+const void *FO_FOR_PRECISION(fo_load_real)(const fo_run *run, int operand, void *buffer)
+{
+    const fo_format format = run->formats[operand];
+    const int size = fo_format_size(format);
+    if (format == REAL_FORMAT && run->length % FO_PARTIALS == 0)
+        return run->data[operand];
+    ptrdiff_t at = 0;
+    for (; at + LANES <= run->length; at += LANES)
+        store_real(buffer, at, vec_load(run->data[operand], at, format));
+    if (at < run->length) {
+        vec_tail tail;
+        tail_read(&tail, run->data[operand] + at * size, (run->length - at) * size);
+        store_real(buffer, at, vec_load(tail.bytes, 0, format));
+        at += LANES;
+    }
+    for (; at % FO_PARTIALS; at += LANES)
+        store_real(buffer, at, vec_splat(0));
+    return buffer;
+}
 
 static const real *operand_of(const fo_run *run, int operand, fo_chunk *buffer)
 {
