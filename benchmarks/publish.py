@@ -15,12 +15,20 @@ ROOT = Path(__file__).parent.parent
 RUNS = 3
 
 
+def lacking(run: Result) -> list[str]:
+    """The published rows that are absent, or in which a contender gave no time."""
+    whole = {
+        row["name"]
+        for row in run["rows"]
+        if all(result.get("status") == "ok" for result in row["contenders"].values())
+    }
+    return [name for name in figures.PUBLISHED if name not in whole]
+
+
 def measured(folder: Path, isa: str, is_held: bool) -> Result:
     """Measures the rows that the folder lacks, so an interrupted command goes on where it was."""
     results = folder / "results.json"
-    earlier = json.loads(results.read_text())["rows"] if results.exists() else []
-    done = {row["name"] for row in earlier}
-    if missing := [name for name in figures.PUBLISHED if name not in done]:
+    if missing := lacking(json.loads(results.read_text()) if results.exists() else {"rows": []}):
         options = ["--out", str(folder), "--append", *["--isa", isa] * is_held]
         subprocess.run([sys.executable, "-m", "benchmarks", *options, *missing], check=True)
     return json.loads(results.read_text())
@@ -28,11 +36,8 @@ def measured(folder: Path, isa: str, is_held: bool) -> Result:
 
 def write_docs(runs: list[Result]) -> None:
     for run in runs:
-        rows = {row["name"]: row for row in run["rows"]}
-        for name in figures.PUBLISHED:
-            results = rows[name]["contenders"] if name in rows else {"the row": {}}
-            if absent := [x for x, result in results.items() if result.get("status") != "ok"]:
-                sys.exit(f"the docs need every contender, and {name} lacks {'; '.join(absent)}")
+        if missing := lacking(run):
+            sys.exit(f"the docs need a time from every contender in {', '.join(missing)}")
     chart.draw(Runs(runs), ROOT / "docs/images/performance.png")
     for page in ("README.md", "docs/performance.md"):
         figures.rewrite(ROOT / page, Runs(runs))

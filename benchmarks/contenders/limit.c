@@ -1,6 +1,6 @@
 /* The memory traffic of an optimizer step without its arithmetic: read the gradient, and read and
  * write every other stream. WIDTHS lists the bytes of an element in each stream, the gradient
- * first, and NARROWEST is the least of them. A unit is the elements in one line of that stream. */
+ * first, from NARROWEST to WIDEST. A unit is the elements in one line of the narrowest stream. */
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -25,7 +25,8 @@
 typedef uint32_t vector __attribute__((vector_size(VECTOR)));
 
 static const int widths[] = {WIDTHS};
-enum { STREAMS = sizeof widths / sizeof *widths, LINE = 64, MOST_VECTORS = 8 * LINE / VECTOR };
+enum { STREAMS = sizeof widths / sizeof *widths, LINE = 64, LARGEST_GROUP = 4 };
+enum { MOST_VECTORS = LARGEST_GROUP * LINE * WIDEST / NARROWEST / VECTOR };
 
 /* limit.py fills this in. */
 typedef struct {

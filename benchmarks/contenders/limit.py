@@ -40,7 +40,11 @@ def _library(widths: tuple[int, ...]) -> ctypes.CDLL:
             "-shared",
             "-fPIC",
         ]
-        macros = [f"-DWIDTHS={','.join(map(str, widths))}", f"-DNARROWEST={min(widths)}"]
+        macros = [
+            f"-DWIDTHS={','.join(map(str, widths))}",
+            f"-DNARROWEST={min(widths)}",
+            f"-DWIDEST={max(widths)}",
+        ]
         source = Path(__file__).with_suffix(".c")
         subprocess.run(
             [os.environ.get("CC", "cc"), *flags, *macros, source, "-o", built], check=True

@@ -110,5 +110,8 @@ def test_whole_runs_fill_every_table_and_a_part_of_one_is_refused(tmp_path, monk
     assert "tie" in tables.pop("costs")
     assert [name for name, table in tables.items() if "123" not in table] == []
 
-    with pytest.raises(SystemExit, match="run-demo lacks the row"):
+    with pytest.raises(SystemExit, match=r"every contender in run-demo$"):
         publish.write_docs([run, run, run | {"rows": run["rows"][1:]}])
+    assert publish.lacking(run) == []
+    run["rows"][0]["contenders"][OURS.name] = {"status": "failed"}
+    assert publish.lacking(run) == ["run-demo"]
