@@ -172,7 +172,7 @@ def summary_of(row: Row, turns: list[Result], ours: dict[str, list[Result]]) -> 
 def needs_more(row: Row, contender: Contender, turns: dict[str, list[Result]]) -> bool:
     """Whether further rounds could make a contender the fastest of the peers or of some rivals."""
     own = turns[contender.name]
-    if own[0]["step"] > SLOW:
+    if own[0]["step"] > SLOW and row.rounds is None:
         return False
 
     def is_far_ahead(rival: Contender) -> bool:

@@ -38,7 +38,7 @@ class Row:
     measure: str = "step"
     statistic: str = "median"
     seconds: float = 0.03  # The timed part of a turn.
-    rounds: int | None = None  # In place of the run's, for turns that take seconds.
+    rounds: int | None = None  # In place of the run's, however long a turn takes.
     repeats: int = 1  # Multiplies the rounds for "at most" targets, a matter of a few percent.
     memory: bool = False  # Needs tensors of over 32 MiB, which malloc maps and unmaps whole.
 

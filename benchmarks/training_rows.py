@@ -16,7 +16,7 @@ def _run(
     before: Contender,
     *after: Contender,
     factor: float = 0.95,
-    rounds: int = 3,
+    rounds: int = 7,
 ) -> Row:
     before, *ours = (replace(x, own_process=True) for x in (before, *after))
     targets = tuple(Target(before.name, (before,), factor, subject=x) for x in ours)

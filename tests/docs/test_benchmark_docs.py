@@ -79,6 +79,14 @@ def test_a_row_whose_rounds_disagree_is_measured_again(first_times, rounds):
     assert len(results[OURS.name]["step"]["rounds"]) == rounds
 
 
+@pytest.mark.parametrize(("own_rounds", "rounds"), [(None, 3), (7, 14)])
+def test_slow_turns_are_measured_again_only_in_a_row_that_sets_its_rounds(own_rounds, rounds):
+    times = {OURS.name: [500, 900, 900] + [500] * 11, TORCH.name: [700] * 14}
+    row = replace(ROW, contenders=(OURS, TORCH), rounds=own_rounds)
+    results = run_row(row, row.contenders, MadeUpWorkers(times), 9)["contenders"]
+    assert len(results[OURS.name]["step"]["rounds"]) == rounds
+
+
 @pytest.mark.parametrize(("loss", "status"), [(124, "ok"), (140, "wrong"), (float("nan"), "wrong")])
 def test_a_whole_run_must_reach_the_peers_loss(loss, status):
     result = raced(losses={OURS.name: loss})
