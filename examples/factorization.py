@@ -29,8 +29,7 @@ def fit(opt, steps):
     for _ in range(steps):
         residual = strengths @ parts - data
         errors.append(np.linalg.norm(residual) / np.linalg.norm(data))
-        # Outer reads its factors during the step, so it gets a copy of the strengths.
-        grads = {"parts": fo.Outer(strengths.copy(), residual), "strengths": residual @ parts.T}
+        grads = {"parts": fo.Outer(strengths, residual), "strengths": residual @ parts.T}
         for name, norms in opt.step(grads, report=True).items():
             moves[name].append(norms.update / norms.weight)
 

@@ -12,7 +12,7 @@ import typing as _typing
 
 from fastoptim import _fastoptim, _runtime, kernels, optimizers, schedules
 from fastoptim._averages import EMA, ewma
-from fastoptim._binding.gradients import Outer, Rows
+from fastoptim._gradients import Outer, Rows
 from fastoptim._runtime import get_num_threads, info, set_num_threads
 from fastoptim.optimizers import *  # noqa: F403
 from fastoptim.optimizers.groups import Group

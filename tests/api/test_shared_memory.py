@@ -46,7 +46,12 @@ def test_weights_that_become_tied_are_refused_at_every_step():
 def test_a_gradient_that_is_a_parameter_is_refused_at_every_step():
     params = [np.ones(3), np.ones(3)]
     opt = fo.Adam(params)
-    for grads in [params, params, params[::-1], [np.ones(3), fo.Rows([0, 2], params[0][:2])]]:
+    for grads in [
+        params,
+        params,
+        params[::-1],
+        [np.ones(3), fo.Rows([0, 2], params[0][:2], copy=False)],
+    ]:
         with refused(ValueError, OVERWRITTEN, params, opt):
             opt.step(grads)
 

@@ -1,5 +1,7 @@
 """`Outer` and sums of gradients, against the product that NumPy stores."""
 
+import functools
+
 import numpy as np
 import pytest
 from array_cases import MATRIX_LAYOUTS, assert_same_bits, assert_sentinels_intact, bfloat16
@@ -54,7 +56,7 @@ def test_any_shape_and_layout_gives_the_product(isa, dtype, layout):
         a, b = whole_numbers(rng, batch, m, dtype=dtype), whole_numbers(rng, batch, n, dtype=dtype)
         product = a.T @ b
         for of_factors in MATRIX_LAYOUTS.values():
-            outer = fo.Outer(of_factors.place(a), of_factors.place(b))
+            outer = fo.Outer(of_factors.place(a), of_factors.place(b), copy=False)
             found, norm = as_stepped(outer, (m, n), dtype, layout, clip_norm=np.inf)
             assert np.array_equal(found, product), (batch, m, n, of_factors)
             assert norm == pytest.approx(np.linalg.norm(product.astype(float)), rel=1e-13)
@@ -195,6 +197,7 @@ def test_large_factors_whose_product_is_small_pass():
 
 
 X, D = np.ones((5, 3)), np.ones((5, 4))
+borrowed = functools.partial(fo.Outer, copy=False)
 
 
 @pytest.mark.parametrize(
@@ -217,10 +220,9 @@ X, D = np.ones((5, 3)), np.ones((5, 4))
             MemoryError,
             "no memory",
         ),
-        (lambda p: fo.Outer(X[:3], p["W"]), ValueError, "a factor of gradient 'W'"),
-        (lambda p: fo.Outer(X[0], p["b"][::-1]), ValueError, "a factor of gradient 'W'"),
-        (lambda p: fo.Outer(X, D) + fo.Outer(X[0], p["b"]), ValueError, "a factor of gradient"),
-        (lambda p: fo.Outer(X, D) + p["W"], ValueError, "share memory"),
+        (lambda p: borrowed(X[:3], p["W"]), ValueError, "a factor of gradient 'W'"),
+        (lambda p: borrowed(X[0], p["b"][::-1]), ValueError, "a factor of gradient 'W'"),
+        (lambda p: fo.Outer(X, D) + borrowed(X[0], p["b"]), ValueError, "a factor of gradient"),
     ],
 )
 def test_refusals(gradient, kind, message):

@@ -4,7 +4,7 @@ cimport numpy as cnp
 
 import numpy as np
 
-from fastoptim._binding.gradients import Rows
+from fastoptim._gradients import Rows
 
 
 cdef inline bint is_complex_parameter(array) noexcept:
@@ -34,7 +34,7 @@ cdef gradient_as_pairs(gradient, tuple shape):
     if isinstance(gradient, Rows):
         if not shape:
             raise ValueError("is Rows but its parameter is 0-d")
-        return Rows(gradient.ids, as_pairs(complex_array(gradient.values)))
+        return Rows(gradient.ids, as_pairs(complex_array(gradient.values)), copy=False)
     array = complex_array(gradient)
     if array.shape != shape:
         raise ValueError(f"has shape {array.shape} but its parameter has shape {shape}")

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fastoptim._binding.gradients import Outer, Rows, Sum
+from fastoptim._gradients import Outer, Rows, Sum
 
 
 @cython.final

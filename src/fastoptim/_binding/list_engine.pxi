@@ -10,7 +10,7 @@ from libc.string cimport memset
 from functools import partial
 from operator import setitem
 
-from fastoptim._binding.gradients import Rows
+from fastoptim._gradients import Rows
 
 cdef enum:  # the fields of a job
     SETTINGS, WEIGHT, GRADIENT, UPDATES, AVERAGE, FIRST_SLOT
@@ -355,7 +355,7 @@ cdef class ListEngine(Engine):
         ids, values = self.indices_of(grad), self.values_of(grad)
         if self.read_plain(values, &info) == NO_FORMAT or is_truncated(values) or is_truncated(ids):
             return False
-        rows = self.convert_gradient(i, Rows(ids.numpy()[0], values))
+        rows = self.convert_gradient(i, Rows(ids.numpy()[0], values, copy=False))
         self.held.append(rows)
         self.bind_gradient(i, rows)
         return True

@@ -422,7 +422,7 @@ cdef class TreeEngine(Engine):
         if dense is None and ids is None and self.accumulator is None:
             return
         cdef Accumulator sums = self.sums()
-        sums.rows[i] = None if ids is None else [readable_rows(Rows(ids, values))]
+        sums.rows[i] = None if ids is None else [readable_rows(Rows(ids, values, copy=False))]
         if dense is not None:
             buffer = new_sum(self.tensor(i))
             if buffer.strides != dense.strides:

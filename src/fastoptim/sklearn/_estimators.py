@@ -21,7 +21,10 @@ def _product(inputs: Any, delta: Array) -> Array | Outer:
     batch, size = len(delta), inputs.shape[1] * delta.shape[1]
     # NumPy is slow on the product of a column and a row.
     gains = batch == 1 or (batch <= _OUTER_MAX_BATCH and size >= _OUTER_MIN_WEIGHTS)
-    return Outer(inputs, delta) if gains and isinstance(inputs, np.ndarray) else inputs.T @ delta
+    if gains and isinstance(inputs, np.ndarray):
+        return Outer(inputs, delta, copy=False)
+    product: Array = inputs.T @ delta
+    return product
 
 
 def _relu(x: Array) -> None:

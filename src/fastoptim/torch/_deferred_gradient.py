@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fastoptim._binding.gradients import Outer, Rows, Sum
+from fastoptim._gradients import Outer, Rows, Sum
 from fastoptim.torch import _private
 from fastoptim.torch._private import sparse_indices, sparse_values
 
@@ -90,9 +90,9 @@ class DeferredGradient(Tensor):
         rows = None
         if terms.rows:
             ids = torch.cat([sparse_indices(part)[0] for part in terms.rows])
-            rows = Rows(ids.numpy(), torch.cat([*map(sparse_values, terms.rows)]))
+            rows = Rows(ids.numpy(), torch.cat([*map(sparse_values, terms.rows)]), copy=False)
         products = terms.products or [[torch.empty(0, n, device="cpu") for n in self.shape]]
-        return Sum(tuple(Outer(a, b) for a, b in products), rows, None)
+        return Sum(tuple(Outer(a, b, copy=False) for a, b in products), rows, None)
 
     def plain(self) -> Tensor:
         """A plain tensor over the same memory."""

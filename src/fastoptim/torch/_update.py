@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastoptim._binding.gradients import Rows, Sum
 from fastoptim._fastoptim import subject
+from fastoptim._gradients import Rows, Sum
 from fastoptim.torch import _averages, _shards, _state
 from fastoptim.torch._deferred_gradient import DeferredGradient
 from fastoptim.torch._groups import Group, GroupConfig, State, TorchSpec, rate_of
@@ -144,7 +144,7 @@ class Update:
             return as_plain(_resolved(grad)), written
         if grad.sparse_dim() == 1 and not any(tensor.is_sparse for tensor in written):
             values = as_plain(_resolved(sparse_values(grad)))
-            return Rows(sparse_indices(grad)[0].numpy(), values), written
+            return Rows(sparse_indices(grad)[0].numpy(), values, copy=False), written
         # The engine addresses rows only. Other entries are stepped in a compact copy.
         if reason := self.why_not_compact():
             raise self.refusal(RuntimeError, "gradient", f"is not sparse by rows, {reason}")

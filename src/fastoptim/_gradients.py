@@ -1,6 +1,6 @@
 """Gradients that are not stored whole: some rows, a product of two factors, and their sums."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -40,6 +40,9 @@ class Rows(_Term):
     array of any shape, and `values` has the shape `ids.shape + parameter.shape[1:]`. The other
     rows keep their weights and state, and get no weight decay.
 
+    It keeps read-only copies of its arguments, so you may refill them. With `copy=False` it borrows
+    them, and they must stay as they are until the step.
+
     `Rows + Rows` is `Rows`. Added to an array or an `Outer`, it gives a gradient for every row.
 
     ```python
@@ -50,9 +53,9 @@ class Rows(_Term):
 
     __slots__ = ("ids", "values")
 
-    def __init__(self, ids: Any, values: Any) -> None:
-        self.ids = ids
-        self.values = values
+    def __init__(self, ids: Any, values: Any, *, copy: bool = True) -> None:
+        self.ids = _snapshot(ids, "C") if copy else ids
+        self.values = _snapshot(values, "C") if copy else values
 
     def __repr__(self) -> str:
         return f"Rows({self.ids!r}, {self.values!r})"
@@ -84,8 +87,10 @@ class Outer(_Term):
     """The gradient `a.T @ b`, which the step forms a tile at a time and never stores.
 
     `a` is `(batch, m)`, `b` is `(batch, n)`, and the parameter is `(m, n)`. Leading axes are all
-    batch, and two vectors are a batch of one. The factors may have any layout and real dtype. They
-    are read during the step, and never written.
+    batch, and two vectors are a batch of one. The factors may have any layout and real dtype.
+
+    It keeps read-only copies of the factors, so you may refill them. With `copy=False` it borrows
+    them: they must then stay as they are until the step ends, and cannot be its parameters.
 
     `+` adds another `Outer`, `Rows` or an array, and `np.asarray` gives the product.
 
@@ -97,9 +102,9 @@ class Outer(_Term):
 
     __slots__ = ("a", "b")
 
-    def __init__(self, a: Any, b: Any) -> None:
-        self.a = a
-        self.b = b
+    def __init__(self, a: Any, b: Any, *, copy: bool = True) -> None:
+        self.a = _snapshot(a, "K") if copy else a
+        self.b = _snapshot(b, "K") if copy else b
 
     def __repr__(self) -> str:
         return f"Outer({self.a!r}, {self.b!r})"
@@ -135,6 +140,30 @@ class Sum(_Term):
         return np.asarray(total if self.rows is None else _add(total, self.rows), dtype)
 
 
+def _snapshot(value: Any, order: Literal["C", "K"]) -> Any:
+    """A read-only copy. Anything but an array is returned as it is, for the step to refuse."""
+    if type(value) is np.ndarray:
+        if not value.flags.c_contiguous and 0 in value.strides:
+            # A broadcast array repeats its elements without storing them, and so does its copy.
+            stored = value[tuple(slice(None) if step else slice(1) for step in value.strides)]
+            return np.broadcast_to(stored.copy(order), value.shape)
+        array = value.copy(order)
+    elif isinstance(value, _Term):
+        return value
+    else:
+        try:
+            if hasattr(value, "untyped_storage"):  # torch's, whose dtype NumPy may lack
+                # as_strided refuses a storage that has shrunk, which clone would read past.
+                return value.detach().as_strided(value.shape, value.stride()).clone()
+            array = np.asanyarray(value).copy(order)
+        except (TypeError, ValueError, RuntimeError):
+            return value
+        if array.dtype == object:
+            return value
+    array.setflags(write=False)
+    return array
+
+
 def _plain(value: Any) -> Array:
     if np.ma.is_masked(value):
         raise TypeError("a gradient has masked elements (fill them, as with .filled(0))")
@@ -160,7 +189,7 @@ def _add_rows(x: Rows, y: Rows) -> Rows:
         raise ValueError(
             f"cannot add rows of shapes {parts[0][1].shape[1:]} and {parts[1][1].shape[1:]}"
         )
-    return Rows(*map(np.concatenate, zip(*parts, strict=True))) if parts else x
+    return Rows(*map(np.concatenate, zip(*parts, strict=True)), copy=False) if parts else x
 
 
 def _as_sum(x: Any) -> Sum:
@@ -182,6 +211,8 @@ def _add(first: Any, second: Any) -> Any:
     dense = y.dense if x.dense is None else x.dense
     if x.dense is not None and y.dense is not None:
         dense = _add_arrays(x.dense, y.dense)
+    elif (x.outers or y.outers) and (dense is first or dense is second):
+        dense = _snapshot(dense, "K")
     if x.outers or y.outers:
         return Sum(x.outers + y.outers, rows, dense)
     if rows is None or dense is None:

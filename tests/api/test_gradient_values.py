@@ -1,0 +1,73 @@
+"""`Rows`, `Outer` and their sums are values, as arrays that NumPy computes are."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import fastoptim as fo
+
+
+def as_stepped(gradient, shape):
+    p = np.zeros(shape)
+    fo.SGD(p, lr=1, maximize=True).step(gradient)
+    return p
+
+
+TERMS = {
+    "left factor": lambda h: fo.Outer(h[0], [1, 1]),
+    "right factor": lambda h: fo.Outer([1, 1], h[0]),
+    "transposed factor": lambda h: fo.Outer(h.T, np.full((2, 2), 0.5)),
+    "broadcast factor": lambda h: fo.Outer(np.broadcast_to(h[0, :1], 2), [1, 1]),
+    "masked array": lambda h: fo.Outer(np.ma.array(h[0]), [1, 1]),
+    "memoryview": lambda h: fo.Outer(memoryview(h[0]), [1, 1]),
+    "values": lambda h: fo.Rows([0, 1], h),
+    "array after a product": lambda h: fo.Outer([0, 0], [0, 0]) + h,
+    "array before a product": lambda h: h + fo.Outer([0, 0], [0, 0]),
+    "array and rows": lambda h: h + fo.Rows([0], [[0, 0]]),
+}
+
+
+@pytest.mark.parametrize("term", TERMS.values(), ids=TERMS)
+def test_refilling_a_buffer_changes_no_earlier_gradient(term):
+    h, terms, total = np.empty((2, 2)), [], 0
+    for t in 1, 2, 3:
+        h[:] = t
+        terms.append(term(h))
+        total = total + term(h)
+    h[:] = np.nan
+    np.testing.assert_array_equal(as_stepped(total, (2, 2)), 6)
+    assert [as_stepped(g, (2, 2)).mean() for g in terms] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("container", [list, np.array])
+def test_ids_are_copied_too(container):
+    ids = container([0])
+    rows = fo.Rows(ids, [5])
+    ids[0] = 1
+    assert as_stepped(rows, 2).tolist() == [5, 0]
+
+
+def test_a_factor_may_be_a_parameter():
+    params = {"U": np.full((3, 2), 2.0), "W": np.ones((2, 2))}
+    grads = {"U": np.ones((3, 2)), "W": fo.Outer(params["U"], np.ones((3, 2))) + params["W"]}
+    fo.SGD(params, lr=1).step(grads)
+    np.testing.assert_array_equal(params["W"], 1 - (6 + 1))
+
+
+def test_without_a_copy_the_arrays_are_borrowed():
+    ids, h = np.array([0]), np.ones((1, 1))
+    rows, outer = fo.Rows(ids, h, copy=False), fo.Outer(h, h, copy=False)
+    ids[0], h[:] = 1, 3
+    assert as_stepped(rows, (2, 1)).tolist() == [[0], [3]]
+    assert as_stepped(outer, (1, 1)) == 9
+
+
+def test_the_copy_of_a_broadcast_array_repeats_nothing():
+    ids, values = np.zeros((10, 1000), np.int8), np.ones((10, 1, 1000))
+    tracemalloc.start()
+    rows = fo.Rows(ids, np.broadcast_to(values, (10, 1000, 1000)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows.values.shape == (10, 1000, 1000)
+    assert peak < 2 * values.nbytes
