@@ -1,1 +1,4 @@
-"""The comparison with other CPU optimizers. docs/performance.md describes the method."""
+"""The comparison with other CPU optimizers.
+
+docs/performance.md describes the method, and docs/development.md the folders.
+"""

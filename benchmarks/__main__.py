@@ -17,23 +17,24 @@ from importlib import metadata
 from pathlib import Path
 
 import fastoptim as fo
-from benchmarks import avx2, chart, figures, scorecard
-from benchmarks.comparison import Runs
-from benchmarks.race import Result, run_row
-from benchmarks.row import Row, for_cpu, with_baseline
-from benchmarks.rows import ROWS
-from benchmarks.worker import Workers
+from benchmarks.cases import FAMILIES, ROWS, TABLES
+from benchmarks.harness import avx2
+from benchmarks.harness.race import Result, run_row
+from benchmarks.harness.row import Row, for_cpu, with_baseline
+from benchmarks.harness.worker import Workers
+from benchmarks.report import layouts, scorecard
+from benchmarks.report.comparison import Runs
 
 ROOT = Path(__file__).parent.parent
 _PACKAGES = ("fastoptim", "numpy", "torch", "deepspeed", "jax", "optax", "numba", "bitsandbytes")
 _PACKAGES += ("schedulefree", "scikit-learn", "transformers")
-_SHARDED_ROWS = ("fsdp2-128", "fsdp2-128-clip", "fsdp2-512", "fsdp2-512-clip")
+_FAMILY_OF = {row.name: family for family in FAMILIES for row in family.rows}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("rows", nargs="*", help="names of rows, or patterns such as '1m-*' (default: all)")
+    add("rows", nargs="*", help="families, rows, or patterns such as '1m-*' (default: all)")
     add("-c", "--contenders", help="those to run beside ours, as patterns: 'limit,torch*'")
     add("-q", "--quick", action="store_true", help="three rounds of shorter turns")
     add("--rounds", type=int, help="turns for each contender (default: 9)")
@@ -41,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--isa", choices=["avx2"], help="hold every contender to this instruction set")
     add("--baseline", type=Path, metavar="PATH", help="also run the fastoptim installed in PATH")
     add("--out", type=Path, default=ROOT / "build" / "bench", help="folder for the results")
-    add("--list", action="store_true", help="list the rows and their contenders")
+    add("--list", action="store_true", help="list each row's family and contenders")
     add("--append", action="store_true", help="keep the other rows of the results in that folder")
     return parser
 
@@ -79,17 +80,17 @@ def _results(rows: list[Row], wanted: list[str], threads: int, rounds: int) -> I
             yield run_row(row, entrants, workers, rounds)
 
 
-def _sharded_results(names: list[str], rounds: int) -> Iterator[Result]:
-    """These rows need two processes for each contender, so they have a program of their own."""
-    if names:
-        command = [sys.executable, "-m", "benchmarks.sharded", str(rounds), *names]
+def _program_results(rows: list[Row], rounds: int) -> Iterator[Result]:
+    """The results of rows whose family is timed by a program of its own."""
+    for program, own in itertools.groupby(rows, lambda row: _FAMILY_OF[row.name].program):
+        command = [sys.executable, "-m", program, str(rounds), *(row.name for row in own)]
         output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True).stdout
         yield from map(json.loads, output.splitlines())
 
 
 def _record(run: Result, results: Iterable[Result], count: int, path: Path) -> None:
     """Saves after every row, so that an interrupted run keeps what it has measured."""
-    order, start = [*(row.name for row in ROWS), *_SHARDED_ROWS], time.monotonic()
+    order, start = [row.name for row in ROWS], time.monotonic()
     for number, result in enumerate(results, 1):
         progress = f"[{number}/{count}, {time.monotonic() - start:.0f} s]"
         print(f"\n{progress} {result['name']}: {result['title']}")
@@ -99,14 +100,23 @@ def _record(run: Result, results: Iterable[Result], count: int, path: Path) -> N
         path.write_text(json.dumps(run, indent=1))
 
 
+def _write_report(runs: Runs, folder: Path, with_chart: bool) -> None:
+    tables = [t.layout(runs, t.rows) for t in TABLES if any(map(runs.has, t.rows))]
+    (folder / "results.md").write_text("\n\n".join([layouts.setup(runs), *tables]), "utf-8")
+    if with_chart:
+        from benchmarks.report import chart  # matplotlib takes longer to load than a short row.
+
+        chart.draw(runs, folder / "performance.png")
+
+
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    rows = [row for row in ROWS if _matches(row.name, options.rows or ["*"])]
-    sharded = [name for name in _SHARDED_ROWS if _matches(name, options.rows or ["*"])]
+    chosen = options.rows or ["*"]
+    rows = [r for r in ROWS if _matches(r.name, chosen) or _FAMILY_OF[r.name].name in chosen]
     wanted = (options.contenders or "*").split(",")
     for patterns, names in (
-        (options.rows, [row.name for row in rows] + sharded),
+        (options.rows, [row.name for row in rows] + [f.name for f in FAMILIES if f.name in chosen]),
         (wanted, [contender.name for row in ROWS for contender in row.contenders]),
     ):
         for pattern in patterns:
@@ -127,8 +137,8 @@ def main() -> None:
         rows = [with_baseline(row, str(options.baseline.resolve())) for row in rows]
     if options.list:
         for row in rows:
-            print(f"{row.name:18} {row.title}: {'; '.join(c.name for c in row.contenders)}")
-        print(*sharded, sep="\n")
+            contenders = "; ".join(c.name for c in row.contenders)
+            print(f"{_FAMILY_OF[row.name].name:12} {row.name:20} {row.title}: {contenders}")
         return
     if options.quick:
         rows = [replace(row, seconds=row.seconds / 2) for row in rows]
@@ -137,12 +147,15 @@ def main() -> None:
     path = options.out / "results.json"
     earlier = json.loads(path.read_text())["rows"] if options.append and path.exists() else []
     run: Result = {"machine": _machine(options.threads), "rows": earlier}
-    results = _results(rows, wanted, options.threads, rounds), _sharded_results(sharded, rounds)
-    _record(run, itertools.chain(*results), len(rows) + len(sharded), path)
-    tables = "\n\n".join(filter(None, figures.figures(Runs([run])).values()))
-    (options.out / "results.md").write_text(tables, "utf-8")
-    chart.draw(Runs([run]), options.out / "performance.png")
-    print(f"\n{scorecard.targets(run)}\nThe tables, JSON and chart are in {options.out}")
+    results = itertools.chain(
+        _results(
+            [r for r in rows if not _FAMILY_OF[r.name].program], wanted, options.threads, rounds
+        ),
+        _program_results([r for r in rows if _FAMILY_OF[r.name].program], rounds),
+    )
+    _record(run, results, len(rows), path)
+    _write_report(Runs([run]), options.out, with_chart=not options.rows)
+    print(f"\n{scorecard.targets(run)}\nThe results are in {options.out}")
     if any(row["contenders"][n]["status"] != "ok" for row in run["rows"] for n in row["ours"]):
         sys.exit("fastoptim itself was not timed on every row")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import pytest
 
-from benchmarks.builder import build
+from benchmarks.cases import ROWS
 from benchmarks.contenders import OURS, PYTHON, REFERENCE, Contender
-from benchmarks.rows import ROWS
+from benchmarks.harness.builder import build
 
 _WORKLOADS = {row.name: row.workload for row in ROWS}
 

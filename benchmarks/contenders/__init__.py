@@ -34,6 +34,11 @@ class Stepper:
 
 @dataclass(frozen=True)
 class Contender:
+    """Names a class for a worker to build: a `Stepper`, or a `Trial` that checks its own result.
+
+    A stepper is given the workload, the weights and `options`; a trial the workload and `options`.
+    """
+
     name: str
     module: str
     factory: str
@@ -45,6 +50,12 @@ class Contender:
     tunes_itself: bool = False  # Its set-up times things, so nothing may run beside it.
     threads: int | None = None  # fastoptim's, in its own process. None is the run's count.
     install: str | None = None  # A folder with another fastoptim, to import in place of this one.
+    environment: dict[str, str] = field(default_factory=dict)  # Variables for its process.
+
+    @classmethod
+    def of(cls, name: str, factory: type, **options: Any) -> "Contender":
+        """A contender for a class that is defined beside its rows."""
+        return cls(name, factory.__module__, factory.__name__, options)
 
     def on(self, label: str, **changes: Any) -> "Contender":
         """The same contender on a variant of the row's workload."""

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import fastoptim as fo
-from benchmarks import avx2
-from benchmarks.timing import Trial, WrongResultError
+from benchmarks.harness import avx2
+from benchmarks.harness.timing import Trial, WrongResultError
 from benchmarks.workloads import Array, Workload
 
 _LINE = 64

@@ -11,8 +11,8 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.op_builder.builder import OpBuilder
 from torch.utils.cpp_extension import get_default_build_root
 
-from benchmarks import avx2
 from benchmarks.contenders.with_torch import Torch
+from benchmarks.harness import avx2
 from benchmarks.workloads import CLIP_NORM
 
 # Every DeepSpeedCPUAdam that is built asks for this, and the answer takes a second.

@@ -7,8 +7,8 @@ from sklearn import neural_network
 from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 
-from benchmarks.training import Run, Training
 from benchmarks.workloads import Workload
+from benchmarks.workloads.training import Run, Training
 
 # Left to stop by itself, a fit would end at an epoch that rounding decides.
 _OPTIONS = {"hidden_layer_sizes": (512, 512), "max_iter": 20, "random_state": 0}

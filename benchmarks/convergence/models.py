@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 
 import fastoptim as fo
 import fastoptim.torch
-from benchmarks import torch_tasks
+from benchmarks.workloads import torch_tasks
 from examples import digits
 
 

@@ -9,14 +9,15 @@ import pytest
 from observing import ROOT
 
 from benchmarks import __main__ as command
-from benchmarks import figures, publish
-from benchmarks.comparison import Ratio, Runs
+from benchmarks import publish
+from benchmarks.cases import FAMILIES, ROWS, TABLES
 from benchmarks.contenders import NUMPY, OURS, TORCH
-from benchmarks.race import run_row
-from benchmarks.row import Row, Target
+from benchmarks.harness.race import run_row
+from benchmarks.harness.row import Row, Target
+from benchmarks.report import layouts
+from benchmarks.report.comparison import Ratio, Runs
 from benchmarks.workloads import Workload
 
-PAGES = ("README.md", "docs/performance.md")
 PEERS = (NUMPY, TORCH)
 ROW = Row("row", "a row", Workload(((9,),)), (OURS, *PEERS), (Target("peer", PEERS, 1),), PEERS)
 
@@ -94,25 +95,62 @@ def test_a_whole_run_must_reach_the_peers_loss(loss, status):
     assert (result["peer"] is None) == (status == "wrong")
 
 
-def test_whole_runs_fill_every_table_and_a_part_of_one_is_refused(tmp_path, monkeypatch):
-    def sharded(names, rounds):
-        rows = (replace(ROW, name=name, title=name) for name in names)
+@pytest.mark.parametrize(("loss", "status"), [(50, "ok"), (140, "wrong"), (float("nan"), "wrong")])
+def test_a_row_may_let_a_lower_loss_pass(loss, status):
+    row = replace(ROW, lower_loss_passes=True)
+    result = run_row(row, row.contenders, MadeUpWorkers(losses={OURS.name: loss}), 1)
+    assert result["contenders"][OURS.name]["status"] == status
+
+
+def test_a_table_can_show_every_contender():
+    row = raced(rounds=1, times={OURS.name: [10], NUMPY.name: [30]})
+    lines = layouts.all_times(Runs([{"machine": {"isa": "avx2"}, "rows": [row]}]), ["row"])
+    cells = [cell.strip() for cell in lines.splitlines()[-1].strip("|").split("|")]
+    assert cells == ["a row", "10.0 ms", "30.0 ms", "123 ms", "3.00x"]
+
+
+def test_each_name_has_one_meaning_and_tables_name_real_rows():
+    rows, families, tables = ([x.name for x in each] for each in (ROWS, FAMILIES, TABLES))
+    assert len({*rows, *families}) == len(rows) + len(families)
+    assert len(set(tables)) == len(tables)
+    assert {name for table in TABLES for name in table.rows} <= set(rows)
+
+
+@pytest.fixture
+def made_up_run(tmp_path, monkeypatch):
+    """Runs the command on made-up times. Publishing then writes to a copy of the docs."""
+
+    def program_results(rows, rounds):
         return [run_row(row, row.contenders, MadeUpWorkers(), rounds) for row in rows]
 
-    (tmp_path / "docs").mkdir()
-    for page in PAGES:
-        shutil.copy(ROOT / page, tmp_path / page)
+    def run(*names):
+        monkeypatch.setattr("sys.argv", ["benchmarks", "--rounds=1", f"--out={tmp_path}", *names])
+        command.main()
+        return json.loads((tmp_path / "results.json").read_text())
+
+    shutil.copytree(
+        ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("images", "api")
+    )
+    shutil.copy(ROOT / "README.md", tmp_path)
     monkeypatch.setattr(publish, "ROOT", tmp_path)
     monkeypatch.setattr(command, "Workers", lambda threads: MadeUpWorkers())
-    monkeypatch.setattr(command, "_sharded_results", sharded)
-    monkeypatch.setattr("sys.argv", ["benchmarks", "--rounds=1", f"--out={tmp_path}"])
-    command.main()
-    run = json.loads((tmp_path / "results.json").read_text())
+    monkeypatch.setattr(command, "_program_results", program_results)
+    return run
+
+
+def tables_in(root):
+    text = "".join(
+        page.read_text("utf-8") for page in (root / "README.md", *root.glob("docs/*.md"))
+    )
+    return dict(re.findall(r"(?s)<!-- figures:([\w-]+) -->(.*?)<!-- /figures", text))
+
+
+def test_a_whole_run_fills_every_table_and_a_part_of_one_is_refused(tmp_path, made_up_run):
+    run = made_up_run()
     publish.write_docs([run] * 3)
 
-    text = "".join((tmp_path / page).read_text("utf-8") for page in PAGES)
-    tables = dict(re.findall(r"(?s)<!-- figures:([\w-]+) -->(.*?)<!-- /figures", text))
-    assert tables.keys() == figures.figures(Runs([run])).keys()
+    tables = tables_in(tmp_path)
+    assert tables.keys() == {"setup", *(table.name for table in TABLES)}
     assert (tmp_path / "docs/images/performance.png").exists()
     assert "Runs for each instruction set: 3" in tables.pop("setup")
     assert "tie" in tables.pop("costs")
@@ -120,6 +158,21 @@ def test_whole_runs_fill_every_table_and_a_part_of_one_is_refused(tmp_path, monk
 
     with pytest.raises(SystemExit, match=r"every contender in run-demo$"):
         publish.write_docs([run, run, run | {"rows": run["rows"][1:]}])
-    assert publish.lacking(run) == []
+    assert publish.lacking(run, TABLES) == []
     run["rows"][0]["contenders"][OURS.name] = {"status": "failed"}
-    assert publish.lacking(run) == ["run-demo"]
+    assert publish.lacking(run, TABLES) == ["run-demo"]
+
+
+def test_one_family_is_run_and_published_alone(tmp_path, made_up_run):
+    (family,) = (family for family in FAMILIES if family.name == "outer")
+    run = made_up_run("outer")
+    assert [row["name"] for row in run["rows"]] == [row.name for row in family.rows]
+
+    run["machine"]["cpu"] = "another CPU"
+    publish.write_docs([run], family.tables)
+    before, after = tables_in(ROOT), tables_in(tmp_path)
+    assert [name for name in before if before[name] != after[name]] == ["outer"]
+    assert "123" in after["outer"]
+    assert "Measured on another CPU" in after["outer"]
+    with pytest.raises(SystemExit, match=r"no page has the markers .* for new$"):
+        publish.write_docs([run], [replace(family.tables[0], name="new")])

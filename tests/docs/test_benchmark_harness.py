@@ -9,16 +9,17 @@ from pathlib import Path
 import pytest
 
 import fastoptim as fo
-from benchmarks import contenders, scorecard, trials
-from benchmarks.builder import build
+from benchmarks import contenders
+from benchmarks.cases import ROWS
 from benchmarks.contenders import OURS, PROPAGATE, Contender
 from benchmarks.contenders.ours import Ours, WithOuter
-from benchmarks.race import judge, needs_more, run_row
-from benchmarks.row import Row, Target, for_cpu, with_baseline
-from benchmarks.rows import ROWS
-from benchmarks.timing import WrongResultError
-from benchmarks.worker import Workers
-from benchmarks.workloads import Workload, gpt2_small
+from benchmarks.harness.builder import build
+from benchmarks.harness.race import judge, needs_more, run_row
+from benchmarks.harness.row import Row, Target, for_cpu, with_baseline
+from benchmarks.harness.timing import Trial, WrongResultError
+from benchmarks.harness.worker import Workers
+from benchmarks.report import scorecard
+from benchmarks.workloads import Workload, gpt2_small, steps
 
 SMALL = Workload(((300, 70), (7,)))
 CLIPPED = replace(SMALL, rule="adamw", options={"weight_decay": 0.1}, clip_and_average=True)
@@ -45,7 +46,7 @@ class AveragesNothing(Ours):
 
 class DiesWhenTimed(Ours):
     def step(self):
-        if self.optimizer.step_count == trials.Dense.checked_steps:
+        if self.optimizer.step_count == steps.Dense.checked_steps:
             os._exit(3)
         super().step()
 
@@ -117,6 +118,30 @@ def test_a_row_survives_wrong_missing_and_dying_contenders(monkeypatch):
     assert statuses == ["ok", "ok", "wrong", "failed", "missing", "ok"]
     assert result["peer"] == "NumPy out="
     assert "open, without SkipsTheLastWeight; DiesWhenTimed; absent" in scorecard.row_text(result)
+
+
+class ReportsItsProcess(Trial):
+    def __init__(self, workload, label):
+        self.note = f"{label} {os.environ.get('A_SETTING')} {os.getpid()}"
+
+    def check(self):
+        pass
+
+    def step(self):
+        pass
+
+
+def test_trials_of_one_module_share_a_process_unless_their_environments_differ(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    a, b, c = (Contender.of(name, ReportsItsProcess, label=name) for name in "abc")
+    entrants = a, b, replace(c, environment={"A_SETTING": "on"})
+    row = Row("row", "a row", Workload(kind="custom"), entrants, measure="iteration", seconds=0.001)
+    with Workers(threads=1) as workers:
+        results = run_row(row, entrants, workers, rounds=1)["contenders"].values()
+    labels, settings, pids = zip(*(result["note"].split() for result in results), strict=True)
+    assert (labels, settings) == (("a", "b", "c"), ("None", "None", "on"))
+    assert pids[0] == pids[1] != pids[2]
+    assert all("iteration" in result for result in results)
 
 
 @pytest.mark.parametrize(

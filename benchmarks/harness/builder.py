@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.contenders import Contender, Stepper
-from benchmarks.timing import Trial
-from benchmarks.training import Demo, TorchTask
-from benchmarks.trials import Dense, Factored, Import, NumpyLoop, Sparse, Whole
+from benchmarks.harness.timing import Trial
 from benchmarks.workloads import Workload
+from benchmarks.workloads.steps import Dense, Factored, Import, NumpyLoop, Sparse, Whole
+from benchmarks.workloads.training import Demo, TorchTask
 
 _TRIALS = {
     "dense": Dense,
@@ -29,11 +29,11 @@ def build(contender: Contender, workload: Workload) -> Trial:
     if workload.kind == "import":
         trial = Import(workload, contender.options["module"])
     elif issubclass(loaded, Trial):
-        trial = loaded(workload)
+        trial = loaded(workload, **contender.options)
     elif workload.kind == "training":
         trial = (TorchTask if workload.model else Demo)(workload, factory)
     elif workload.kind == "torch loop":
-        from benchmarks.torch_loops import TorchLoop  # Only these trials may need torch.
+        from benchmarks.workloads.torch_loops import TorchLoop  # Only these trials may need torch.
 
         trial = TorchLoop(workload, factory)
     else:

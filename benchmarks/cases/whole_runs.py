@@ -1,34 +1,20 @@
-"""The rows for whole training runs: what a user has today, and the same run with fastoptim."""
+"""Whole training runs: what a user has today, and the same run with fastoptim."""
 
-from dataclasses import replace
 from typing import Any
 
 from benchmarks import contenders as c
-from benchmarks.contenders import Contender
-from benchmarks.row import Row, Target
+from benchmarks.cases.common import whole_run
+from benchmarks.harness.row import Family, Table
+from benchmarks.report import layouts
 from benchmarks.workloads import Workload
-
-
-def _run(
-    name: str,
-    title: str,
-    workload: Workload,
-    before: Contender,
-    *after: Contender,
-    factor: float = 0.95,
-    rounds: int = 7,
-) -> Row:
-    before, *ours = (replace(x, own_process=True) for x in (before, *after))
-    targets = tuple(Target(before.name, (before,), factor, subject=x) for x in ours)
-    return Row(f"run-{name}", title, workload, (*ours, before), targets, (before,), rounds=rounds)
 
 
 def _task(model: str, rule: str, lr: float, **budget: Any) -> Workload:
     return Workload(rule=rule, kind="training", options={"lr": lr}, model=model, **budget)
 
 
-TRAINING_ROWS = (
-    _run(
+_ROWS = (
+    whole_run(
         "demo",
         "NumPy MLP, 1.1M weights, batch 32",
         Workload(kind="training", options={"lr": 3e-4}),
@@ -36,7 +22,7 @@ TRAINING_ROWS = (
         c.OURS,
         c.OUTER,
     ),
-    _run(
+    whole_run(
         "sklearn",
         "scikit-learn MLP, (512, 512)",
         Workload(kind="training"),
@@ -44,14 +30,14 @@ TRAINING_ROWS = (
         c.ESTIMATOR,
         factor=1.6,
     ),
-    _run(
+    whole_run(
         "embeddings",
         "torch sparse embeddings",
         _task("embeddings", "sparseadam", 1e-2, steps=1000, batch=64),
         c.TORCH_SPARSE,
         c.ADAPTER,
     ),
-    _run(
+    whole_run(
         "wide",
         "torch MLP, 8.5M weights, batch 8",
         _task("wide_mlp", "adamw", 3e-4, steps=150, batch=8),
@@ -59,7 +45,7 @@ TRAINING_ROWS = (
         c.ADAPTER,
         c.DEFERRED,
     ),
-    _run(
+    whole_run(
         "distilgpt2",
         "distilgpt2 with Adafactor",
         _task("distilgpt2", "adafactor", 1e-3, steps=10, batch=4),
@@ -67,11 +53,18 @@ TRAINING_ROWS = (
         c.ADAPTER,
         rounds=1,
     ),
-    _run(
+    whole_run(
         "transformer",
         "torch transformer, 0.1M weights",
         _task("transformer", "adamw", 3e-3, steps=150, batch=8),
         c.TORCH_FUSED,
         c.ADAPTER,
     ),
+)
+NAMES = tuple(row.name for row in _ROWS)
+
+FAMILY = Family(
+    "runs",
+    _ROWS,
+    (Table("training", layouts.whole_runs, NAMES), Table("losses", layouts.losses, NAMES)),
 )

@@ -13,9 +13,18 @@ from fastoptim import reference
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-# "whole" is a dense step in which a weight's move depends on other elements.
+# "whole" is a dense step in which a weight's move depends on other elements. "custom" is for
+# contenders that are trials, and read what they need from the shapes and the options.
 Kind = Literal[
-    "dense", "whole", "sparse", "factors", "numpy loop", "torch loop", "training", "import"
+    "dense",
+    "whole",
+    "sparse",
+    "factors",
+    "numpy loop",
+    "torch loop",
+    "training",
+    "import",
+    "custom",
 ]
 
 CLIP_NORM = 1.0

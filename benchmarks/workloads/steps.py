@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.contenders import Stepper
 from benchmarks.contenders.with_numpy import update_rows
-from benchmarks.timing import Trial, WrongResultError
+from benchmarks.harness.timing import Trial, WrongResultError
 from benchmarks.workloads import CLIP_NORM, EMA, Array, Factors, Workload
 from fastoptim import reference
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from benchmarks.contenders.with_torch import as_array
-from benchmarks.trials import BATCHES, Factory, Stepping
 from benchmarks.workloads import Array, Workload
+from benchmarks.workloads.steps import BATCHES, Factory, Stepping
 
 
 class Residual(nn.Linear):

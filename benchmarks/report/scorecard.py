@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from benchmarks.race import Result, ratio_of
-from benchmarks.tables import duration, number, table
+from benchmarks.harness.race import Result, ratio_of
+from benchmarks.report.formatting import duration, number, table
 
 
 def _goal(target: Result) -> str:

@@ -1,6 +1,6 @@
 """Times FSDP2's optimizer step in two local processes, and prints each row's result as JSON.
 
-usage: python -m benchmarks.sharded ROUNDS fsdp2-WIDTH[-clip]...
+usage: python -m benchmarks.workloads.sharded ROUNDS fsdp2-WIDTH[-clip]...
 """
 
 import json
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,10 +19,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fastoptim.torch as ft
-from benchmarks.contenders import ADAPTER, TORCH_FUSED
-from benchmarks.race import Result, summary_of, verdicts
-from benchmarks.row import Row, Target
-from benchmarks.workloads import CLIP_NORM, Workload
+from benchmarks.cases.sharded import FAMILY
+from benchmarks.contenders import ADAPTER
+from benchmarks.harness.race import Result, summary_of, verdicts
+from benchmarks.workloads import CLIP_NORM
 
 RANKS, WARM_UP, LAYERS = 2, 2, 6
 
@@ -62,7 +63,8 @@ class Run:
 
 
 def compare(mesh: DeviceMesh, name: str, rounds: int) -> Result:
-    width, clips = int(name.split("-")[1]), name.endswith("-clip")
+    (row,) = (row for row in FAMILY.rows if row.name == name)
+    width, clips = row.workload.options["width"], row.workload.options["clips"]
     runs = [Run(mesh, width, ours, clips) for ours in (True, False)]
     for run in runs:
         run.iterate()
@@ -70,9 +72,7 @@ def compare(mesh: DeviceMesh, name: str, rounds: int) -> Result:
         torch.testing.assert_close(*(p.to_local() for p in pair), rtol=0, atol=1e-4)
     times = [[run.iterate() for run in runs] for _ in range(WARM_UP + rounds)][WARM_UP:]
     size = sum(p.numel() for p in runs[0].params) / 1e6
-    title = f"step under FSDP2, {size:.1f}M in 2 processes{', clipped' * clips}"
-    target = Target("torch fused", (TORCH_FUSED,), 1.3 if clips else 1, subject=ADAPTER)
-    row = Row(name, title, Workload(), (ADAPTER, TORCH_FUSED), (target,), (TORCH_FUSED,))
+    row = replace(row, title=f"{row.title}, {size:.1f}M in 2 processes{', clipped' * clips}")
     turns = [[{"step": t, "cores": RANKS} for t in each] for each in zip(*times, strict=True)]
     results = {
         contender.name: {"status": "ok"} | summary_of(row, own, {ADAPTER.name: turns[0]})

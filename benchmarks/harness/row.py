@@ -1,6 +1,8 @@
-"""What a row of the comparison has: a workload, its contenders and its targets."""
+"""A row of the comparison, with its workload, contenders and targets, and a family of rows."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from benchmarks import contenders as c
 from benchmarks.contenders import Contender
@@ -34,19 +36,47 @@ class Row:
     workload: Workload
     contenders: tuple[Contender, ...]
     targets: tuple[Target, ...] = ()
-    peers: tuple[Contender, ...] = ()
-    measure: str = "step"
+    peers: tuple[Contender, ...] = ()  # A published speed-up is over the fastest of these.
+    measure: str = "step"  # Or "iteration", which includes making the gradients.
     statistic: str = "median"
     seconds: float = 0.03  # The timed part of a turn.
-    rounds: int | None = None  # In place of the run's, however long a turn takes.
-    repeats: int = 1  # Multiplies the rounds for "at most" targets, a matter of a few percent.
-    memory: bool = False  # Needs tensors of over 32 MiB, which malloc maps and unmaps whole.
+    rounds: int | None = None  # The most rounds. If it is set, slow contenders run them all too.
+    repeats: int = 1  # Multiplies the rounds for "at most" targets, which a few percent decide.
+    # Also measure memory. That needs tensors of over 32 MiB, which malloc maps and unmaps whole.
+    memory: bool = False
+    # A whole run must end within 5% of the first peer's loss. With this, any lower loss passes too.
+    lower_loss_passes: bool = False
 
     @property
     def ours(self) -> tuple[Contender, ...]:
         """The contenders that ratios are taken over."""
         subjects = [self.contenders[0], c.PROPAGATE, *(target.subject for target in self.targets)]
         return tuple(x for x in self.contenders if x in subjects)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The text between `<!-- figures:NAME -->` and `<!-- /figures:NAME -->` in the docs.
+
+    `layout` is one of report/layouts.py, or a function like them. It gets the results and `rows`,
+    which are names, and may be those of another family's rows.
+    """
+
+    name: str
+    layout: Callable[[Any, Sequence[str]], str]
+    rows: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Family:
+    """The rows on one subject, which can be run and published without the others."""
+
+    name: str
+    rows: tuple[Row, ...]
+    tables: tuple[Table, ...] = ()
+    # A module that times the rows in place of the workers. It is run with the number of rounds and
+    # the rows' names as its arguments, and prints each row's `race.verdicts` as a line of JSON.
+    program: str | None = None
 
 
 def with_baseline(row: Row, install: str) -> Row:
@@ -57,6 +87,8 @@ def with_baseline(row: Row, install: str) -> Row:
 
 
 def for_cpu(row: Row, has_avx512: bool, has_bfloat16: bool) -> Row:
+    """The row with the targets that apply to this CPU."""
+
     def factor(target: Target) -> float:
         if target.without_bfloat16 and not has_bfloat16:
             return target.without_bfloat16

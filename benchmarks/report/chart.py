@@ -7,14 +7,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-from benchmarks.comparison import ISA_NAMES, Runs
-from benchmarks.figures import HEADLINE_STEPS, TRAINING
-from benchmarks.tables import number
+from benchmarks.cases.dense import HEADLINE
+from benchmarks.cases.whole_runs import NAMES as WHOLE_RUNS
+from benchmarks.report.comparison import ISA_NAMES, Runs
+from benchmarks.report.formatting import number
 
 _COLORS, _TIE_COLOR = ("#1f63b5", "#8db8e8"), "#b0b0b0"
 _PANELS = {
-    "Whole training runs, to the same loss": TRAINING,
-    "Adam's step alone, over the fastest peer": HEADLINE_STEPS,
+    "Whole training runs, to the same loss": WHOLE_RUNS,
+    "Adam's step alone, over the fastest peer": HEADLINE,
 }
 
 
@@ -35,7 +36,7 @@ def _bars(axes: Axes, runs: Runs, names: list[str]) -> None:
     labels, height = [], 0.76 / len(runs.isas)
     for line, name in enumerate(names):
         row = runs.rows(name)[0]
-        ours = row["ours"][-1 if name in TRAINING else 0]
+        ours = row["ours"][-1 if name in WHOLE_RUNS else 0]
         labels.append(f"{row['title']}\n{runs.rival(name)} → {ours}")
         for k, (isa, color) in enumerate(zip(runs.isas, _COLORS, strict=False)):
             if ratio := runs.speedup(name, ours, isa):

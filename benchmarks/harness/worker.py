@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 import fastoptim
-from benchmarks import memory
-from benchmarks.builder import build
 from benchmarks.contenders import Contender
-from benchmarks.timing import Trial, WrongResultError
+from benchmarks.harness import memory
+from benchmarks.harness.builder import build
+from benchmarks.harness.timing import Trial, WrongResultError
 from benchmarks.workloads import Workload
 
 _PATIENCE = 600  # Seconds. DeepSpeed compiles itself within one request.
@@ -42,20 +42,21 @@ class ContenderError(Exception):
 
 
 class Worker:
-    """The parent's handle. A contender's `threads` limit fastoptim alone, and not BLAS."""
+    """The parent's end of a worker. A contender's `threads` limit fastoptim alone, and not BLAS."""
 
     def __init__(self, threads: int, contender: Contender) -> None:
         environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))
         environment["FASTOPTIM_NUM_THREADS"] = str(contender.threads or threads)
         if contender.install:
             environment["PYTHONPATH"] = contender.install
+        environment |= contender.environment
         environment["DS_ACCELERATOR"] = "cpu"
         environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
         self.connection, theirs = multiprocessing.Pipe()
-        # In a group of its own, a stopped worker is hung up on by the system if its parent dies.
+        # If its parent dies, the system ends a stopped worker only if it has its own process group.
         self.process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(theirs.fileno())],
-            cwd=Path(__file__).parent.parent,
+            cwd=Path(__file__).parents[2],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -94,7 +95,8 @@ class Workers(contextlib.AbstractContextManager):
         self.running: dict[object, Worker] = {}
 
     def of(self, contender: Contender) -> Worker:
-        key = contender.name if contender.own_process else (contender.module, contender.install)
+        shared = contender.module, contender.install, *contender.environment.items()
+        key = contender.name if contender.own_process else shared
         if key in self.running and self.running[key].process.poll() is not None:
             self.running.pop(key).close()
         if key not in self.running:
@@ -118,7 +120,9 @@ class _Server:
     def __init__(self) -> None:
         self.trials: dict[str, Trial] = {}
 
-    def build(self, contender: Contender, workload: Workload, weighs: bool) -> dict[str, Any]:
+    def build(
+        self, contender: Contender, workload: Workload, measures_memory: bool
+    ) -> dict[str, Any]:
         if contender.install and not Path(fastoptim.__file__).is_relative_to(contender.install):
             raise RuntimeError(f"Python imported {fastoptim.__file__}, and not the baseline")
         contender.load()
@@ -128,12 +132,12 @@ class _Server:
             # glibc maps fresh pages for each temporary until a larger block has been freed. Freeing
             # one now spares the peers that cost, whichever rows come first.
             np.empty(31 << 20, np.uint8)
-        if weighs:  # What a library loads on first use is not the cost of these weights.
+        if measures_memory:  # What a library loads on first use is not the cost of these weights.
             build(contender, replace(workload, shapes=((100,) * len(workload.shapes[0]),)))
         before = memory.resident()
         trial = self.trials[contender.name] = build(contender, workload)
         details: dict[str, Any] = {"note": trial.note} if trial.note else {}
-        if weighs and before:
+        if measures_memory and before:
             trial.step()  # JAX frees the check's arrays at its next call.
             memory.reset_peak()
             trial.step()

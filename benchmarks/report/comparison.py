@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import median, mode
 from typing import NamedTuple
 
-from benchmarks.race import Result, ratio_of
-from benchmarks.tables import number
+from benchmarks.harness.race import Result, ratio_of
+from benchmarks.report.formatting import number
 
 ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse2": "SSE2", "neon": "NEON"}
 

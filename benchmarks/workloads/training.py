@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import memory
-from benchmarks.timing import Trial, Turn
-from benchmarks.trials import Factory
+from benchmarks.harness import memory
+from benchmarks.harness.timing import Trial, Turn
 from benchmarks.workloads import Factors, Workload
+from benchmarks.workloads.steps import Factory
 from fastoptim.training import minibatches, softmax_cross_entropy
 
 # What trains a new model, and what then gives its loss.
@@ -17,6 +17,8 @@ Run = tuple[Callable[[], object], Callable[[], float]]
 
 
 class Training(Trial):
+    """A subclass says how to train a new model. Only the training is timed."""
+
     def new_run(self) -> Run:
         raise NotImplementedError
 
@@ -71,7 +73,7 @@ class TorchTask(Training):
     def new_run(self) -> Run:
         import torch
 
-        from benchmarks import torch_tasks
+        from benchmarks.workloads import torch_tasks
 
         w = self.workload
         torch.manual_seed(0)

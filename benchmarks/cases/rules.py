@@ -1,14 +1,15 @@
-"""The rows for rules that take sums or products over a tensor, and for options of a step."""
+"""Rules that take sums or products over a tensor, and the options of a step."""
 
 from dataclasses import replace
 from typing import Any
 
 from benchmarks import contenders as c
+from benchmarks.cases.common import BOTH
 from benchmarks.contenders import Contender
-from benchmarks.row import Row, Target
+from benchmarks.harness.row import Family, Row, Table, Target
+from benchmarks.report import layouts
 from benchmarks.workloads import Workload, gpt2_block
 
-_BOTH = (c.OURS, c.PROPAGATE)
 _SQUARE = ((1024, 1024),)
 
 
@@ -19,7 +20,7 @@ def _against_peers(title: str, workload: Workload, factor: float, *others: Conte
             f"{title.lower()}-{name}",
             f"{title} on {where}",
             replace(workload, shapes=shapes),
-            (*_BOTH, *peers),
+            (*BOTH, *peers),
             (Target("peer", peers, factor),),
             peers,
         )
@@ -39,31 +40,29 @@ def _muon(m: int, n: int, factor: float) -> Row:
         Target("torch's class", (c.TORCH_MUON,), 1, without_bfloat16=20),
     )
     peers = (*float32, c.TORCH_MUON)
-    return Row(f"muon-{m}x{n}", f"Muon on {m} x {n}", workload, (*_BOTH, *peers), targets, peers)
+    return Row(f"muon-{m}x{n}", f"Muon on {m} x {n}", workload, (*BOTH, *peers), targets, peers)
 
 
 def _rowwise(name: str, title: str, workload: Workload) -> Row:
     usual = c.PROPAGATE.on("elementwise", options={})
     workload = replace(workload, rule="adagrad", options={"rowwise": True})
     target = Target("elementwise", (usual,), 1, at_most=True)
-    return Row(
-        f"rowwise-{name}", f"row-wise Adagrad, {title}", workload, (*_BOTH, usual), (target,)
-    )
+    return Row(f"rowwise-{name}", f"row-wise Adagrad, {title}", workload, (*BOTH, usual), (target,))
 
 
 def _option(name: str, title: str, factor: float, **changes: Any) -> Row:
     """With and without the check, since an option may share its pass over the gradients."""
     plain = Workload(_SQUARE)
-    usual = [x.on("without", **{key: getattr(plain, key) for key in changes}) for x in _BOTH]
+    usual = [x.on("without", **{key: getattr(plain, key) for key in changes}) for x in BOTH]
     targets = tuple(
         Target("the plain step", (rival,), factor, at_most=True, subject=subject)
-        for subject, rival in zip(_BOTH, usual, strict=True)
+        for subject, rival in zip(BOTH, usual, strict=True)
     )
     workload = replace(plain, **changes)
-    return Row(f"option-{name}", f"1024², {title}", workload, (*_BOTH, *usual), targets, repeats=2)
+    return Row(f"option-{name}", f"1024², {title}", workload, (*BOTH, *usual), targets, repeats=2)
 
 
-RULE_ROWS = (
+_ROWS = (
     # At its default rate, thousands of steps on one gradient would overflow the weights' squares.
     *_against_peers(
         "Adafactor",
@@ -83,3 +82,9 @@ RULE_ROWS = (
     _option("bounds", "bounds", 1.05, options={"bounds": (-0.1, 0.1)}),
     _option("report", "report=True", 1.25, report=True),
 )
+_PUBLISHED = (
+    *(f"{rule}-block" for rule in ("adafactor", "schedule-free", "lamb")),
+    *("muon-384x1536", "muon-512x512"),
+)
+
+FAMILY = Family("rules", _ROWS, (Table("rules", layouts.speedups, _PUBLISHED),))

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders import Contender
-from benchmarks.row import Row, Target
-from benchmarks.timing import SLOW
-from benchmarks.worker import ContenderError, Workers
+from benchmarks.harness.row import Row, Target
+from benchmarks.harness.timing import SLOW
+from benchmarks.harness.worker import ContenderError, Workers
 
 Result = dict[str, Any]
 
@@ -27,10 +27,10 @@ _SAME_LOSS = 0.05
 def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: int) -> Result:
     """`entrants` are some of the row's contenders, and include `row.ours`."""
     race = _Race(row, workers)
-    for number, heat in enumerate(_heats(row, [c for c in entrants if c not in row.ours])):
-        race.build(heat if number else [*row.ours, *heat])
-        race.run(heat, min(rounds, row.rounds or rounds))
-        for contender in heat:
+    for number, batch in enumerate(_batches(row, [c for c in entrants if c not in row.ours])):
+        race.build(batch if number else [*row.ours, *batch])
+        race.run(batch, min(rounds, row.rounds or rounds))
+        for contender in batch:
             workers.drop(contender)
     for contender in row.ours:
         workers.drop(contender)
@@ -56,8 +56,8 @@ def verdicts(row: Row, results: dict[str, Result]) -> Result:
     }
 
 
-def _heats(row: Row, others: list[Contender]) -> list[list[Contender]]:
-    """Splits a row that would not fit in memory. Ours run in every heat."""
+def _batches(row: Row, others: list[Contender]) -> list[list[Contender]]:
+    """Splits the contenders into batches that fit in memory. Ours run beside every batch."""
     if not row.workload.size:
         return [others]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -72,7 +72,8 @@ class _Race:
         self.row, self.workers = row, workers
         self.results: dict[str, Result] = {c.name: {"status": "ok"} for c in row.contenders}
 
-    def standing(self, contenders: Sequence[Contender]) -> list[Contender]:
+    def working(self, contenders: Sequence[Contender]) -> list[Contender]:
+        """Those that have not failed so far."""
         return [c for c in contenders if self.results[c.name]["status"] == "ok"]
 
     @contextlib.contextmanager
@@ -112,18 +113,18 @@ class _Race:
         def run_rounds(running: list[Contender], count: int) -> None:
             for _ in range(count):
                 # Shuffled, since in a mere rotation each would always follow the same contender.
-                for contender in rng.permutation(self.standing(running)):
+                for contender in rng.permutation(self.working(running)):
                     with self._recording_failure(contender):
                         request = "turn", contender.name, self.row.seconds, self.row.statistic
                         turns[contender.name].append(self.workers.of(contender).ask(*request))
 
         run_rounds(everyone, min(rounds, _FIRST_ROUNDS))
-        running = [c for c in self.standing(everyone) if needs_more(self.row, c, turns)]
+        running = [c for c in self.working(everyone) if needs_more(self.row, c, turns)]
         run_rounds(running, rounds - _FIRST_ROUNDS)
         rivals = [*self.row.peers, *(c for t in self.row.targets for c in t.rivals)]
         close = [c for t in self.row.targets if t.at_most for c in (t.subject, *t.rivals)]
         for attempt in range(1, _MOST_ATTEMPTS):
-            deciding = [c for c in self.standing(running) if c in (*self.row.ours, *rivals)]
+            deciding = [c for c in self.working(running) if c in (*self.row.ours, *rivals)]
             if rounds_disagree(self.row, deciding, turns):
                 running = deciding
             elif attempt < self.row.repeats:
@@ -131,8 +132,8 @@ class _Race:
             else:
                 break
             run_rounds(running, rounds)
-        ours = {c.name: turns[c.name] for c in self.standing(self.row.ours)}
-        for contender in self.standing(everyone):
+        ours = {c.name: turns[c.name] for c in self.working(self.row.ours)}
+        for contender in self.working(everyone):
             summary = summary_of(self.row, turns[contender.name], ours)
             self.results[contender.name] = summary | self.results[contender.name]
 
@@ -140,9 +141,10 @@ class _Race:
         """A whole run must end at the loss of the peer's."""
         peer = self.results.get(self.row.peers[0].name, {}) if self.row.peers else {}
         expected = peer.get("loss")
-        for contender in self.standing(self.row.ours) if expected else ():
+        for contender in self.working(self.row.ours) if expected else ():
             loss = self.results[contender.name]["loss"]
-            if not abs(loss - expected) <= _SAME_LOSS * expected:
+            is_lower = self.row.lower_loss_passes and loss <= expected
+            if not (is_lower or abs(loss - expected) <= _SAME_LOSS * expected):
                 note = f"its loss is {loss:.4g}, and not {expected:.4g}"
                 self.results[contender.name] = {"status": "wrong", "note": note}
                 for result in self.results.values():
@@ -155,7 +157,8 @@ def summary_of(row: Row, turns: list[Result], ours: dict[str, list[Result]]) -> 
     summary: Result = {"cores": statistics.median(turn["cores"] for turn in turns)}
     if turns[0].get("loss") is not None:
         summary |= {key: turns[0][key] for key in ("loss", "peak_bytes")}
-    for measure in ("step", "iteration") if "loop" in row.workload.kind else ("step",):
+    iterates = "loop" in row.workload.kind or row.measure == "iteration"
+    for measure in ("step", "iteration") if iterates else ("step",):
         times = [turn[measure] for turn in turns]
         summary[measure] = {"seconds": typical(times), "rounds": times, "over": {}}
         for name, our_turns in ours.items():

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-SLOW = 0.2  # Seconds for a call that needs no warming up, and fewer rounds.
+SLOW = 0.2  # A call of more seconds than this needs no warming up, and gets fewer rounds.
 
 
 class WrongResultError(Exception):
@@ -24,6 +24,8 @@ class Turn(NamedTuple):
 
 
 class Trial:
+    """One contender on one workload, ready to be checked and timed."""
+
     step: Callable[[], object]
     prepare: Callable[[], object] | None = None  # Makes new gradients before each step.
     note = ""
