@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -90,6 +92,41 @@ def test_buffers_reused_before_the_step():
             model(x).backward(grad_output)
             x.numpy()[:] = 1
             grad_output.data.mul_(3)
+
+    check_twins(scenario)
+
+
+VIEWS = {
+    "transposed": lambda x: x.transpose(0, 1),
+    "sliced": lambda x: x[:, :3],
+    "expanded": lambda x: x[:, :1].expand(2, 3, -1),
+    "four axes": lambda x: x.view(2, 2, 2, -1).permute(2, 0, 1, 3),
+    "every other": lambda x: x[:, ::2],  # torch flattens this one without a copy.
+    "contiguous": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("bias", [False, True])
+def test_an_input_refilled_before_the_backward_pass(view, bias):
+    def scenario(model, _):
+        buffer, loss = batch(0, (2, 4)).numpy(), 0
+        for value in (1, 2, 3):
+            buffer[:] = value
+            loss = loss + model(VIEWS[view](torch.from_numpy(buffer))).sum()
+        loss.backward()
+
+    check_twins(scenario, lambda: nn.Linear(INPUTS, OUTPUTS, bias).double())
+
+
+def test_an_input_that_torch_copies_may_change_in_place():
+    def scenario(model, _):
+        leaf = batch(0, (2, 4)).requires_grad_()
+        x = (2 * leaf).transpose(0, 1)
+        loss = model(x).square().sum()
+        x.mul_(3)
+        loss.backward()
+        return leaf.grad
 
     check_twins(scenario)
 
@@ -361,6 +398,18 @@ def test_remove():
     backward(model)
     assert {type(p.grad) for p in model.parameters()} == {torch.Tensor}
     assert not any(layer._forward_hooks for layer in model)
+
+
+def test_deferral_is_imported_on_first_use():
+    program = """
+import sys, torch, fastoptim.torch as ft
+p = torch.ones(3, requires_grad=True)
+p.sum().backward()
+ft.AdamW([p]).step()
+assert "fastoptim.torch.defer" not in sys.modules
+assert ft.defer_gradients is sys.modules["fastoptim.torch.defer"].defer_gradients
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_only_a_model_is_taken():

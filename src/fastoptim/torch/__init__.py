@@ -21,6 +21,8 @@ After a step, `optimizer.grad_norm` is the norm before clipping, with `clip_norm
 `nonfinite="skip"`, and `optimizer.skipped_steps` counts the steps that were dropped.
 """
 
+from typing import TYPE_CHECKING, Any
+
 try:
     import torch
 except ModuleNotFoundError as error:
@@ -37,7 +39,6 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     )
 
 from fastoptim.torch._adagrad import Adagrad
-from fastoptim.torch._defer import defer_gradients
 from fastoptim.torch._lamb import LAMB
 from fastoptim.torch._lion import Lion
 from fastoptim.torch._optimizers import (
@@ -54,6 +55,19 @@ from fastoptim.torch._optimizers import (
     SparseAdam,
 )
 from fastoptim.torch._schedule_free import ScheduleFreeAdamW
+
+if TYPE_CHECKING:
+    from fastoptim.torch.defer import defer_gradients
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Deferral needs many of torch's private names, so a change in one must not stop the import.
+        if name != "defer_gradients":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from fastoptim.torch.defer import defer_gradients
+
+        return defer_gradients
+
 
 __all__ = [
     "LAMB",

@@ -1,20 +1,17 @@
-"""Every private name of torch that this package uses. Look here first when torch changes."""
+"""The private names of torch that the optimizers use. Look here first when torch changes."""
 
 import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from types import FrameType
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules.module import _global_backward_hooks, _global_forward_hooks
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._pytree import tree_map_only
 
 # Tensors and optimizers
 
@@ -134,112 +131,3 @@ def drop_gathered_weights() -> None:
         ):
             if isinstance(module, fsdp.FSDPModule):
                 module.reshard()
-
-
-# Deferred gradients
-
-Subclass = TypeVar("Subclass", bound=Tensor)
-
-_CPU = torch.device("cpu")
-_HAS_X86_ONEDNN = torch._C.has_mkl and torch._C._has_mkldnn
-
-foreach_zero = torch._foreach_zero_
-foreach_zero_operator = torch.ops.aten._foreach_zero_.default
-map_instances = tree_map_only
-without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-without_subclass_dispatch = torch._C._DisableTorchDispatch
-
-
-@cache
-def _watch_data_assignments(callback: Callable[[Tensor], None]) -> tuple[Any, Any]:
-    """`other.data = tensor` takes the tensor's storage, and asks its subclass nothing. It does
-    dispatch one check, which we implement under the VmapMode key: only random operations use it.
-
-    Returns the key for such tensors, and the registration, which lasts while it is held.
-    """
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def checked(target: Tensor, source: Tensor) -> Any:
-        callback(source)
-        with without_subclass_functions():
-            return check.decompose(target, source)
-
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    library.impl(check, checked, "VmapMode")  # type: ignore[no-untyped-call]
-    key: Any = torch._C._parse_dispatch_key("VmapMode")
-    return torch._C.DispatchKeySet(key), library
-
-
-def tensor_without_storage(
-    kind: type[Subclass], shape: torch.Size, dtype: torch.dtype, form: Callable[[Tensor], None]
-) -> Subclass:
-    """`form(tensor)` is called before another tensor takes its storage. An extension that asks for
-    its address gets an error, and not a null pointer."""
-    keys, _ = _watch_data_assignments(form)
-    tensor = Tensor._make_wrapper_subclass(
-        kind, shape, dtype=dtype, device=_CPU, _extra_dispatch_keys=keys
-    )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
-
-
-def multiply_few_rows(rows: Tensor, matrix: Tensor) -> Tensor:
-    """`rows @ matrix`. On x86 `mm` goes to MKL, which takes up to twice oneDNN's time for this."""
-    if (
-        _HAS_X86_ONEDNN
-        and torch.backends.mkldnn.enabled
-        and rows.dtype is torch.float32
-        and len(rows) > 1
-    ):
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix.t(), None, "none", [], "")
-        return product
-    return rows @ matrix
-
-
-def own_weight(layer: nn.Linear) -> Tensor | None:
-    """None if the weight or the bias is computed, as by a parametrization or by pruning."""
-    weight = layer._parameters.get("weight") if "bias" in layer._parameters else None
-    return weight if weight is not None and weight is layer.weight else None
-
-
-def remove_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
-    """By identity, because the copy of a module has its hooks but no handles."""
-    for key in [key for key, value in module._forward_hooks.items() if value is hook]:
-        del module._forward_hooks[key]
-
-
-def sees_output_first(module: nn.Module, hook: Callable[..., Any]) -> bool:
-    """Whether no hook comes before this one, and none looks at the module's backward pass."""
-    first = next(iter(module._forward_hooks.values()), None)
-    return first is hook and not (
-        _global_forward_hooks or _global_backward_hooks or module._backward_hooks
-    )
-
-
-def is_plain_autograd() -> bool:
-    """Whether nothing traces, transforms or replaces torch's operations, or packs what they save.
-
-    Checkpointing packs saved tensors, and needs both of its forward passes to save the same ones.
-    """
-    return not (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or torch._C._autograd._top_saved_tensors_default_hooks(True)
-        or nn.functional.linear is not torch._C._nn.linear
-    )
-
-
-def is_storing_gradient() -> bool:
-    """Whether autograd is in the node that writes a leaf's `.grad`."""
-    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
-
-
-def use_of_gradient(leaf_node: Any) -> Literal["accumulated", "returned"] | None:
-    """What the backward pass in progress does with a leaf's gradient."""
-    try:
-        return "accumulated" if torch._C._will_engine_execute_node(leaf_node) else None
-    except RuntimeError:  # torch's answer for a leaf that `torch.autograd.grad` was asked for
-        return "returned"

@@ -17,7 +17,6 @@ from torch import Tensor
 from fastoptim._fastoptim import subject
 from fastoptim._gradients import Rows, Sum
 from fastoptim.torch import _averages, _shards, _state
-from fastoptim.torch._deferred_gradient import DeferredGradient
 from fastoptim.torch._groups import Group, GroupConfig, State, TorchSpec, rate_of
 from fastoptim.torch._private import (
     is_dtensor,
@@ -77,7 +76,7 @@ class Update:
         p, grad = self.p, self.grad
         if problem := why_unwritable(p):
             raise self.refusal(TypeError, "parameter", problem)
-        if not isinstance(grad, DeferredGradient) and (problem := why_unreadable(grad)):
+        if not hasattr(type(grad), "for_step") and (problem := why_unreadable(grad)):
             raise self.refusal(TypeError, "gradient", problem)
         if self.group["state_dtype"] and p.is_complex():
             raise self.refusal(
@@ -136,8 +135,8 @@ class Update:
     def _operands(self, written: list[Any]) -> tuple[Tensor | Rows | Sum, list[Tensor]]:
         """The gradient as the engine reads it, and the tensors that it writes for that one."""
         grad = self.grad
-        if isinstance(grad, DeferredGradient):
-            return grad.for_step(), written
+        if hasattr(type(grad), "for_step"):
+            return grad.for_step(), written  # type: ignore[attr-defined]
         if is_zero_tensor(grad):
             return as_plain(torch.zeros(grad.shape, dtype=grad.dtype, device="cpu")), written
         if not grad.is_sparse:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from fastoptim._gradients import Outer, Rows, Sum
-from fastoptim.torch import _private
 from fastoptim.torch._private import sparse_indices, sparse_values
+from fastoptim.torch.defer import _private
 
 LARGEST_BATCH = 256
 _WEIGHTS_PER_FACTOR_ELEMENT = 4
 
 _aten = torch.ops.aten
 
-# What may be asked of the tensor without forming it, by the step and by `zero_grad`.
+# The calls that leave a gradient deferred. They are those that the step and `zero_grad` make.
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_sparse")
 _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "requires_grad", "grad_fn")),
@@ -24,7 +24,7 @@ _NEEDS_NO_VALUES = {
     _private.foreach_zero,
 }
 
-# These refuse a subclass that has its own operations, or would put its name in their result.
+# The calls that are given a plain tensor, because they refuse a subclass or record its name.
 _NEEDS_PLAIN_TENSOR = {
     *(Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__format__),
     *(Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.apply_, Tensor.map_, Tensor.map2_),
@@ -39,7 +39,10 @@ def is_worth_deferring(batch: float, shape: torch.Size) -> bool:
 
 
 class Terms(NamedTuple):
-    """The sum of each pair's `a.T @ b` and of sparse tensors of rows. Nothing else holds them."""
+    """A gradient as a sum: `a.T @ b` for each pair in `products`, plus the sparse `rows`.
+
+    The tensors are private copies, which nothing changes.
+    """
 
     products: tuple[tuple[Tensor, Tensor], ...] = ()
     rows: tuple[Tensor, ...] = ()
@@ -54,7 +57,10 @@ class Terms(NamedTuple):
         return has_few_rows and is_worth_deferring(batch, shape)
 
     def add_to(self, dense: Tensor, beta: int = 1) -> Tensor:
-        """With `beta=0` it overwrites `dense`. Autocast leaves operations in place alone."""
+        """Adds the sum to `dense`, or with `beta=0` overwrites it.
+
+        It uses only in-place operations, because autocast would lower the precision of others.
+        """
         if self.products:
             a, b = map(torch.cat, zip(*self.products, strict=True))
             dense.addmm_(a.T, b, beta=beta)
@@ -66,7 +72,9 @@ class Terms(NamedTuple):
 
 
 class DeferredGradient(Tensor):
-    """While it has `terms` it has no storage. Once formed it is an ordinary tensor in all but type.
+    """A gradient that is kept as `terms`, without storage, until something needs its values.
+
+    It is then formed: it gets storage, `terms` becomes None, and it acts as an ordinary tensor.
 
     Calls from Python come to `__torch_function__`, which forms it unless they need no values.
     Calls from C++ come to `__torch_dispatch__`, where autograd's sums keep it as terms.
@@ -83,7 +91,7 @@ class DeferredGradient(Tensor):
         return self
 
     def for_step(self) -> Sum | Tensor:
-        """What the engine reads."""
+        """The gradient as the engine reads it. The optimizers know this class by this method."""
         terms = self.terms
         if terms is None:
             return self.plain()
@@ -133,7 +141,7 @@ class DeferredGradient(Tensor):
     def __torch_dispatch__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if len(types) > 1:  # The other subclass deals with it.
+        if len(types) > 1:  # Another subclass is involved, so leave the operation to it.
             args, kwargs = _private.map_instances(cls, cls.plain, (args, kwargs))
             return func(*args, **kwargs or {})
         with _private.without_subclass_functions():
@@ -169,8 +177,10 @@ def _are_alike(x: Any, y: Any) -> bool:
 
 
 def _detach(x: DeferredGradient) -> Any:
-    """Autograd puts a detached alias of a new gradient in `.grad`, and drops the original. Any
-    later alias must share memory, so it forms the gradient."""
+    """Autograd stores a new gradient in `.grad` by detaching it, and then drops the original.
+
+    So the first detach can stay deferred. A later one must share memory, and forms the gradient.
+    """
     terms = x.terms
     if terms is None or x._is_stored:
         return NotImplemented

@@ -1,4 +1,4 @@
-"""`defer_gradients`: a backward pass for linear layers that leaves the weight's gradient unformed.
+"""A backward pass for `nn.Linear` that keeps the weight's gradient as its two factors.
 
 It works through a forward hook, which leaves the layer's class and `forward` as they are. So a copy
 of a layer, however it is made, computes with its own weights.
@@ -10,55 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastoptim.torch import _private
-from fastoptim.torch._deferred_gradient import DeferredGradient, Terms, is_worth_deferring
+from fastoptim.torch.defer import _private
+from fastoptim.torch.defer._gradient import DeferredGradient, Terms, is_worth_deferring
 
 SMALLEST_LAYER = 1 << 20  # weights; below this, the Python calls cost more than the gradient
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 _LINEAR_FORWARD = nn.Linear.forward
-
-
-class DeferHandle:
-    """What `defer_gradients` returns."""
-
-    def __init__(self, layers: list[nn.Linear]) -> None:
-        self._layers = layers
-
-    def remove(self) -> None:
-        """Later forward passes are ordinary. Gradients that exist keep their values."""
-        for layer in self._layers:
-            _private.remove_forward_hook(layer, defer_output)
-        self._layers = []
-
-
-def defer_gradients(model: nn.Module) -> DeferHandle:
-    """Makes each `nn.Linear` of a model keep its weight's gradient as two factors, which the
-    optimizers of `fastoptim.torch` multiply inside the step. The gradient is then never stored.
-
-    Anything else that uses `.grad` gets the true gradient, at the ordinary cost. A layer takes the
-    ordinary path wherever it would not gain, such as at a large batch.
-
-    ```python
-    handle = fastoptim.torch.defer_gradients(model)
-    model(x).sum().backward()
-    optimizer.step()
-    handle.remove()
-    ```
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"defer_gradients takes a torch.nn.Module, not a {type(model).__name__}")
-    layers = [
-        layer
-        for layer in model.modules()
-        # A lazy layer has no inputs yet.
-        if isinstance(layer, nn.Linear)
-        and not 0 < layer.in_features * layer.out_features < SMALLEST_LAYER
-    ]
-    for layer in layers:
-        _private.remove_forward_hook(layer, defer_output)
-        layer.register_forward_hook(defer_output, prepend=True)
-    return DeferHandle(layers)
 
 
 # Pickled models refer to this function by its name. TorchScript needs these annotations.
@@ -72,8 +30,12 @@ def defer_output(layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Ten
 def _with_our_backward(layer: nn.Linear, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not _can_defer(layer, inputs, output):
         return output
-    weight = layer.weight
-    return _linear(inputs[0], weight, weight.t(), layer.bias, [output])
+    x, weight = inputs[0], layer.weight
+    if x.ndim > 2 and not x.is_contiguous():
+        # torch flattens the batch axes, which may copy, and saves the result. Do the same, so that
+        # a caller who reuses the input's memory before the backward pass gets torch's gradient.
+        x = x.flatten(0, -2)
+    return _linear(x, weight, weight.t(), layer.bias, [output])
 
 
 def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
@@ -88,7 +50,7 @@ def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
         and weight.requires_grad
         and weight.is_cpu
         and weight.dtype in _DTYPES
-        and x.dtype is weight.dtype is output.dtype  # not so under autocast
+        and x.dtype is weight.dtype is output.dtype  # They differ under autocast.
         and x.layout is weight.layout is torch.strided
         and not x.is_nested
         and weight.ndim == 2
@@ -105,7 +67,11 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, transposed: Tensor, bias: Any, output: list[Tensor]
     ) -> Tensor:
-        """Saves what torch does: a view of the weight, and only if the input needs a gradient."""
+        """Returns the output that torch has computed, which is in a list to hide it from autograd.
+
+        Like torch, it saves a view of the weight, and only if the input needs a gradient. So the
+        same edits of the weight are allowed before the backward pass.
+        """
         ctx.save_for_backward(x, transposed if x.requires_grad else None)
         ctx.set_materialize_grads(False)
         return output[0].detach()
@@ -123,7 +89,7 @@ class _Linear(torch.autograd.Function):
             type(a) is Tensor and not torch.is_grad_enabled() and _private.is_plain_autograd()
         )
         if use == "accumulated" and is_plain:
-            # Copies, since the caller may reuse either buffer before the step.
+            # Copy the factors, since the caller may reuse their memory before the step.
             a, b = a.clone(memory_format=torch.contiguous_format), b.clone()
             shape = torch.Size((a.shape[1], b.shape[1]))
             for_weight: Tensor | None = DeferredGradient.of(Terms(((a, b),)), shape, a.dtype)

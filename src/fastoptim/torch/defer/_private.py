@@ -1,0 +1,124 @@
+"""The private names of torch that deferral uses. Look here first when torch changes."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.module import _global_backward_hooks, _global_forward_hooks
+from torch.utils._pytree import tree_map_only
+
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+_CPU = torch.device("cpu")
+_HAS_X86_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
+foreach_zero = torch._foreach_zero_
+foreach_zero_operator = torch.ops.aten._foreach_zero_.default
+map_instances = tree_map_only
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_subclass_dispatch = torch._C._DisableTorchDispatch
+
+
+@cache
+def _watch_data_assignments(callback: Callable[[Tensor], None]) -> tuple[Any, Any]:
+    """Arranges for `callback(tensor)` to run before `other.data = tensor`.
+
+    That assignment takes the tensor's storage without calling any method of its subclass. It does
+    dispatch one operator, which checks that the two are compatible. We register our own version of
+    that operator under the VmapMode dispatch key, which otherwise affects only random operations.
+
+    Returns the key set that a tensor must carry, and the registration, which ends when it is freed.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(target: Tensor, source: Tensor) -> Any:
+        callback(source)
+        with without_subclass_functions():
+            return check.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl(check, checked, "VmapMode")  # type: ignore[no-untyped-call]
+    key: Any = torch._C._parse_dispatch_key("VmapMode")
+    return torch._C.DispatchKeySet(key), library
+
+
+def tensor_without_storage(
+    kind: type[Subclass], shape: torch.Size, dtype: torch.dtype, form: Callable[[Tensor], None]
+) -> Subclass:
+    """A CPU tensor of class `kind` that has a shape but no memory.
+
+    `form(tensor)` is called before `other.data = tensor`. An extension that asks for the tensor's
+    address gets an error, and not a null pointer.
+    """
+    keys, _ = _watch_data_assignments(form)
+    tensor = Tensor._make_wrapper_subclass(
+        kind, shape, dtype=dtype, device=_CPU, _extra_dispatch_keys=keys
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def multiply_few_rows(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix`. On x86 `mm` goes to MKL, which takes up to twice oneDNN's time for this."""
+    if (
+        _HAS_X86_ONEDNN
+        and torch.backends.mkldnn.enabled
+        and rows.dtype is torch.float32
+        and len(rows) > 1
+    ):
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix.t(), None, "none", [], "")
+        return product
+    return rows @ matrix
+
+
+def own_weight(layer: nn.Linear) -> Tensor | None:
+    """The layer's weight, or None if a parametrization or pruning computes it or the bias."""
+    weight = layer._parameters.get("weight") if "bias" in layer._parameters else None
+    return weight if weight is not None and weight is layer.weight else None
+
+
+def remove_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Finds the hook by identity, because a copied module has the hooks but not their handles."""
+    for key in [key for key, value in module._forward_hooks.items() if value is hook]:
+        del module._forward_hooks[key]
+
+
+def sees_output_first(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    """Whether `hook` is the first forward hook to run, and the module has no backward hook."""
+    first = next(iter(module._forward_hooks.values()), None)
+    return first is hook and not (
+        _global_forward_hooks or _global_backward_hooks or module._backward_hooks
+    )
+
+
+def is_plain_autograd() -> bool:
+    """Whether nothing traces, transforms or replaces torch's operations, or hooks saved tensors.
+
+    Activation checkpointing uses such hooks, and needs both of its forward passes to save the same
+    tensors.
+    """
+    return not (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or nn.functional.linear is not torch._C._nn.linear
+    )
+
+
+def is_storing_gradient() -> bool:
+    """Whether autograd is in the node that writes a leaf's `.grad`."""
+    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)
+
+
+def use_of_gradient(leaf_node: Any) -> Literal["accumulated", "returned"] | None:
+    """What the backward pass in progress does with a leaf's gradient."""
+    try:
+        return "accumulated" if torch._C._will_engine_execute_node(leaf_node) else None
+    except RuntimeError:  # torch raises for a leaf that is an input of `torch.autograd.grad`.
+        return "returned"
