@@ -10,7 +10,7 @@ from torch.nn import Parameter
 import fastoptim.torch as ft
 
 SHAPES = [(5, 7), (33,), (), (0, 3)]
-MORE_RULES = ("Adafactor", "LAMB", "Muon", "ScheduleFreeAdamW")  # These have a test file.
+MORE_RULES = ("Adafactor", "LAMB", "Muon", "ScheduleFreeAdamW")  # See adapter_rules.py.
 CLASSES = [name for name in ft.__all__ if name not in ("defer_gradients", *MORE_RULES)]
 DENSE = [name for name in CLASSES if name != "SparseAdam"]
 

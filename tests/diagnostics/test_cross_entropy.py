@@ -1,0 +1,82 @@
+"""`softmax_cross_entropy`, for each form of label and for extreme logits."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import log_softmax, softmax
+
+from fastoptim.training import softmax_cross_entropy
+
+
+@pytest.mark.parametrize("shape", [(5,), (7, 5), (2, 3, 5), (5, 5), (4, 1)])
+def test_cross_entropy_agrees_with_scipy_for_every_form_of_label(shape):
+    rng = np.random.default_rng(0)
+    logits = np.asfortranarray(rng.normal(0, 3, shape))
+    labels = np.asarray(rng.integers(shape[-1], size=shape[:-1]))
+    hot = np.eye(shape[-1])[labels]
+    forms = [labels, labels.tolist(), labels.astype(np.uint8), labels * 1.0, labels[..., None]]
+    for form in forms + ([hot, hot > 0] if shape[-1] > 1 else []):
+        loss, gradient = softmax_cross_entropy(logits, form)
+        assert_allclose(loss, -(hot * log_softmax(logits, -1)).sum(-1).mean(), 1e-12)
+        assert_allclose(gradient, (softmax(logits, -1) - hot) / labels.size, atol=1e-15)
+
+
+def test_soft_labels():
+    logits, labels = np.array([[1.0, 2, 4], [0, -1, 3]]), np.array([[0.2, 0.3, 0.5], [0.9, 0.1, 0]])
+    loss, gradient = softmax_cross_entropy(logits, labels)
+    assert_allclose(loss, -(labels * log_softmax(logits, 1)).sum() / 2)
+    assert_allclose(gradient, (softmax(logits, 1) - labels) / 2)
+    assert labels[0, 2] == 0.5
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, int])
+def test_huge_logits_in_every_dtype(dtype):
+    logits = np.array([[1e4, -1e4], [1e4, -1e4]]).astype(dtype)
+    with np.errstate(all="raise"):
+        loss, gradient = softmax_cross_entropy(logits, [0, 1])
+    assert loss.dtype == gradient.dtype == (float if dtype is int else dtype)
+    assert float(loss) == float(logits[0, 0])
+    assert gradient.tolist() == [[0, 0], [0.5, -0.5]]
+
+
+@pytest.mark.parametrize("labels", [[0], [[1, 0]]])
+def test_a_tiny_loss_keeps_its_digits(labels):
+    loss, gradient = softmax_cross_entropy([[100.0, 0]], labels)
+    assert_allclose([loss, -gradient[0, 0], gradient[0, 1]], math.exp(-100))
+
+
+@pytest.mark.parametrize("labels", [[0], [[1, 0, 0]]])
+def test_masked_classes(labels):
+    loss, gradient = softmax_cross_entropy([[0, -np.inf, 0]], labels)
+    assert_allclose(loss, math.log(2))
+    assert gradient.tolist() == [[-0.5, 0, 0.5]]
+    assert softmax_cross_entropy([[-np.inf, 0, 0]], labels)[0] == np.inf
+
+
+@pytest.mark.parametrize("row", [[np.nan, 0], [np.inf, 0], [-np.inf, -np.inf]])
+def test_diverged_logits_give_nan(row):
+    loss, gradient = softmax_cross_entropy([row], [1])
+    assert np.isnan(loss)
+    assert np.isnan(gradient).all()
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([0, -1], "from 0 to 2, but one is -1"),
+        ([0, 3], "one is 3"),
+        ([0, 0.5], "one is 0.5"),
+        ([0, np.nan], "one is nan"),
+        ([0], r"shape \(1,\)"),
+        (["a", "b"], "real numbers"),
+        ([[1, 1, 0], [0, 0, 1]], "summing to 1"),
+        ([[2, -1, 0], [0, 0, 1]], "not negative"),
+        (np.ma.array([0, 1], mask=[0, 1]), "masked"),
+    ],
+)
+def test_bad_labels_are_named(labels, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        softmax_cross_entropy(np.zeros((2, 3)), labels)
