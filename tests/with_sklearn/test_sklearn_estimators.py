@@ -1,8 +1,11 @@
 """fastoptim.sklearn beside scikit-learn's own estimators."""
 
 import copy
+import functools
 import io
 import pickle
+import runpy
+import sys
 
 import joblib
 import numpy as np
@@ -12,6 +15,7 @@ from observing import run_python
 from scipy import sparse
 from sklearn import neural_network
 from sklearn.model_selection import GridSearchCV
+from sklearn.neural_network import _multilayer_perceptron as mlp
 from sklearn.utils.estimator_checks import check_estimator
 from threadpoolctl import threadpool_limits
 
@@ -208,10 +212,139 @@ def test_a_diverging_fit_raises_scikit_learns_error():
         ours.fit(X, y)
 
 
-def test_an_overflow_of_adams_state_is_not_silent():
+def test_an_overflow_that_scikit_learn_has_too_is_not_silent():
     ours, _, y = pair("regression", batch_size="auto")
-    with pytest.warns(RuntimeWarning, match="overflow in Adam's second moment"):
-        ours.partial_fit(X.astype(np.float32), 1e25 * y)
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        ours.partial_fit(X.astype(np.float32), (1e25 * y).astype(np.float32))
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(
+    ("x_scale", "y_scale", "options"),
+    [
+        (1e11, 1e11, {}),
+        (1e11, 1, {"batch_size": 1, "max_iter": 2}),
+        (1e25, 1e25, {}),
+        (1, 1e25, {}),
+        (1, 1, {"alpha": 1e25}),
+        (1e-25, 1, {"epsilon": 1e-35, "alpha": 0}),
+    ],
+    ids=str,
+)
+def test_unscaled_float32_features_with_float64_targets(container, x_scale, y_scale, options):
+    ours, theirs, y = pair("regression", **options)
+    x = container((x_scale * X).astype(np.float32))
+    assert_same(ours.fit(x, y_scale * y), theirs.fit(x, y_scale * y), 1e-4)
+
+
+def test_one_batch_of_outliers_in_mid_run():
+    ours, theirs, y = pair("regression")
+    for scale in (1, 1e12, 1, 1):
+        for model in (ours, theirs):
+            model.partial_fit((scale * X).astype(np.float32), y)
+    assert_same(ours, theirs, 1e-4)
+
+
+@solvers
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_ordinary_fit_takes_the_compiled_step_at_every_batch(solver, dtype, monkeypatch):
+    calls, kernel = [], getattr(fastoptim.kernels, solver)
+    monkeypatch.setattr(fastoptim.kernels, solver, lambda *a, **k: calls.append(kernel(*a, **k)))
+    ours, _, y = pair("regression", solver=solver)
+    ours.fit(X.astype(dtype), y)
+    assert len(calls) == 6 * 5 * 6  # epochs, batches and arrays
+
+
+def leaky_relu(x):
+    np.maximum(x, 0.3 * x, out=x)
+
+
+def leaky_relu_derivative(output, delta):
+    delta[output < 0] *= 0.3
+
+
+def test_an_activation_that_the_user_put_in_scikit_learns_tables(monkeypatch):
+    monkeypatch.setitem(mlp.ACTIVATIONS, "relu", leaky_relu)
+    monkeypatch.setitem(mlp.DERIVATIVES, "relu", leaky_relu_derivative)
+    ours, theirs, y = pair()
+    assert_same(ours.fit(X, y), theirs.fit(X, y))
+
+
+def with_l1_penalty(method):
+    def hook(self, layer, total, activations, deltas, coef_grads, intercept_grads):
+        method(self, layer, total, activations, deltas, coef_grads, intercept_grads)
+        coef_grads[layer] += 0.1 * np.sign(self.coefs_[layer])
+
+    return hook
+
+
+def with_halved_inputs(method):
+    return lambda self, activations: method(self, [activations[0] / 2, *activations[1:]])
+
+
+def with_clipping(method):
+    def hook(self, *arguments):
+        loss, coef_grads, intercept_grads = method(self, *arguments)
+        return loss, [np.clip(g, -0.01, 0.01) for g in coef_grads], intercept_grads
+
+    return hook
+
+
+HOOKS = {
+    "_compute_loss_grad": with_l1_penalty,
+    "_forward_pass": with_halved_inputs,
+    "_backprop": with_clipping,
+}
+
+
+@solvers
+@pytest.mark.parametrize("name", HOOKS)
+@pytest.mark.parametrize("where", ["subclass", "instance", "scikit-learn's class"])
+def test_a_replaced_method_takes_effect_also_in_mid_run(solver, name, where, monkeypatch):
+    ours, theirs, y = pair("regression", solver=solver)
+    plain = pair("regression", solver=solver)[0].partial_fit(X, y).partial_fit(X, y)
+    for model in (ours, theirs):
+        model.partial_fit(X, y)
+    for model in (theirs,) if where == "scikit-learn's class" else (ours, theirs):
+        method = getattr(type(model), name)
+        hook = functools.wraps(method)(HOOKS[name](method))
+        if where == "subclass":
+            model.__class__ = type("Custom", (type(model),), {name: hook})
+        elif where == "instance":
+            setattr(model, name, hook.__get__(model))
+        else:
+            monkeypatch.setattr(mlp.BaseMultilayerPerceptron, name, hook)
+    assert_same(ours.partial_fit(X, y), theirs.partial_fit(X, y))
+    assert not np.allclose(ours.coefs_[0], plain.coefs_[0])
+
+
+class SignDescent(mlp.AdamOptimizer):
+    def _get_updates(self, grads):
+        return [-0.01 * np.sign(g) for g in grads]
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        (mlp, "AdamOptimizer", SignDescent),
+        (mlp.AdamOptimizer, "_get_updates", SignDescent._get_updates),
+        (mlp.AdamOptimizer, "update_params", lambda self, params, grads: None),
+    ],
+    ids=lambda patch: patch[1],
+)
+def test_a_replaced_solver_takes_effect(patch, monkeypatch):
+    monkeypatch.setattr(*patch)
+    ours, theirs, y = pair()
+    assert_same(ours.fit(X, y), theirs.fit(X, y))
+
+
+def test_assigned_float16_weights_train_on():
+    ours, theirs, y = pair()
+    for model in (ours, theirs):
+        model.partial_fit(X, y, classes=[0, 1, 2])
+        model.coefs_ = [w.astype(np.float16) for w in model.coefs_]
+        model.partial_fit(X, y)
+    assert_same(ours, theirs)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -221,24 +354,14 @@ def test_the_estimator_checks(cls):
         check_estimator(cls(hidden_layer_sizes=(16,), learning_rate_init=0.03, max_iter=25))
 
 
-def test_imports_are_lazy_refuse_other_internals_and_patch_nothing():
+def test_imports_are_lazy_and_patch_nothing():
     run_python("""
         import sys
         import fastoptim
         assert "sklearn" not in sys.modules
 
-        import pytest, sklearn
         from sklearn.neural_network import MLPRegressor, _base, _stochastic_optimizers
         from sklearn.neural_network import _multilayer_perceptron as mlp
-
-        for owner, name, value, message in [
-            (sklearn, "__version__", "1.6.1", "1.7 to 1.9, and this is 1.6.1"),
-            (sklearn, "__version__", "1.70.dev0", "1.7 to 1.9, and this is 1.70.dev0"),
-            (mlp.BaseMultilayerPerceptron, "_backprop", lambda self, X, y: 0, "does not know"),
-        ]:
-            with pytest.MonkeyPatch.context() as patch, pytest.raises(ImportError, match=message):
-                patch.setattr(owner, name, value)
-                import fastoptim.sklearn
 
         def contents():
             classes = mlp.BaseMultilayerPerceptron, MLPRegressor, mlp.AdamOptimizer
@@ -250,3 +373,13 @@ def test_imports_are_lazy_refuse_other_internals_and_patch_nothing():
         fastoptim.sklearn.MLPRegressor().partial_fit([[1.0]], [1.0])
         assert contents() == before
     """)
+
+
+@pytest.mark.parametrize("version", ["1.6.1", "1.11.0", "1.70.dev0", "2.0.0"])
+def test_an_unknown_release_warns_and_trains_with_its_own_code(version, monkeypatch):
+    monkeypatch.setattr("sklearn.__version__", version)
+    monkeypatch.setitem(sys.modules, "fastoptim.sklearn._backprop", None)  # It may not import.
+    with pytest.warns(UserWarning, match=f"1.7 to 1.10, and this is {version}"):
+        estimators = runpy.run_path(fastoptim.sklearn._estimators.__file__)
+    _, theirs, y = pair()
+    assert_same(estimators["MLPClassifier"](**USUAL).fit(X, y), theirs.fit(X, y), 0)

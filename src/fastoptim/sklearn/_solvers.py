@@ -5,14 +5,18 @@ estimator, or one whose `coefs_` were assigned, trains the arrays that it holds.
 """
 
 import math
-import warnings
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.neural_network import _stochastic_optimizers
 from sklearn.neural_network._stochastic_optimizers import AdamOptimizer, SGDOptimizer
 
 from fastoptim import Outer, kernels
 from fastoptim._types import Array
+
+# Beside a smaller epsilon, the squares that underflow in float32 would still count.
+_SMALLEST_FLOAT32_EPSILON = 1e-12
 
 
 class Gradient(NamedTuple):
@@ -27,15 +31,11 @@ class Gradient(NamedTuple):
         return {"grad_scale": self.scale, "weight_decay": self.decay, "nonfinite": "propagate"}
 
 
-def _state_for(p: Array, state: list[Array], i: int) -> Array:
-    """Weights that the user assigned may have another dtype, and loaded state may be read-only."""
-    if state[i].dtype != p.dtype or not state[i].flags.writeable:
-        state[i] = np.array(state[i], p.dtype)
-    return state[i]
-
-
 class Adam(AdamOptimizer):  # type: ignore[misc]
-    def update_params(self, params: list[Array], grads: list[Gradient]) -> None:
+    def update_params(self, params: list[Array], grads: list[Any]) -> None:
+        if not isinstance(grads[0], Gradient):
+            super().update_params(params, grads)
+            return
         self.t += 1
         betas = self.beta_1, self.beta_2
         correction = math.sqrt(1 - self.beta_2**self.t) / (1 - self.beta_1**self.t)
@@ -44,8 +44,8 @@ class Adam(AdamOptimizer):  # type: ignore[misc]
             kernels.adam(
                 p,
                 g.value,
-                _state_for(p, self.ms, i),
-                _state_for(p, self.vs, i),
+                self.ms[i],
+                self.vs[i],
                 lr=self.learning_rate,
                 betas=betas,
                 eps=self.epsilon,
@@ -53,20 +53,17 @@ class Adam(AdamOptimizer):  # type: ignore[misc]
                 **g.keywords(),
             )
 
-    def iteration_ends(self, time_step: int) -> None:
-        """In scikit-learn's own solver, NumPy warns of this."""
-        if any(v.max() == math.inf for v in self.vs):
-            message = "overflow in Adam's second moment, so some weights are stuck; scale the data"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
 
 class SGD(SGDOptimizer):  # type: ignore[misc]
-    def update_params(self, params: list[Array], grads: list[Gradient]) -> None:
+    def update_params(self, params: list[Array], grads: list[Any]) -> None:
+        if not isinstance(grads[0], Gradient):
+            super().update_params(params, grads)
+            return
         for i, (p, g) in enumerate(zip(params, grads, strict=True)):
             kernels.sgd(
                 p,
                 g.value,
-                _state_for(p, self.velocities, i) if self.momentum else None,
+                self.velocities[i] if self.momentum else None,
                 lr=self.learning_rate,
                 momentum=self.momentum,
                 nesterov=bool(self.nesterov and self.momentum),
@@ -75,10 +72,36 @@ class SGD(SGDOptimizer):  # type: ignore[misc]
             )
 
 
-_REPLACEMENTS = {AdamOptimizer: Adam, SGDOptimizer: SGD}
+_REPLACEMENTS = {AdamOptimizer: Adam, SGDOptimizer: SGD, Adam: Adam, SGD: SGD}
 
 
-def adopt(solver: Any) -> None:
-    """Makes one estimator's solver ours. scikit-learn builds it mid-fit, and has no hook for it."""
-    if not isinstance(solver, Adam | SGD):
-        solver.__class__ = _REPLACEMENTS[type(solver)]
+def is_defined_in(function: Any, module: ModuleType) -> bool:
+    """False for a user's override or patch, also one that took the name with functools.wraps."""
+    return getattr(function, "__globals__", None) is vars(module)
+
+
+def adopt(solver: Any, params: list[Array]) -> bool:
+    """Makes one estimator's solver ours, if our step would give its result. Returns whether.
+
+    scikit-learn builds the solver in the middle of a fit, and has no hook for it.
+    """
+    ours = _REPLACEMENTS.get(type(solver))
+    if (
+        ours is None
+        or "update_params" in vars(solver)
+        or not is_defined_in(ours.__base__.update_params, _stochastic_optimizers)
+        or not is_defined_in(solver._get_updates, _stochastic_optimizers)
+    ):
+        return False
+    dtype = params[0].dtype
+    if dtype == np.float32:
+        if ours is Adam and solver.epsilon < _SMALLEST_FLOAT32_EPSILON:
+            return False
+    elif dtype != np.float64:
+        return False
+    # State that scikit-learn's step has widened to float64 may not fit float32, and stays with it.
+    state = [*solver.ms, *solver.vs] if ours is Adam else solver.velocities
+    if not all(array.dtype == dtype and array.flags.writeable for array in [*params, *state]):
+        return False
+    solver.__class__ = ours
+    return True
