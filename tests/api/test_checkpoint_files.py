@@ -5,6 +5,7 @@ import fcntl
 import gzip
 import io
 import json
+import math
 import os
 import pickle
 import signal
@@ -13,6 +14,7 @@ import tempfile
 import threading
 import tracemalloc
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -166,6 +168,63 @@ def test_a_pipe_carries_a_checkpoint():
     with open(source, "rb") as file:
         assert loaded(file) == SAVED
     sender.join()
+
+
+class Trickle(io.RawIOBase):
+    """An unbuffered file that moves at most `most` bytes a call, and gives `then` after `limit`."""
+
+    def __init__(self, data=b"", most=7, limit=math.inf, then=None, seekable=True):
+        self.data, self.most, self.limit, self.then = io.BytesIO(data), most, limit, then
+        self.seek, self.tell, self.seekable = self.data.seek, self.data.tell, lambda: seekable
+
+    def move(self, method, buffer):
+        self.limit -= min(self.most, len(buffer))
+        if self.limit >= 0:
+            return method(memoryview(buffer)[: self.most])
+        if isinstance(self.then, Exception):
+            raise self.then
+        return self.then
+
+    def write(self, buffer):
+        return self.move(self.data.write, buffer)
+
+    def readinto(self, buffer):
+        return self.move(self.data.readinto, buffer)
+
+
+@pytest.mark.parametrize("seekable", [True, False])
+@pytest.mark.parametrize(("most", "shape"), [(1, (2, 3)), (1000, (2, 100_000))])
+def test_short_writes_and_reads_are_completed(most, shape, seekable):
+    saved, (params, opt) = fresh(steps=2, shape=shape), fresh(shape=shape)
+    saved[1].save(file := Trickle(most=most))
+    opt.load(Trickle(file.data.getvalue(), most, seekable=seekable))
+    assert bits([params, opt]) == bits(saved)
+
+
+@pytest.mark.parametrize(
+    ("then", "message"),
+    [(None, "not ready"), (0, "takes no more"), (OSError(errno.ENOSPC, "No space"), "No space")],
+)
+@pytest.mark.parametrize("limit", [0, 100, 1000])
+def test_a_file_that_stops_taking_bytes_is_an_error(then, message, limit):
+    with pytest.raises(OSError, match=message):
+        fresh()[1].save(Trickle(limit=limit, then=then))
+
+
+@pytest.mark.parametrize("seekable", [True, False])
+@pytest.mark.parametrize(
+    ("then", "message"), [(None, "not ready"), (OSError(errno.EIO, "I/O error"), "I/O error")]
+)
+def test_a_read_that_fails_is_not_called_damage(path, then, message, seekable):
+    params, opt = fresh()
+    with refused(OSError, message, params, opt):
+        opt.load(Trickle(path.read_bytes(), limit=500, then=then, seekable=seekable))
+
+
+def test_a_write_method_need_not_return_a_count():
+    pieces = []
+    fresh(steps=2)[1].save(SimpleNamespace(write=pieces.append))
+    assert loaded(io.BytesIO(b"".join(pieces))) == SAVED
 
 
 def test_the_first_of_two_checkpoints_in_a_file_is_not_taken_for_the_second():

@@ -1,9 +1,12 @@
 """Signal handlers that save, and interrupts that arrive during a load."""
 
+import contextlib
 import inspect
 import io
+import itertools
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -89,8 +92,24 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-# An interrupt that lands in ZipFile.__del__ is reported there, and goes no further.
-@pytest.mark.filterwarnings("ignore:.*ZipFile.__del__")
+# An interrupt just after `open` leaves the file for the collector to close.
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("to_path", [True, False])
+@pytest.mark.parametrize("name", ["save", "load"])
+def test_an_interrupt_at_any_moment_stays_an_interrupt(name, to_path, tmp_path):
+    opt, path = fo.SGD(np.ones(2)), tmp_path / "run"
+    opt.save(path)
+    whole = path.read_bytes()
+    for moment in itertools.count(1):
+        action = partial(getattr(opt, name), path if to_path else io.BytesIO(whole))
+        with contextlib.suppress(KeyboardInterrupt):
+            assert not with_a_handler_at(moment, interrupt, action), "the interrupt was lost"
+            break
+        assert path.read_bytes() == whole
+    assert moment > 50
+    assert list(tmp_path.iterdir()) == [path]
+
+
 @pytest.mark.parametrize("name", ["load", "load_state_dict"])
 def test_an_interrupted_load_is_all_or_nothing(name):
     outcomes, interrupts = before_and_after(ACTIONS[name]), 0

@@ -1,17 +1,17 @@
 """A snapshot as an .npz file: a JSON manifest, and a member for each array."""
 
+import errno
 import io
 import json
 import math
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import SimpleNamespace
 from typing import IO, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from fastoptim._checkpoint import npy
+from fastoptim._checkpoint import npy, streams
 from fastoptim._types import Array
 
 FORMAT = "fastoptim checkpoint"
@@ -25,6 +25,12 @@ Fill: TypeAlias = Callable[[Array], None]
 _T = TypeVar("_T")
 
 
+class _ZipFile(zipfile.ZipFile):
+    # Python discards a KeyboardInterrupt that lands in a finalizer. ZipFile's has nothing to close
+    # here, so a built-in takes its place: no signal handler runs inside one.
+    __del__: Any = tuple
+
+
 def write(file: IO[bytes], snapshot: Mapping[str, Any]) -> None:
     members, entries = {}, {}
     for i, (name, entry) in enumerate(snapshot["state"].items()):
@@ -36,21 +42,29 @@ def write(file: IO[bytes], snapshot: Mapping[str, Any]) -> None:
     text = json.dumps({"format": FORMAT, **snapshot, "state": entries}).encode()
     members = {"manifest": np.frombuffer(text, np.uint8), **members}
 
-    # Given no `seek`, zipfile only appends, which suits pipes, compressors and mode "ab" too.
-    stream = SimpleNamespace(write=file.write, flush=getattr(file, "flush", lambda: None))
-    with zipfile.ZipFile(cast(IO[bytes], stream), "w") as archive:
+    # No `with`: closing a half-written archive raises an error that would hide the first one.
+    stream = streams.Writer(file)
+    try:
+        archive = _ZipFile(cast(IO[bytes], stream), "w")
         for member, array in members.items():
-            with archive.open(f"{member}.npy", "w", force_zip64=array.nbytes > 2**30) as output:
-                npy.write(output, array)
+            output = archive.open(f"{member}.npy", "w", force_zip64=array.nbytes > 2**30)
+            npy.write(output, array)
+            output.close()
+        archive.close()
+    finally:
+        stream.file = None  # An open member writes its trailer when it is collected.
 
 
 def _or_damaged(read: Callable[..., _T], *arguments: Any) -> _T:
     """zipfile, its decompressors and the .npy parser raise a dozen types between them."""
     try:
         return read(*arguments)
-    except MemoryError:
+    except (MemoryError, TimeoutError):
         raise
     except Exception as error:
+        # A failing disk says nothing of the contents. EINVAL is a seek to a damaged offset.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
         raise ValueError(f"the file is truncated or damaged ({error})") from error
 
 
@@ -61,7 +75,7 @@ class Archive:
         position, start = file.tell(), file.read(2)
         if not b"PK".startswith(start):
             raise ValueError("it is not a fastoptim checkpoint (it is not an .npz file)")
-        self._zip = _or_damaged(zipfile.ZipFile, file)
+        self._zip = _or_damaged(_ZipFile, file)
         # zipfile finds the last archive of a file, wherever the file stood.
         if start and all(member.header_offset != position for member in self._zip.infolist()):
             raise ValueError("the file is truncated or damaged, or holds more than one checkpoint")

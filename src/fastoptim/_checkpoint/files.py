@@ -10,7 +10,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
+
+from fastoptim._checkpoint import streams
 
 if sys.platform != "win32":
     import fcntl
@@ -30,7 +32,9 @@ def for_reading(file: File) -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
         if isinstance(file, _PATHS):
             file = stack.enter_context(open(file, "rb"))
-        _require_binary(file, "read")
+        else:
+            _require_binary(file, "read")
+            file = cast(IO[bytes], streams.Reader(file))
         if not (hasattr(file, "seekable") and file.seekable()):
             stream, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, file)
@@ -72,6 +76,8 @@ def _replacing(path: str | bytes | os.PathLike[str]) -> Iterator[IO[bytes]]:
             _sync(file.fileno())
         draft.replace(target)
     except OSError as error:
+        if error.errno is None:  # Not the system's, but a signal handler's TimeoutError, say.
+            raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
         with contextlib.suppress(OSError):
