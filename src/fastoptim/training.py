@@ -74,12 +74,17 @@ def _take(table: Any, rows: Array) -> Any:
     return getattr(table, "iloc", table)[rows]
 
 
-def softmax_cross_entropy(logits: Any, labels: Any) -> tuple[np.floating[Any], Array]:
+def softmax_cross_entropy(
+    logits: Any, labels: Any, *, ignore_index: int | None = None
+) -> tuple[np.floating[Any], Array]:
     """The mean loss and its gradient with respect to the logits, both in the logits' dtype.
 
     The last axis of `logits` is the classes, and the mean is over all others. `labels` holds class
     numbers from 0, or has the logits' shape and holds one-hot rows or probabilities. A logit of
     `-inf` rules its class out; NaN or `+inf` gives a NaN loss. Integer logits give float64.
+
+    A row whose class number is `ignore_index` is padding: it has no part in the mean, and its
+    gradient is 0. If all rows are, the loss is NaN, as in torch.
 
     ```python
     loss, d_logits = fastoptim.training.softmax_cross_entropy([[0, 0]], labels=[1])
@@ -90,8 +95,21 @@ def softmax_cross_entropy(logits: Any, labels: Any) -> tuple[np.floating[Any], A
     if not scores.ndim or not scores.size:
         raise ValueError(f"logits must hold at least one row of classes, not shape {scores.shape}")
     dtype = np.dtype(np.float64) if scores.dtype.kind in "biu" else scores.dtype.newbyteorder("=")
-    targets = _targets(_real("labels", labels), scores.shape)
-    z = scores.astype(np.float64, order="C").reshape(-1, scores.shape[-1])
+    if ignore_index is not None:
+        ignore_index = _checks.integer("ignore_index", ignore_index, -(2**53), 2**53)
+    targets = _targets(_real("labels", labels), scores.shape, ignore_index)
+    rows = scores.reshape(-1, scores.shape[-1])
+    if ignore_index is None or (kept := targets != ignore_index).all():
+        loss, gradient = _cross_entropy(rows, targets, dtype)
+    else:
+        gradient = np.zeros(rows.shape, dtype)
+        loss, gradient[kept] = _cross_entropy(rows[kept], targets[kept], dtype)
+        loss = loss if kept.any() else dtype.type(math.nan)
+    return loss, gradient.reshape(scores.shape)
+
+
+def _cross_entropy(logits: Array, targets: Array, dtype: np.dtype[Any]) -> tuple[Any, Array]:
+    z = logits.astype(np.float64, order="C")
     rows = np.arange(len(z))
     with np.errstate(all="ignore"):
         top = rows, z.argmax(axis=1)
@@ -114,7 +132,7 @@ def softmax_cross_entropy(logits: Any, labels: Any) -> tuple[np.floating[Any], A
             gradient -= targets
         gradient /= len(z)
         loss = (losses / len(z)).sum()
-        return dtype.type(loss), gradient.reshape(scores.shape).astype(dtype, copy=False)
+        return dtype.type(loss), gradient.astype(dtype, copy=False)
 
 
 def _real(name: str, value: Any) -> Array:
@@ -126,10 +144,18 @@ def _real(name: str, value: Any) -> Array:
     return array
 
 
-def _targets(labels: Array, shape: tuple[int, ...]) -> Array:
+def _targets(labels: Array, shape: tuple[int, ...], ignore_index: int | None) -> Array:
     """A class number for each row, or a new matrix of probabilities."""
     *batch, classes = shape
-    if labels.shape == shape and classes > 1:
+    if classes == 1 or (not batch and labels.shape == shape):
+        raise ValueError(
+            f"logits of shape {shape} with labels of shape {labels.shape} are ambiguous. For one "
+            "binary logit z a row, pass np.stack([np.zeros_like(z), z], axis=-1), and take z's "
+            "gradient from [..., 1]. For one row of classes, pass logits[None] and labels[None]"
+        )
+    if labels.shape == shape:
+        if ignore_index is not None:
+            raise ValueError("ignore_index needs class numbers, and these labels are one-hot rows")
         rows = labels.astype(np.float64).reshape(-1, classes)
         # Loose enough for probabilities that were rounded to 16 bits.
         if not ((rows >= 0).all() and (abs(rows.sum(axis=1) - 1) <= 2**-7).all()):
@@ -146,10 +172,12 @@ def _targets(labels: Array, shape: tuple[int, ...]) -> Array:
         )
     numbers = labels.astype(np.float64).ravel()
     valid = (numbers >= 0) & (numbers < classes) & (numbers == np.floor(numbers))
+    if ignore_index is not None:
+        valid |= numbers == ignore_index
     if not valid.all():
         raise ValueError(
             f"labels must be whole numbers from 0 to {classes - 1}, "
-            f"but one is {labels.ravel()[valid.argmin()]}"
+            f"but one is {labels.ravel()[valid.argmin()]}; ignore_index= can mark padding"
         )
     return numbers.astype(np.intp)
 

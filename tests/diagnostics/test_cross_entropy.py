@@ -6,19 +6,19 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.special import log_softmax, softmax
+from scipy.special import expit, log_softmax, softmax
 
 from fastoptim.training import softmax_cross_entropy
 
 
-@pytest.mark.parametrize("shape", [(5,), (7, 5), (2, 3, 5), (5, 5), (4, 1)])
+@pytest.mark.parametrize("shape", [(5,), (7, 5), (2, 3, 5), (5, 5)])
 def test_cross_entropy_agrees_with_scipy_for_every_form_of_label(shape):
     rng = np.random.default_rng(0)
     logits = np.asfortranarray(rng.normal(0, 3, shape))
     labels = np.asarray(rng.integers(shape[-1], size=shape[:-1]))
     hot = np.eye(shape[-1])[labels]
     forms = [labels, labels.tolist(), labels.astype(np.uint8), labels * 1.0, labels[..., None]]
-    for form in forms + ([hot, hot > 0] if shape[-1] > 1 else []):
+    for form in forms + ([hot, hot > 0] if len(shape) > 1 else []):
         loss, gradient = softmax_cross_entropy(logits, form)
         assert_allclose(loss, -(hot * log_softmax(logits, -1)).sum(-1).mean(), 1e-12)
         assert_allclose(gradient, (softmax(logits, -1) - hot) / labels.size, atol=1e-15)
@@ -80,3 +80,54 @@ def test_diverged_logits_give_nan(row):
 def test_bad_labels_are_named(labels, message):
     with pytest.raises((TypeError, ValueError), match=message):
         softmax_cross_entropy(np.zeros((2, 3)), labels)
+
+
+@pytest.mark.parametrize(
+    ("logits", "labels"),
+    [
+        ([2, -1, 0.5], [0, 1, 0]),
+        ([2, -1, 0.5], [1, 1, 0]),
+        ([2, -1], [0.25, 0.75]),
+        ([[2], [-1]], [0, 0]),
+        ([[2], [-1]], [[0], [1]]),
+    ],
+)
+def test_binary_logits_are_refused_with_both_spellings(logits, labels):
+    with pytest.raises(ValueError, match=r"ambiguous.*np\.stack.*logits\[None\]"):
+        softmax_cross_entropy(logits, labels)
+
+
+def test_the_spelling_for_binary_logits_is_the_logistic_loss():
+    z, labels = np.array([2, -1, 0.5]), np.array([0, 1, 0])
+    loss, gradient = softmax_cross_entropy(np.stack([np.zeros_like(z), z], axis=-1), labels)
+    assert_allclose(loss, np.mean(np.logaddexp(0, z) - labels * z))
+    assert_allclose(gradient[..., 1], (expit(z) - labels) / 3)
+
+
+@pytest.mark.parametrize("padding", [-100, 0, 4])
+def test_padding_has_no_part_in_the_loss(padding):
+    logits = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
+    labels = np.array([[1, 3, padding], [2, padding, padding]])
+    kept = labels != padding
+    logits[1, 1], logits[1, 2] = np.nan, -np.inf
+    loss, gradient = softmax_cross_entropy(logits, labels, ignore_index=padding)
+    hot = np.eye(4)[labels[kept]]
+    assert (loss.dtype, gradient.dtype) == (np.float32, np.float32)
+    assert_allclose(loss, -(hot * log_softmax(logits[kept], -1)).sum() / 3, 1e-6)
+    assert_allclose(gradient[kept], (softmax(logits[kept], -1) - hot) / 3, atol=1e-7)
+    assert not gradient[~kept].any()
+
+
+def test_a_batch_of_padding_alone_has_no_loss_and_no_gradient():
+    loss, gradient = softmax_cross_entropy(np.ones((2, 3)), [-1, -1], ignore_index=-1)
+    assert np.isnan(loss)
+    assert gradient.tolist() == [[0] * 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "index", "message"),
+    [([0, -2], -1, "one is -2"), (np.eye(2), 0, "needs class numbers"), ([0, 1], 0.5, "integer")],
+)
+def test_ignore_index_excuses_nothing_else(labels, index, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        softmax_cross_entropy(np.zeros((2, 2)), labels, ignore_index=index)
