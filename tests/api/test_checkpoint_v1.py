@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from observing import ROOT, bits, refused
+from saved_runs import outcome, restore_weights
 
 import fastoptim as fo
 
@@ -118,8 +119,7 @@ def test_a_run_goes_on_as_it_did_in_0_1_0(name, route, tmp_path):
     if route == "state dict":
         saved, weights = state_dict_in(file_of(name))
         opt.load_state_dict(saved)
-        for p, array in zip(params, weights, strict=True):
-            p[...] = array.view(p.dtype)
+        restore_weights(params, weights)
     else:
         opt.load(file_of(name))
     if route == "saved again":
@@ -127,7 +127,7 @@ def test_a_run_goes_on_as_it_did_in_0_1_0(name, route, tmp_path):
         params, opt = RUNS[name]()
         opt.load(tmp_path / "run")
     RECIPES["train"](RUNS[name], params, opt, RECIPES["STEPS"])
-    found = RECIPES["outcome"](params, opt)
+    found = outcome(params, opt)
     with np.load(file_of("outcomes")) as outcomes:
         expected = outcomes[name]
     if name == "bfloat16":  # The draws differ. A step moves the mean by about 0.01.

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from saved_runs import SAVED_AT, STEPS, outcome
 
 import fastoptim as fo
 from fastoptim.schedules import cosine, linear, warmup
 
 FOLDER = Path(__file__).with_suffix("")
-SAVED_AT, STEPS = 6, 14
 Layer = namedtuple("Layer", "w b")
 
 
@@ -65,14 +65,6 @@ def train(run, params, opt, until):
         if run is rows_with_average:
             grads[0] = fo.Rows([k % 3], grads[0][:1])
         opt.step({"layer": Layer(*grads)} if run is namedtuples else grads)
-
-
-def outcome(params, opt):
-    found = [p.astype(float) for p in params] + [np.array(opt.lr)]
-    if opt.ema:
-        with opt.averaged():
-            found += [p.astype(float) for p in params]
-    return np.concatenate([array.ravel() for array in found])
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ RUNS = {name: (name, torch.float32, EXTRAS) for name in CLASSES if name != "SGD"
 
 
 def write():
-    """Run once, with 0.1.0: see the README beside the file."""
+    """Run once, with 0.1.0: see the README in tests/data."""
     records = {}
     for title, (name, dtype, options) in RUNS.items():
         optimizer = run(getattr(ft, name)(parameters(SHAPES, dtype), lr=0.25, **options), 3)
