@@ -2,21 +2,31 @@ cmake_minimum_required(VERSION 3.20...4.1)
 project(fastoptim LANGUAGES C)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+
+# All Cython modules must see one thread pool, so the C core is a shared library beside them.
+set(BUILD_SHARED_LIBS ON)
 add_subdirectory(csrc)
+install(TARGETS fastoptim_core LIBRARY DESTINATION fastoptim/_core RUNTIME DESTINATION fastoptim/_core)
 
-set(binding "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_binding/_fastoptim.pyx")
-add_custom_command(
-  OUTPUT _fastoptim.c
-  COMMAND Python::Interpreter -m cython --depfile --warning-errors
-          -I "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_binding" "${binding}" -o _fastoptim.c
-  DEPENDS "${binding}"
-  DEPFILE _fastoptim.c.dep
-  VERBATIM)
+string(REPLACE -O3 -O2 CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}") # no slower, and half the time
+set(modules engine ewma gradients int8 runtime tree)
 
-python_add_library(_fastoptim MODULE _fastoptim.c WITH_SOABI)
-set_target_properties(_fastoptim PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
-target_link_libraries(_fastoptim PRIVATE fastoptim_core Python::NumPy)
-target_compile_definitions(_fastoptim PRIVATE
-  NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION FASTOPTIM_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
-add_flags(_fastoptim -Wall)
-install(TARGETS _fastoptim DESTINATION fastoptim)
+foreach(module ${modules})
+  set(source "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_core/${module}.pyx")
+  add_custom_command(
+    OUTPUT ${module}.c
+    COMMAND Python::Interpreter -m cython --depfile --warning-errors -3
+            -X freethreading_compatible=True,auto_pickle=False,cdivision=True
+            "${source}" -o ${module}.c
+    DEPENDS "${source}"
+    DEPFILE ${module}.c.dep
+    VERBATIM)
+  python_add_library(${module} MODULE ${module}.c WITH_SOABI)
+  set_target_properties(${module} PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden
+    INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+  target_link_libraries(${module} PRIVATE fastoptim_core Python::NumPy)
+  target_compile_definitions(${module} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
+  add_flags(${module} -Wall)
+  install(TARGETS ${module} DESTINATION fastoptim/_core)
+endforeach()
+target_compile_definitions(runtime PRIVATE FASTOPTIM_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")

@@ -29,7 +29,7 @@ lint: $(VENV)/fastoptim $(VENV)/group-lint $(VENV)/group-torch
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
-	"$(BIN)/cython-lint" src/fastoptim/_binding/*.pyx src/fastoptim/_binding/*.px[id]
+	"$(BIN)/cython-lint" src/fastoptim/_core/*.p[xy][dx]
 	"$(BIN)/clang-format" --dry-run --Werror $$(find csrc tests benchmarks -name '*.[ch]')
 
 docs: $(VENV)/fastoptim $(VENV)/group-docs $(VENV)/group-torch

@@ -1,4 +1,4 @@
-# The C core as one static library. It needs no Python, so it also builds on its own.
+# The C core as one library. It needs no Python, so it also builds on its own.
 cmake_minimum_required(VERSION 3.20)
 project(fastoptim_core LANGUAGES C)
 
@@ -38,7 +38,7 @@ if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
   list(APPEND common_flags -Wa,-muse-unaligned-vector-move)
 endif()
 
-add_library(fastoptim_core STATIC
+add_library(fastoptim_core
   ewma.c
   gradients/dense.c gradients/merge_rows.c gradients/rows.c
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
@@ -52,6 +52,13 @@ add_library(fastoptim_core STATIC
   threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c)
 target_include_directories(fastoptim_core PUBLIC include PRIVATE .)
 add_flags(fastoptim_core ${common_flags})
+set_target_properties(fastoptim_core PROPERTIES
+  OUTPUT_NAME fastoptim C_VISIBILITY_PRESET default WINDOWS_EXPORT_ALL_SYMBOLS ON)
+if(BUILD_SHARED_LIBS AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Calls within the library stay direct, and can be inlined.
+  add_flags(fastoptim_core -fno-semantic-interposition)
+  target_link_options(fastoptim_core PRIVATE LINKER:-Bsymbolic)
+endif()
 
 if(WIN32)
   target_sources(fastoptim_core PRIVATE threads/os_windows.c)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fastoptim as fo
-from fastoptim import _fastoptim
+from fastoptim._core import runtime
 
 # The fixtures below only choose a setting, so one may serve all of a test's examples.
 settings.register_profile(
@@ -34,16 +34,16 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def restore_runtime():
     """Lets a test change the instruction set and the number of threads."""
-    isa, threads = _fastoptim.get_isa(), fo.get_num_threads()
+    isa, threads = runtime.get_isa(), fo.get_num_threads()
     yield
-    _fastoptim.set_isa(isa)
+    runtime.set_isa(isa)
     fo.set_num_threads(threads)
 
 
 @pytest.fixture(params=fo.info()["available_isas"])
 def isa(request, restore_runtime):
     """Runs the test on each instruction set of this CPU."""
-    _fastoptim.set_isa(request.param)
+    runtime.set_isa(request.param)
     return request.param
 
 

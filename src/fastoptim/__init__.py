@@ -10,14 +10,15 @@ import contextlib as _contextlib
 import importlib as _importlib
 import typing as _typing
 
-from fastoptim import _fastoptim, _runtime, kernels, optimizers, schedules
+from fastoptim import _runtime, kernels, optimizers, schedules
 from fastoptim._averages import EMA, ewma
+from fastoptim._core import runtime as _core_runtime
 from fastoptim._gradients import Outer, Rows
 from fastoptim._runtime import get_num_threads, info, set_num_threads
 from fastoptim.optimizers import *  # noqa: F403
 from fastoptim.optimizers.groups import Group
 
-__version__ = _fastoptim.VERSION
+__version__ = _core_runtime.VERSION
 __all__ = [
     "EMA",
     "Group",

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastoptim import _checks, _fastoptim
-from fastoptim._fastoptim import Tree, subject
+from fastoptim import _checks
+from fastoptim._core.ewma import ewma as _ewma
+from fastoptim._core.tree import Tree, subject
 from fastoptim._types import Array, ArrayTree
 
 
@@ -40,7 +41,7 @@ def ewma(x: Any, beta: float, axis: int = 0, bias_correction: bool = True) -> Ar
         series = np.where(x.mask, np.nan, series)
     shape = series.shape
     blocks = series.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
-    return _fastoptim.ewma(blocks, beta, corrected).reshape(shape).astype(dtype, copy=False)
+    return _ewma(blocks, beta, corrected).reshape(shape).astype(dtype, copy=False)
 
 
 class EMA:

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastoptim import _checks, optimizers
-from fastoptim._fastoptim import update_array
+from fastoptim._core.engine import update_array
 from fastoptim.optimizers.base import Optimizer
 from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS
 from fastoptim.optimizers.spec import step_options

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastoptim import _checks
-from fastoptim._fastoptim import Tree, subject, uninterrupted
+from fastoptim._core.runtime import uninterrupted
+from fastoptim._core.tree import Tree, subject
 from fastoptim._types import Array, ArrayTree
 from fastoptim.optimizers.copies import refuse_orphans
 

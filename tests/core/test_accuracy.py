@@ -16,7 +16,7 @@ from optimizer_table import (
 from reference_optimizer import ReferenceOptimizer, ReferenceParameter
 
 import fastoptim as fo
-from fastoptim import _fastoptim
+from fastoptim._core import runtime
 
 pytestmark = pytest.mark.usefixtures("restore_runtime")
 
@@ -51,7 +51,7 @@ def worst_error(variant, inputs, **options):
         unit = np.maximum(unit, abs(stepped(variant, variant.reference, nudged, options) - exact))
     errors = []
     for isa in ISAS:
-        _fastoptim.set_isa(isa)
+        runtime.set_isa(isa)
         errors.append(abs(stepped(variant, variant.kernel, inputs, options) - exact) / unit)
     return np.max(errors)
 

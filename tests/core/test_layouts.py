@@ -22,7 +22,7 @@ from optimizer_table import FULLEST, Variant, each_precision
 from reference_optimizer import assert_close
 
 import fastoptim as fo
-from fastoptim import _fastoptim
+from fastoptim._core import runtime
 
 ADAM = Variant(fo.Adam, {"lr": 0.1, "weight_decay": 0.1})
 GRADIENT_DTYPES = [np.dtype(code) for code in "?bBhHiIqQefdg"]
@@ -141,7 +141,7 @@ large_shapes = (
 
 
 def check_any_kernel(data, shape, seed):
-    _fastoptim.set_isa(data.draw(st.sampled_from(fo.info()["available_isas"])))
+    runtime.set_isa(data.draw(st.sampled_from(fo.info()["available_isas"])))
     fo.set_num_threads(data.draw(st.integers(1, 3)))
     rng = np.random.default_rng(seed)
     check_kernel(

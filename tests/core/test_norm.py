@@ -7,7 +7,8 @@ import pytest
 from array_cases import MATRIX_LAYOUTS, bfloat16, widened
 
 import fastoptim as fo
-from fastoptim import _fastoptim, reference
+from fastoptim import reference
+from fastoptim._core import runtime
 
 
 def clipped(grads, clip_norm=math.inf, dtype=np.float32, grad_scale=1.0):
@@ -31,7 +32,7 @@ def test_norm_is_right_and_has_the_same_bits_everywhere(restore_runtime, layout,
     grads = [MATRIX_LAYOUTS[layout].place(rng.normal(0, 9, s).astype(dtype)) for s in shapes]
     norms = set()
     for isa in fo.info()["available_isas"]:
-        _fastoptim.set_isa(isa)
+        runtime.set_isa(isa)
         for threads in (1, 2, 3):
             fo.set_num_threads(threads)
             norms.add(clipped(grads)[0])

@@ -9,7 +9,7 @@ from observing import refused
 from optimizer_table import each_elementwise_class, each_precision
 
 import fastoptim as fo
-from fastoptim import _fastoptim
+from fastoptim._core import runtime
 
 
 def whole_numbers(rng, *shape, dtype=np.float32):
@@ -103,7 +103,7 @@ def test_bits_are_the_same_on_any_threads_and_with_any_fused_product(
     a, b = rng.normal(size=(batch, m)).astype(dtype), rng.normal(size=(batch, n)).astype(dtype)
     exact, first = a.T.astype(np.longdouble) @ b, {}
     for isa in fo.info()["available_isas"]:
-        _fastoptim.set_isa(isa)
+        runtime.set_isa(isa)
         for threads, layout in [(1, "C"), (2, "C"), (5, "C"), (3, "Fortran")]:
             fo.set_num_threads(threads)
             found, _ = as_stepped(fo.Outer(a, b), (m, n), dtype, layout)

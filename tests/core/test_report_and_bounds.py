@@ -11,7 +11,7 @@ from observing import bits
 from optimizer_table import each_class, each_precision
 
 import fastoptim as fo
-from fastoptim import _fastoptim
+from fastoptim._core import runtime
 
 
 @each_class
@@ -43,7 +43,7 @@ def test_report_is_the_same_on_any_threads_and_instruction_set(restore_runtime, 
     g, reports = np.random.default_rng(0).standard_normal(300_013, dtype), []
     for threads, isa in itertools.product((1, 2, 5), fo.info()["available_isas"]):
         fo.set_num_threads(threads)
-        _fastoptim.set_isa(isa)
+        runtime.set_isa(isa)
         reports.append(fo.AdamW(p := g.copy(), lr=0.1).step(g, report=True)[""])
     assert reports[1:] == reports[:-1]
     assert reports[0] == pytest.approx([norm(widened(x)) for x in (g, p - g, p)], rel=1e-5)

@@ -6,7 +6,7 @@ from array_cases import assert_same_bits, bfloat16
 from optimizer_table import each_class, each_elementwise_class, each_variant
 
 import fastoptim as fo
-from fastoptim import _fastoptim
+from fastoptim._core import runtime
 
 pytestmark = pytest.mark.usefixtures("restore_runtime")
 
@@ -59,7 +59,7 @@ if len(ISAS) > 1:  # With one there is nothing to compare. .ci/native compares x
             results = []
             # SSE2 has no fused multiply-add, which Muon's products use elsewhere.
             for isa in [i for i in ISAS if i != "sse2" or variant.cls is not fo.Muon]:
-                _fastoptim.set_isa(isa)
+                runtime.set_isa(isa)
                 results.append(trained(variant, *SMALL, [1, -0.3, 1, 2, -1, 1, 0.1], **options))
             assert_same_bits(results[1:], results[:-1])
 

@@ -12,7 +12,7 @@ from optimizer_table import OPTIONS, VARIANTS
 from reference_optimizer import ReferenceOptimizer, ReferenceParameter
 
 import fastoptim as fo
-from fastoptim import _fastoptim
+from fastoptim._core import runtime
 
 SHAPES = {"table": (6, 19), "cube": (4, 3, 2), "bias": (5,), "gain": ()}
 
@@ -77,7 +77,7 @@ def draw_optimizers(draw, cls, params):
 @settings(max_examples=30)
 @given(data=st.data(), isa=st.sampled_from(fo.info()["available_isas"]), seed=seeds)
 def test_any_combination_of_options(restore_runtime, cls, data, isa, seed):
-    _fastoptim.set_isa(isa)
+    runtime.set_isa(isa)
     draw, rng = data.draw, np.random.default_rng(seed)
     params = {
         name: draw(layouts(len(shape))).place(np.asarray(rng.normal(size=shape), dtype))

@@ -2,7 +2,7 @@
 
 import threadpoolctl
 
-from fastoptim import _fastoptim
+from fastoptim._core import runtime
 
 
 class _AutoCount(int):
@@ -13,24 +13,24 @@ class _AutoCount(int):
 
 class PoolController(threadpoolctl.LibController):  # type: ignore[misc]
     user_api = internal_api = "fastoptim"
-    filename_prefixes = ("_fastoptim",)
+    filename_prefixes = ("libfastoptim", "fastoptim")
     check_symbols = ("fastoptim_get_num_threads",)
 
     def get_num_threads(self) -> int:
-        if not (limit := _fastoptim.get_auto_threads()):
-            return _fastoptim.get_num_threads()
-        count = _AutoCount(_fastoptim.get_num_threads())
+        if not (limit := runtime.get_auto_threads()):
+            return runtime.get_num_threads()
+        count = _AutoCount(runtime.get_num_threads())
         count.limit = limit
         return count
 
     def set_num_threads(self, num_threads: int) -> None:
         if isinstance(num_threads, _AutoCount):
-            _fastoptim.set_auto_threads(num_threads.limit)
+            runtime.set_auto_threads(num_threads.limit)
         else:
-            _fastoptim.set_num_threads(num_threads)
+            runtime.set_num_threads(num_threads)
 
     def get_version(self) -> str:
-        return _fastoptim.VERSION
+        return runtime.VERSION
 
 
 threadpoolctl.register(PoolController)

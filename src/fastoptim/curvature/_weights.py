@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastoptim._fastoptim import Tree, subject, uninterrupted
+from fastoptim._core.runtime import uninterrupted
+from fastoptim._core.tree import Tree, subject
 from fastoptim._types import Array, ArrayTree
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import numpy as np
 from fastoptim import _checks
 from fastoptim._checkpoint import archive, files
 from fastoptim._checkpoint.npy import storable
-from fastoptim._fastoptim import uninterrupted
+from fastoptim._core.runtime import uninterrupted
 from fastoptim._types import Array, ArrayTree, Norms, Rate
 from fastoptim.optimizers import record, restore
 from fastoptim.optimizers.copies import refuse_orphans

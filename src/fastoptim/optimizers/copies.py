@@ -8,7 +8,7 @@ import gc
 import sys
 from typing import Any
 
-from fastoptim._fastoptim import Tree, subject
+from fastoptim._core.tree import Tree, subject
 
 
 def refuse_orphans(owner: object, tree: Tree, attribute: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastoptim._checkpoint.npy import BFLOAT16_BITS
-from fastoptim._fastoptim import decode_int8, encode_int8, int8_bytes
+from fastoptim._core.int8 import decode_int8, encode_int8, int8_bytes
 from fastoptim._types import Array
 
 Shape = tuple[int, ...]

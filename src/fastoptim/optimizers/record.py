@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastoptim import _checks, schedules
-from fastoptim._fastoptim import subject
+from fastoptim._core.tree import subject
 from fastoptim._types import Schedule
 from fastoptim.optimizers.hyperparameters import Hyperparameters
 from fastoptim.optimizers.rates import Rates, rate_at

@@ -11,7 +11,7 @@ import numpy as np
 from fastoptim import _checks
 from fastoptim._checkpoint.archive import Fill
 from fastoptim._checkpoint.npy import BFLOAT16_BITS, Header
-from fastoptim._fastoptim import Tree, subject
+from fastoptim._core.tree import Tree, subject
 from fastoptim._types import Array
 from fastoptim.optimizers import narrow
 from fastoptim.optimizers.spec import AVERAGE, Slot

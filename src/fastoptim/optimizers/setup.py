@@ -3,7 +3,8 @@
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from fastoptim._fastoptim import TreeEngine, subject
+from fastoptim._core.engine import TreeEngine
+from fastoptim._core.tree import subject
 from fastoptim._types import Array, ArrayTree
 from fastoptim.optimizers.groups import Group, Grouping
 from fastoptim.optimizers.hyperparameters import GROUP_ONLY, Combination, Hyperparameters

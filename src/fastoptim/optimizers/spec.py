@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from fastoptim import _checks
-from fastoptim._fastoptim import NONFINITE_MODES, Settings, StepOptions
+from fastoptim._core.engine import NONFINITE_MODES, Settings, StepOptions
 from fastoptim._types import Array
 from fastoptim.optimizers.groups import Group
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastoptim._fastoptim import TreeEngine, subject
+from fastoptim._core.engine import TreeEngine
+from fastoptim._core.tree import subject
 from fastoptim._types import Array
 from fastoptim.optimizers import buffers, narrow
 from fastoptim.optimizers.spec import AVERAGE, Slot

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastoptim._fastoptim import ListAveraged, ListEngine, ListGroup, subject, uninterrupted
+from fastoptim._core.engine import ListAveraged, ListEngine, ListGroup
+from fastoptim._core.runtime import uninterrupted
+from fastoptim._core.tree import subject
 from fastoptim.torch import (
     _averages,
     _fallback,

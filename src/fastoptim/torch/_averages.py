@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastoptim._fastoptim import subject
+from fastoptim._core.tree import subject
 from fastoptim.torch import _private, _shards, _state
 from fastoptim.torch._groups import Group, State, TorchSpec, name_of
 from fastoptim.torch._tensors import FULL_PRECISION, as_plain, why_unwritable

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fastoptim import _checks
-from fastoptim._fastoptim import Settings, StepOptions
+from fastoptim._core.engine import Settings, StepOptions
 from fastoptim.optimizers.spec import Slot, Spec, step_options
 from fastoptim.torch import _threads
 

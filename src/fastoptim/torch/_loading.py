@@ -3,7 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from fastoptim._fastoptim import subject
+from fastoptim._core.tree import subject
 from fastoptim.torch import _averages, _fallback, _state
 from fastoptim.torch._groups import EXTRAS, Group, State, TorchSpec, given_extras, name_of
 

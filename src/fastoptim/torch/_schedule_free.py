@@ -7,7 +7,8 @@ from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
 from fastoptim import optimizers
-from fastoptim._fastoptim import subject, uninterrupted
+from fastoptim._core.runtime import uninterrupted
+from fastoptim._core.tree import subject
 from fastoptim.torch import _private, _state, _threads
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, State, TorchSpec, name_of, plain, rate_of

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastoptim._fastoptim import is_truncated
+from fastoptim._tensors import is_truncated
 from fastoptim.torch._private import is_view, sparse_indices, sparse_values
 
 # The dtypes that a parameter may have, and that of its state.

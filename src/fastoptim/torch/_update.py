@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastoptim._fastoptim import subject
+from fastoptim._core.tree import subject
 from fastoptim._gradients import Rows, Sum
 from fastoptim.torch import _averages, _shards, _state
 from fastoptim.torch._groups import Group, GroupConfig, State, TorchSpec, rate_of

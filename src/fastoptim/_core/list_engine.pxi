@@ -1,8 +1,7 @@
 # The engine of the torch adapter: it reads the optimizer's tensors afresh at every step.
-# Needs settings.pxi, tensors.pxi, table.pxi, gradient_table.pxi and engine.pxi.
-cimport core
+from fastoptim._core cimport library as lib
 cimport cython
-cimport dlpack
+from fastoptim._core cimport dlpack
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
@@ -62,7 +61,7 @@ cdef class ListEngine(Engine):
     cdef object tensor_class, parameter_class, mark_written, indices_of, values_of
     cdef const dlpack.DLExchange *plain_exchange
     cdef bint always_counts, counts_in_ints, takes_dense, takes_sparse, in_averaged
-    cdef core.fo_reduced_slot *counters  # by tensor: where the caller keeps `updates`, if it does
+    cdef lib.fo_reduced_slot *counters  # by tensor: where the caller keeps `updates`, if it does
     # For the length of a step:
     cdef list members  # by tensor: (group, position, parameter, gradient)
     cdef list held  # keeps alive whatever else is bound
@@ -76,7 +75,7 @@ cdef class ListEngine(Engine):
         self.plain_exchange = exchange_of(self.tensor_class)
         self.mark_written = mark_written
         self.indices_of, self.values_of = sparse_parts
-        self.last_shared_operand = core.FO_AVERAGE
+        self.last_shared_operand = lib.FO_AVERAGE
         self.make_table(0)
 
     def __dealloc__(self):
@@ -162,8 +161,8 @@ cdef class ListEngine(Engine):
             free(self.counters)
             self.counters = NULL
             self.make_table(len(params))
-            self.counters = <core.fo_reduced_slot *>calloc(len(params) + 1,
-                                                           sizeof(core.fo_reduced_slot))
+            self.counters = <lib.fo_reduced_slot *>calloc(len(params) + 1,
+                                                           sizeof(lib.fo_reduced_slot))
             if self.counters == NULL:
                 raise MemoryError()
         return params
@@ -176,18 +175,18 @@ cdef class ListEngine(Engine):
         gradient = self.convert_gradient(i, job[GRADIENT])
         self.held.append((job, gradient))
         self.bind_weight(i, job[WEIGHT])
-        self.bind_slots(i, <Settings?>job[SETTINGS], job, FIRST_SLOT, core.FO_BFLOAT16)
+        self.bind_slots(i, <Settings?>job[SETTINGS], job, FIRST_SLOT, lib.FO_BFLOAT16)
         self.bind_gradient(i, gradient)
         if job[AVERAGE] is not None:
             self.bind_clocked_average(i, group, job[AVERAGE][0], job[AVERAGE][1])
-        elif self.tensors[i].view.arrays[core.FO_AVERAGE].data:
-            self.tensors[i].view.arrays[core.FO_AVERAGE] = NO_ARRAY
+        elif self.tensors[i].view.arrays[lib.FO_AVERAGE].data:
+            self.tensors[i].view.arrays[lib.FO_AVERAGE] = NO_ARRAY
             self.written_moved = True
         self.tensors[i].settings = &(<Settings>job[SETTINGS]).c
         updates = job[UPDATES]
         if updates is None or isinstance(updates, int):
             return self.set_uncounted(i, updates)
-        self.bind_scalar(i, core.FO_WEIGHT, updates, &self.counters[i])
+        self.bind_scalar(i, lib.FO_WEIGHT, updates, &self.counters[i])
         return self.set_updates(i, load_count(self.counters[i]))
 
     cdef int leave_out(self, Py_ssize_t i) except -1:
@@ -195,7 +194,7 @@ cdef class ListEngine(Engine):
             self.written_moved = True
         free(self.entries[i].dims)
         memset(&self.entries[i], 0, sizeof(Entry))
-        memset(&self.tensors[i], 0, sizeof(core.fo_tensor))
+        memset(&self.tensors[i], 0, sizeof(lib.fo_tensor))
         self.counters[i].data = NULL
         return 0
 
@@ -203,8 +202,8 @@ cdef class ListEngine(Engine):
         self.held.append((average, until))
         cdef int64_t *clock = bind_average(self, i, group.ema_steps, average, until)
         if not self.tensors[i].average.row_until:
-            if self.tensors[i].gradient.kind == core.FO_ROWS:
-                raise self.refusal(ValueError, i, core.FO_AVERAGE, "has no clock for each row")
+            if self.tensors[i].gradient.kind == lib.FO_ROWS:
+                raise self.refusal(ValueError, i, lib.FO_AVERAGE, "has no clock for each row")
             self.clocks.append((i, <uintptr_t>clock))
         return 0
 
@@ -216,7 +215,7 @@ cdef class ListEngine(Engine):
 
     cdef inline int set_updates(self, Py_ssize_t i, double updates) except -1:
         if not 0 <= updates <= 2.0 ** 53:
-            raise self.refusal(ValueError, i, core.FO_WEIGHT, f"has a step count of {updates}")
+            raise self.refusal(ValueError, i, lib.FO_WEIGHT, f"has a step count of {updates}")
         self.tensors[i].updates = <int64_t>updates
         return 0
 
@@ -231,15 +230,15 @@ cdef class ListEngine(Engine):
         if not (group.takes_rows if sparse else self.takes_dense):
             return False
         cdef int weight_format = self.read_plain(p, &info)
-        if weight_format == NO_FORMAT or not core.fo_formats[weight_format].storable:
+        if weight_format == NO_FORMAT or not lib.fo_formats[weight_format].storable:
             return False
         if self.entries[i].dims == NULL or not self.has_shape(i, &info):
             self.set_shape(i, &info)
-        self.bind_written(i, core.FO_WEIGHT, p, &info)
+        self.bind_written(i, lib.FO_WEIGHT, p, &info)
         cdef Settings settings = group.vector_settings if info.ndim < 2 else group.settings
         self.tensors[i].settings = &settings.c
 
-        cdef bint rounds = group.narrow or weight_format == core.FO_BFLOAT16
+        cdef bint rounds = group.narrow or weight_format == lib.FO_BFLOAT16
         count = (group.state or state).get("step")
         return (self.bind_plain_count(i, count, self.always_counts or rounds)
                 and self.bind_plain_slots(i, group, settings, state, weight_format)
@@ -261,9 +260,9 @@ cdef class ListEngine(Engine):
         return info.format
 
     cdef inline bint bind_plain_scalar(self, Py_ssize_t i, int place, scalar,
-                                       core.fo_reduced_slot *bound) except -1:
+                                       lib.fo_reduced_slot *bound) except -1:
         cdef ArrayInfo info
-        if self.read_plain(scalar, &info) not in (core.FO_FLOAT32, core.FO_FLOAT64):
+        if self.read_plain(scalar, &info) not in (lib.FO_FLOAT32, lib.FO_FLOAT64):
             return False
         if <uintptr_t>info.data % info.itemsize:  # Unlike arrays, scalars must be aligned.
             return False
@@ -279,29 +278,29 @@ cdef class ListEngine(Engine):
         if self.counts_in_ints and type(count) is int:
             self.set_uncounted(i, count)
             return True
-        if not self.bind_plain_scalar(i, core.FO_WEIGHT, count, &self.counters[i]):
+        if not self.bind_plain_scalar(i, lib.FO_WEIGHT, count, &self.counters[i]):
             return False
         cdef double updates = load_count(self.counters[i])
         self.set_updates(i, updates)
         # From 2^24 on, adding 1 does not change a float32.
-        return updates < 2.0 ** 24 or self.counters[i].format == core.FO_FLOAT64
+        return updates < 2.0 ** 24 or self.counters[i].format == lib.FO_FLOAT64
 
     cdef inline bint bind_plain_slots(self, Py_ssize_t i, ListGroup group, Settings settings, state,
                                       int weight_format) except -1:
-        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef lib.fo_tensor *tensor = &self.tensors[i]
         cdef ArrayInfo info
         cdef int slot, extent, operand
-        cdef int full = core.fo_arithmetic_format(weight_format)
-        cdef int wanted = core.FO_INT8 if group.int8 else core.FO_BFLOAT16 if group.narrow else full
-        for slot in range(core.FO_MAX_SLOTS):
-            extent, operand = settings.extents[slot], core.FO_STATE + slot
+        cdef int full = lib.fo_arithmetic_format(weight_format)
+        cdef int wanted = lib.FO_INT8 if group.int8 else lib.FO_BFLOAT16 if group.narrow else full
+        for slot in range(lib.FO_MAX_SLOTS):
+            extent, operand = settings.extents[slot], lib.FO_STATE + slot
             # The general path also unbinds what another parameter or option has left here.
-            if (extent != core.FO_PER_ELEMENT and slot < core.FO_MAX_ELEMENT_SLOTS
+            if (extent != lib.FO_PER_ELEMENT and slot < lib.FO_MAX_ELEMENT_SLOTS
                     and tensor.view.arrays[operand].data):
                 return False
-            if extent in (UNUSED, core.FO_PER_ELEMENT) and tensor.reduced[slot].data:
+            if extent in (UNUSED, lib.FO_PER_ELEMENT) and tensor.reduced[slot].data:
                 return False
-            if extent == core.FO_PER_TENSOR:
+            if extent == lib.FO_PER_TENSOR:
                 scalar = (group.state or state).get(group.keys[slot])
                 if not self.bind_plain_scalar(i, operand, scalar, &tensor.reduced[slot]):
                     return False
@@ -311,9 +310,9 @@ cdef class ListEngine(Engine):
                         wanted if settings.follows_state_dtype[slot] else full):
                     return False
                 self.held.append(array)
-                if info.format == core.FO_INT8:
-                    info.format = core.FO_INT8_BLOCKS
-                if extent == core.FO_PER_ELEMENT:
+                if info.format == lib.FO_INT8:
+                    info.format = lib.FO_INT8_BLOCKS
+                if extent == lib.FO_PER_ELEMENT:
                     self.bind_written(i, operand, array, &info)
                 elif info.strides == NULL:
                     self.bind_reduced(i, slot, extent, array)
@@ -325,28 +324,28 @@ cdef class ListEngine(Engine):
                                         int weight_format) except -1:
         cdef ArrayInfo info
         if group.ema_steps is None:
-            return self.tensors[i].view.arrays[core.FO_AVERAGE].data == NULL
+            return self.tensors[i].view.arrays[lib.FO_AVERAGE].data == NULL
         average, until = state.get("average"), state.get("average_until")
-        if (self.read_plain(average, &info) != core.fo_arithmetic_format(weight_format)
-                or self.read_plain(until, &info) != core.FO_INT64
-                or (self.tensors[i].gradient.kind == core.FO_ROWS and not info.ndim)):
+        if (self.read_plain(average, &info) != lib.fo_arithmetic_format(weight_format)
+                or self.read_plain(until, &info) != lib.FO_INT64
+                or (self.tensors[i].gradient.kind == lib.FO_ROWS and not info.ndim)):
             return False
         self.bind_clocked_average(i, group, average, until)
         return True
 
     cdef inline bint bind_plain_gradient(self, Py_ssize_t i, grad) except -1:
-        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef lib.fo_tensor *tensor = &self.tensors[i]
         cdef Entry *entry = &self.entries[i]
         cdef ArrayInfo info
         if self.read_plain(grad, &info) == NO_FORMAT or not self.has_shape(i, &info):
             return False
-        tensor.gradient.kind = core.FO_DENSE
-        if self.bind(i, core.FO_GRADIENT, &info) or entry.gradient_size != tensor.view.size:
+        tensor.gradient.kind = lib.FO_DENSE
+        if self.bind(i, lib.FO_GRADIENT, &info) or entry.gradient_size != tensor.view.size:
             entry.gradient_moved = True
             entry.gradient_size = tensor.view.size
         # A new gradient often has the last one's address, so each is checked.
         return not tensor.view.size or fits_storage(
-            grad, span_of(&tensor.view, core.FO_GRADIENT, tensor.view.size), info.itemsize)
+            grad, span_of(&tensor.view, lib.FO_GRADIENT, tensor.view.size), info.itemsize)
 
     cdef bint bind_plain_rows(self, Py_ssize_t i, p, grad) except -1:
         cdef ArrayInfo info
@@ -363,22 +362,22 @@ cdef class ListEngine(Engine):
 
 cdef int64_t *bind_average(Table table, Py_ssize_t i, int64_t steps, average, until) except NULL:
     """Binds the average and its clock, and returns where `until` lies."""
-    cdef core.fo_tensor *tensor = &table.tensors[i]
+    cdef lib.fo_tensor *tensor = &table.tensors[i]
     cdef ArrayInfo info
-    table.read(i, core.FO_AVERAGE, average, &info)
-    if info.format != core.fo_arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format):
-        raise table.refusal(TypeError, i, core.FO_AVERAGE, f"has dtype {average.dtype}")
-    table.bind_written(i, core.FO_AVERAGE, average, &info)
+    table.read(i, lib.FO_AVERAGE, average, &info)
+    if info.format != lib.fo_arithmetic_format(tensor.view.arrays[lib.FO_WEIGHT].format):
+        raise table.refusal(TypeError, i, lib.FO_AVERAGE, f"has dtype {average.dtype}")
+    table.bind_written(i, lib.FO_AVERAGE, average, &info)
 
-    table.read(i, core.FO_AVERAGE, until, &info)
+    table.read(i, lib.FO_AVERAGE, until, &info)
     cdef int64_t *clock = <int64_t *>info.data
     cdef bint by_rows = (info.ndim == 1 and tensor.view.ndim > 0
                          and info.shape[0] == tensor.view.shape[0])
-    if (info.format != core.FO_INT64 or info.strides != NULL or is_truncated(until)
+    if (info.format != lib.FO_INT64 or info.strides != NULL or is_truncated(until)
             or (<uintptr_t>clock % sizeof(int64_t) and clock != <int64_t *>&nowhere)
             or not 0 <= steps < 2 ** 62
             or not (by_rows or (info.ndim == 0 and 0 <= clock[0] <= steps))):
-        raise table.refusal(ValueError, i, core.FO_AVERAGE,
+        raise table.refusal(ValueError, i, lib.FO_AVERAGE,
                             "has an 'average_until' that does not fit it, or 'ema_steps'")
     tensor.average.steps = steps
     tensor.average.until = 0 if by_rows else clock[0]
@@ -386,14 +385,14 @@ cdef int64_t *bind_average(Table table, Py_ssize_t i, int64_t steps, average, un
     return clock
 
 
-cdef inline double load_count(core.fo_reduced_slot counter) noexcept:
-    if counter.format == core.FO_FLOAT64:
+cdef inline double load_count(lib.fo_reduced_slot counter) noexcept:
+    if counter.format == lib.FO_FLOAT64:
         return (<double *>counter.data)[0]
     return (<float *>counter.data)[0]
 
 
-cdef inline void store_count(core.fo_reduced_slot counter, int64_t updates) noexcept:
-    if counter.data and counter.format == core.FO_FLOAT64:
+cdef inline void store_count(lib.fo_reduced_slot counter, int64_t updates) noexcept:
+    if counter.data and counter.format == lib.FO_FLOAT64:
         (<double *>counter.data)[0] = updates
     elif counter.data:
         (<float *>counter.data)[0] = updates

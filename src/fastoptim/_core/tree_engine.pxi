@@ -1,6 +1,5 @@
 # The engine of the NumPy classes: fixed shapes, state of its own, and leaves read at each step.
-# Needs settings.pxi, tree.pxi, arrays.pxi, complex.pxi, table.pxi, engine.pxi and accumulator.pxi.
-cimport core
+from fastoptim._core cimport library as lib
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
@@ -16,7 +15,7 @@ cdef class TreeEngine(Engine):
     cdef readonly Tree tree
     cdef public int64_t step_count, skipped_steps
     cdef readonly bint in_averaged
-    cdef core.fo_settings *settings  # by group
+    cdef lib.fo_settings *settings  # by group
     cdef Py_ssize_t group_count
     cdef Py_ssize_t *groups  # by tensor
     cdef list frozen  # by group
@@ -30,7 +29,7 @@ cdef class TreeEngine(Engine):
     def __cinit__(self, params):
         cdef Py_ssize_t i
         self.tree = Tree(params)
-        self.last_shared_operand = core.FO_WEIGHT
+        self.last_shared_operand = lib.FO_WEIGHT
         self.make_table(len(self.tree.names))
         self.slots = [None] * self.tensor_count
         self.averages = [None] * self.tensor_count
@@ -55,7 +54,7 @@ cdef class TreeEngine(Engine):
     cdef str name(self, Py_ssize_t i):
         return self.tree.names[i]
 
-    cdef core.fo_tensor *tensor(self, Py_ssize_t i) except NULL:
+    cdef lib.fo_tensor *tensor(self, Py_ssize_t i) except NULL:
         if not 0 <= i < self.tensor_count:
             raise IndexError(i)
         return &self.tensors[i]
@@ -88,24 +87,24 @@ cdef class TreeEngine(Engine):
         cdef Py_ssize_t i
         for i in range(self.tensor_count):
             if not cnp.PyArray_CheckExact(leaves[i]):
-                self.check_ndarray(i, core.FO_WEIGHT, leaves[i])
+                self.check_ndarray(i, lib.FO_WEIGHT, leaves[i])
         if self.complex_indices is not None:
             for i in self.complex_indices:
                 if not is_complex_parameter(leaves[i]):
-                    raise self.refusal(TypeError, i, core.FO_WEIGHT,
+                    raise self.refusal(TypeError, i, lib.FO_WEIGHT,
                                        f"has dtype {leaves[i].dtype} but was complex")
                 leaves[i] = as_pairs(leaves[i])
         return leaves
 
     cdef inline int bind_parameter(self, Py_ssize_t i, array) except -1:
         cdef ArrayInfo info
-        cdef int built_for = self.tensors[i].view.arrays[core.FO_WEIGHT].format
+        cdef int built_for = self.tensors[i].view.arrays[lib.FO_WEIGHT].format
         read_ndarray(<cnp.ndarray>array, &info)
         if info.format != built_for:
-            raise self.refusal(TypeError, i, core.FO_WEIGHT,
+            raise self.refusal(TypeError, i, lib.FO_WEIGHT,
                                f"has dtype {array.dtype} but the optimizer was built for "
                                f"{format_name(built_for)} (convert it back)")
-        return self.bind_written(i, core.FO_WEIGHT, array, &info)
+        return self.bind_written(i, lib.FO_WEIGHT, array, &info)
 
     cdef int bind_parameters(self, list leaves) except -1:
         cdef Py_ssize_t i
@@ -127,7 +126,7 @@ cdef class TreeEngine(Engine):
 
         The arrays are bound at the next step, whose settings say what each slot is.
         """
-        cdef core.fo_tensor *tensor = self.tensor(i)
+        cdef lib.fo_tensor *tensor = self.tensor(i)
         cdef ArrayInfo info
         if self.slots[i] is not None:
             raise ValueError("the tensor has its state already")
@@ -135,20 +134,20 @@ cdef class TreeEngine(Engine):
         self.bound_settings = None
         if average is not None:
             read_ndarray(average, &info)
-            if info.format != core.fo_arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format):
+            if info.format != lib.fo_arithmetic_format(tensor.view.arrays[lib.FO_WEIGHT].format):
                 raise TypeError(f"the average cannot have dtype {average.dtype}")
-            self.bind_written(i, core.FO_AVERAGE, average, &info)
+            self.bind_written(i, lib.FO_AVERAGE, average, &info)
         tensor.key = key
 
     def progress(self, Py_ssize_t i):
         """Tensor i's updates, the steps of its average, and the step up to which that is current:
         one number, or one for each row."""
-        cdef core.fo_tensor *tensor = self.tensor(i)
+        cdef lib.fo_tensor *tensor = self.tensor(i)
         until = tensor.average.until if self.row_until[i] is None else self.row_until[i]
         return tensor.updates, tensor.average.steps, until
 
     def set_progress(self, Py_ssize_t i, int64_t updates, int64_t average_steps, until):
-        cdef core.fo_tensor *tensor = self.tensor(i)
+        cdef lib.fo_tensor *tensor = self.tensor(i)
         if isinstance(until, np.ndarray) and until.ndim:
             self.track_rows(i)
             self.row_until[i][...] = until
@@ -159,7 +158,7 @@ cdef class TreeEngine(Engine):
         tensor.average.steps = average_steps
 
     cdef int track_rows(self, Py_ssize_t i) except -1:
-        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef lib.fo_tensor *tensor = &self.tensors[i]
         cdef cnp.npy_intp row, height = tensor.view.shape[0] if tensor.view.ndim else 0
         self.row_until[i] = array = cnp.PyArray_EMPTY(1, &height, cnp.NPY_INT64, False)
         tensor.average.row_until = <int64_t *>cnp.PyArray_DATA(array)
@@ -190,10 +189,10 @@ cdef class TreeEngine(Engine):
     cdef int make_room_for(self, Py_ssize_t group) except -1:
         cdef void *grown
         if group >= self.group_count:
-            grown = realloc(self.settings, (group + 1) * sizeof(core.fo_settings))
+            grown = realloc(self.settings, (group + 1) * sizeof(lib.fo_settings))
             if grown == NULL:
                 raise MemoryError()
-            self.settings = <core.fo_settings *>grown
+            self.settings = <lib.fo_settings *>grown
             self.group_count = group + 1
         return 0
 
@@ -209,7 +208,7 @@ cdef class TreeEngine(Engine):
             self.bound_settings = None
             for i in range(self.tensor_count):
                 if self.slots[i] is not None:
-                    self.bind_slots(i, settings[self.groups[i]], self.slots[i], 0, core.FO_UINT16)
+                    self.bind_slots(i, settings[self.groups[i]], self.slots[i], 0, lib.FO_UINT16)
             self.bound_settings = settings
         return 0
 
@@ -226,17 +225,17 @@ cdef class TreeEngine(Engine):
                     gradients[i] = self.paired(i, gradients[i])
         for i in range(self.tensor_count):
             gradients[i] = self.convert_gradient(i, gradients[i])
-            if to_keep and type(gradients[i]) is ReadableRows:
-                gradients[i] = own_rows(gradients[i], sum_type(&self.tensors[i]))
+            if to_keep and type(gradients[i]) is RowTerms:
+                gradients[i] = (<RowTerms>gradients[i]).copied(sum_type(&self.tensors[i]))
         return gradients
 
     cdef paired(self, Py_ssize_t i, gradient):
-        cdef const core.fo_view *view = &self.tensors[i].view
+        cdef const lib.fo_view *view = &self.tensors[i].view
         try:
             return gradient_as_pairs(gradient, as_tuple(view.shape, view.ndim - 1))
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise self.refusal(kind, i, core.FO_GRADIENT, error) from None
+            raise self.refusal(kind, i, lib.FO_GRADIENT, error) from None
 
     def step(self, params, grads, grad_scale, report, tuple settings not None, rates,
              StepOptions options not None):
@@ -286,8 +285,8 @@ cdef class TreeEngine(Engine):
                                 StepOptions options):
         cdef Py_ssize_t i
         cdef int64_t step_count = self.step_count
-        cdef core.fo_report *reports = <core.fo_report *>calloc(self.tensor_count + 1,
-                                                                sizeof(core.fo_report))
+        cdef lib.fo_report *reports = <lib.fo_report *>calloc(self.tensor_count + 1,
+                                                                sizeof(lib.fo_report))
         if reports == NULL:
             raise MemoryError()
         self.reports = reports
@@ -307,19 +306,19 @@ cdef class TreeEngine(Engine):
     @cython.wraparound(False)
     cdef int update(self, list leaves, list gradients, double scale, StepOptions options) except -1:
         cdef Py_ssize_t i
-        cdef core.fo_tensor *tensor
+        cdef lib.fo_tensor *tensor
         cdef bint tracks_rows = False, has_idle_average = False
         for i in range(self.tensor_count):
             tensor = &self.tensors[i]
             self.bind_parameter(i, leaves[i])
             if gradients[i] is None:
                 tensor.settings = NULL
-                has_idle_average |= tensor.view.arrays[core.FO_AVERAGE].data != NULL
+                has_idle_average |= tensor.view.arrays[lib.FO_AVERAGE].data != NULL
                 continue
             self.bind_with_settings(i, gradients[i])
             if tensor.average.row_until:
                 tracks_rows = True
-            elif tensor.gradient.kind == core.FO_ROWS and tensor.view.arrays[core.FO_AVERAGE].data:
+            elif tensor.gradient.kind == lib.FO_ROWS and tensor.view.arrays[lib.FO_AVERAGE].data:
                 self.track_rows(i)
 
         if not self.run(options, scale):
@@ -327,7 +326,7 @@ cdef class TreeEngine(Engine):
             return 0
         self.step_count += 1
         for i in range(self.tensor_count if tracks_rows else 0):
-            if self.tensors[i].settings != NULL and self.tensors[i].gradient.kind != core.FO_ROWS:
+            if self.tensors[i].settings != NULL and self.tensors[i].gradient.kind != lib.FO_ROWS:
                 self.forget_rows(i)  # The step has brought every row up to date.
         if has_idle_average:
             self.advance_idle_averages()
@@ -337,23 +336,23 @@ cdef class TreeEngine(Engine):
         """The user may edit a parameter that has no gradient, so its average cannot wait. That of
         a frozen one or a table of rows does, since the step must not cost their size."""
         cdef Py_ssize_t i
-        cdef core.fo_tensor *tensor
+        cdef lib.fo_tensor *tensor
         for i in range(self.tensor_count):
             tensor = &self.tensors[i]
-            if (tensor.settings == NULL and tensor.view.arrays[core.FO_AVERAGE].data
+            if (tensor.settings == NULL and tensor.view.arrays[lib.FO_AVERAGE].data
                     and not tensor.average.row_until and not self.frozen[self.groups[i]]):
                 self.catch_up_average(i)  # Without memory it waits too.
         return 0
 
     cdef bint catch_up_average(self, Py_ssize_t i) except -1:
-        cdef core.fo_tensor *tensor = &self.tensors[i]
+        cdef lib.fo_tensor *tensor = &self.tensors[i]
         cdef bint done
         tensor.settings = &self.settings[self.groups[i]]
         if tensor.view.size < ELEMENTS_TO_RELEASE_GIL:
-            done = core.fo_catch_up_average(tensor)
+            done = lib.fo_catch_up_average(tensor)
         else:
             with nogil:
-                done = core.fo_catch_up_average(tensor)
+                done = lib.fo_catch_up_average(tensor)
         tensor.settings = NULL
         if done:
             self.forget_rows(i)
@@ -364,12 +363,12 @@ cdef class TreeEngine(Engine):
         self.parameters(params)
         self.load_settings(settings, None)
         for i in indices:
-            if self.tensor(i).view.arrays[core.FO_AVERAGE].data and not self.catch_up_average(i):
+            if self.tensor(i).view.arrays[lib.FO_AVERAGE].data and not self.catch_up_average(i):
                 raise MemoryError()
 
     cdef inline int bind_with_settings(self, Py_ssize_t i, gradient) except -1:
         if self.slots[i] is None:
-            raise self.refusal(ValueError, i, core.FO_WEIGHT, "has no state")
+            raise self.refusal(ValueError, i, lib.FO_WEIGHT, "has no state")
         self.tensors[i].settings = &self.settings[self.groups[i]]
         return self.bind_gradient(i, gradient)
 
@@ -393,9 +392,9 @@ cdef class TreeEngine(Engine):
         for i in range(self.tensor_count):
             if gradients[i] is not None:
                 self.bind_with_settings(i, gradients[i])
-                problem = core.fo_why_unfit(&self.tensors[i])
+                problem = lib.fo_why_unfit(&self.tensors[i])
                 if problem:
-                    raise self.refusal(ValueError, i, core.FO_WEIGHT, problem.decode())
+                    raise self.refusal(ValueError, i, lib.FO_WEIGHT, problem.decode())
         self.check_overlaps()
         self.factors = None
         self.sums().add(self, gradients)
@@ -413,7 +412,7 @@ cdef class TreeEngine(Engine):
         """Tensor i's pending dense sum, row ids and rows. Each may be None."""
         if self.accumulator is None:
             return None, None, None
-        cdef ReadableRows rows = self.accumulator.joined_rows(i)
+        cdef RowTerms rows = self.accumulator.joined_rows(i)
         dense = self.accumulator.dense[i]
         return (dense, None, None) if rows is None else (dense, rows.ids, rows.values)
 
@@ -422,7 +421,7 @@ cdef class TreeEngine(Engine):
         if dense is None and ids is None and self.accumulator is None:
             return
         cdef Accumulator sums = self.sums()
-        sums.rows[i] = None if ids is None else [readable_rows(Rows(ids, values, copy=False))]
+        sums.rows[i] = None if ids is None else [readable_gradient(Rows(ids, values, copy=False))]
         if dense is not None:
             buffer = new_sum(self.tensor(i))
             if buffer.strides != dense.strides:

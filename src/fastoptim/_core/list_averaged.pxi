@@ -1,7 +1,6 @@
 # The block in which a torch optimizer's parameters hold their averages. As in averaged.pxi, entry
 # and exit run no Python code while they write.
-# Needs table.pxi and list_engine.pxi.
-cimport core
+from fastoptim._core cimport library as lib
 cimport cython
 
 
@@ -48,7 +47,7 @@ cdef class ListAveraged(Table):
                 return
             self.bind_jobs()
             for i in range(self.tensor_count):
-                if not core.fo_catch_up_average(&self.tensors[i]):
+                if not lib.fo_catch_up_average(&self.tensors[i]):
                     raise MemoryError()
                 steps, _, until = self.jobs[i][6:]
                 until.fill_(steps)
@@ -65,7 +64,7 @@ cdef class ListAveraged(Table):
             self.bind_jobs()
             self.saved = [job[3].clone() for job in self.jobs]
             with nogil:
-                written = core.fo_copy_averages_to_weights(self.tensors, self.tensor_count)
+                written = lib.fo_copy_averages_to_weights(self.tensors, self.tensor_count)
             if not written:
                 raise MemoryError()
             self.entered = self.engine.in_averaged = True

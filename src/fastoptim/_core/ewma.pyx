@@ -1,8 +1,11 @@
-# The average of a series. Needs no other file.
-cimport core
+"""The exponentially weighted average of a series."""
 cimport numpy as cnp
 
+from fastoptim._core cimport library as lib
+
 import numpy as np
+
+cnp.import_array()
 
 
 def ewma(series, double beta, bint bias_correction):
@@ -15,5 +18,5 @@ def ewma(series, double beta, bint bias_correction):
     cdef double *scratch = <double *>cnp.PyArray_DATA(weights)
     if cnp.PyArray_SIZE(result):
         with nogil:
-            core.fo_ewma(data, outer, length, inner, beta, bias_correction, scratch)
+            lib.fo_ewma(data, outer, length, inner, beta, bias_correction, scratch)
     return result

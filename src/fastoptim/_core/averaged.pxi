@@ -1,7 +1,6 @@
 # The block in which the parameters hold their averages. Entry and exit run no Python code while
 # they write, so an interrupt finds all of the weights or all of the averages.
-# Needs tree.pxi and tree_engine.pxi.
-cimport core
+from fastoptim._core cimport library as lib
 cimport cython
 cimport numpy as cnp
 from libc.float cimport DBL_MAX, FLT_MAX
@@ -9,7 +8,7 @@ from libc.float cimport DBL_MAX, FLT_MAX
 import numpy as np
 
 
-cdef int clamp(array, const core.fo_settings *settings) except -1:
+cdef int clamp(array, const lib.fo_settings *settings) except -1:
     plain = np.asarray(array)
     cdef double largest = DBL_MAX if plain.itemsize == 8 else FLT_MAX
     if settings.low > -largest:
@@ -44,12 +43,12 @@ cdef class Averaged:
             engine.bind_parameters(arrays)
             self.weights = {i: np.array(arrays[i]) for i in range(engine.tensor_count)
                             if engine.averages[i] is not None
-                            or (core.fo_rule_averages(&engine.settings[engine.groups[i]])
+                            or (lib.fo_rule_averages(&engine.settings[engine.groups[i]])
                                 and engine.tensors[i].updates)}
             for i in range(engine.tensor_count):
                 engine.tensors[i].settings = &engine.settings[engine.groups[i]]
             with nogil:
-                written = core.fo_copy_averages_to_weights(engine.tensors, engine.tensor_count)
+                written = lib.fo_copy_averages_to_weights(engine.tensors, engine.tensor_count)
             if not written:
                 raise MemoryError()
             for i in self.weights:

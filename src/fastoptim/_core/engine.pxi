@@ -1,6 +1,5 @@
 # Stepping a table: the step lock, the search for overlap, the native call and its outcome.
-# Needs settings.pxi, arrays.pxi, spans.pxi, table.pxi, gradient_table.pxi and processes.pxi.
-cimport core
+from fastoptim._core cimport library as lib
 cimport numpy as cnp
 from libc.math cimport NAN, fabs, isfinite
 from libc.stdint cimport uintptr_t
@@ -8,7 +7,7 @@ from libc.stdlib cimport free, realloc
 
 import numpy as np
 
-from fastoptim._binding.overlap import Region, refuse_overlap
+from fastoptim._core.overlap import Region, refuse_overlap
 
 cdef extern from "<stdatomic.h>" nogil:
     ctypedef int atomic_int
@@ -22,7 +21,6 @@ cdef enum:
 cdef class Engine(GradientTable):
     """`with engine:` holds the step lock."""
 
-    cdef int last_shared_operand  # the operands after it are the optimizer's own, and overlap none
     cdef Span *spans  # of the others that a step writes, sorted and merged
     cdef Py_ssize_t span_count
     cdef bint written_interleave
@@ -30,7 +28,7 @@ cdef class Engine(GradientTable):
     cdef double norm
     cdef bint has_norm
     cdef size_t reductions  # the number of steps that have reached `all_reduce`
-    cdef core.fo_report *reports  # NULL, or where `run` puts each tensor's norms
+    cdef lib.fo_report *reports  # NULL, or where `run` puts each tensor's norms
 
     def __dealloc__(self):
         free(self.spans)
@@ -58,15 +56,15 @@ cdef class Engine(GradientTable):
         atomic_exchange(&self.locked, 0)
 
     cdef region(self, Py_ssize_t i, int operand):
-        cdef const core.fo_view *view = &self.tensors[i].view
-        cdef const core.fo_array *array = &view.arrays[operand]
-        cdef int itemsize = core.fo_formats[array.format].size
+        cdef const lib.fo_view *view = &self.tensors[i].view
+        cdef const lib.fo_array *array = &view.arrays[operand]
+        cdef int itemsize = lib.fo_formats[array.format].size
         if array.strides != NULL:
             shape, strides = as_tuple(view.shape, view.ndim), as_tuple(array.strides, view.ndim)
         else:
-            size = self.entries[i].gradient_size if operand == core.FO_GRADIENT else view.size
-            if array.format == core.FO_INT8_BLOCKS:
-                size = core.fo_int8_bytes(view.int8)
+            size = self.entries[i].gradient_size if operand == lib.FO_GRADIENT else view.size
+            if array.format == lib.FO_INT8_BLOCKS:
+                size = lib.fo_int8_bytes(view.int8)
             shape, strides = (size,), (itemsize,)
         return Region(self.describe(i, operand), <uintptr_t>array.data, shape, strides, itemsize)
 
@@ -75,20 +73,20 @@ cdef class Engine(GradientTable):
 
     cdef inline bint has_shared_lines(self, Py_ssize_t i, int slot) noexcept:
         """Whether the slot is the caller's, with a value for each row or column."""
-        cdef const core.fo_reduced_slot *reduced = &self.tensors[i].reduced[slot]
-        return (reduced.data != NULL and reduced.extent != core.FO_PER_TENSOR
-                and self.tensors[i].view.size and self.last_shared_operand > core.FO_WEIGHT)
+        cdef const lib.fo_reduced_slot *reduced = &self.tensors[i].reduced[slot]
+        return (reduced.data != NULL and reduced.extent != lib.FO_PER_TENSOR
+                and self.tensors[i].view.size and self.last_shared_operand > lib.FO_WEIGHT)
 
     cdef list written_regions(self):
         cdef Span span
         cdef list regions = [self.region(i, operand) for i in range(self.tensor_count)
-                             for operand in range(core.FO_WEIGHT, self.last_shared_operand + 1)
+                             for operand in range(lib.FO_WEIGHT, self.last_shared_operand + 1)
                              if self.is_written(i, operand)]
         for i in range(self.tensor_count):
-            for slot in range(core.FO_MAX_SLOTS):
+            for slot in range(lib.FO_MAX_SLOTS):
                 if self.has_shared_lines(i, slot):
                     span = span_of_reduced(&self.tensors[i], slot)
-                    regions.append(Region(self.describe(i, core.FO_STATE + slot), span.low,
+                    regions.append(Region(self.describe(i, lib.FO_STATE + slot), span.low,
                                           (span.high - span.low,), (1,), 1))
         return regions
 
@@ -96,18 +94,18 @@ cdef class Engine(GradientTable):
         cdef Py_ssize_t i, found = 0
         cdef int operand, slot
         cdef Span *spans = <Span *>realloc(
-            self.spans, (self.tensor_count * (core.FO_MAX_SLOTS + 2) + 1) * sizeof(Span))
+            self.spans, (self.tensor_count * (lib.FO_MAX_SLOTS + 2) + 1) * sizeof(Span))
         if spans == NULL:
             raise MemoryError()
         self.spans = spans
         for i in range(self.tensor_count):
             self.entries[i].gradient_moved = True
-            for operand in range(core.FO_WEIGHT, self.last_shared_operand + 1):
+            for operand in range(lib.FO_WEIGHT, self.last_shared_operand + 1):
                 if self.is_written(i, operand):
                     spans[found] = span_of(&self.tensors[i].view, operand,
                                            self.tensors[i].view.size)
                     found += 1
-            for slot in range(core.FO_MAX_SLOTS):
+            for slot in range(lib.FO_MAX_SLOTS):
                 if self.has_shared_lines(i, slot):
                     spans[found] = span_of_reduced(&self.tensors[i], slot)
                     found += 1
@@ -126,7 +124,7 @@ cdef class Engine(GradientTable):
                 size = cnp.PyArray_SIZE(array)
                 if size and touches(self.spans, self.span_count, span_of_elements(
                         info.data, info.shape, info.strides, info.ndim, size, info.itemsize)):
-                    regions.append(Region(f"a factor of {self.describe(i, core.FO_GRADIENT)}",
+                    regions.append(Region(f"a factor of {self.describe(i, lib.FO_GRADIENT)}",
                                           <uintptr_t>info.data, np.shape(array),
                                           (<object>array).strides, info.itemsize))
         return regions
@@ -146,7 +144,7 @@ cdef class Engine(GradientTable):
                 continue
             if entry.gradient_size and touches(
                     self.spans, self.span_count,
-                    span_of(&self.tensors[i].view, core.FO_GRADIENT, entry.gradient_size)):
+                    span_of(&self.tensors[i].view, lib.FO_GRADIENT, entry.gradient_size)):
                 suspects = suspects or []
                 suspects.append(i)
             else:
@@ -156,7 +154,7 @@ cdef class Engine(GradientTable):
             suspects = suspects or []
         if suspects is not None:
             refuse_overlap(self.written_regions(),
-                           [self.region(i, core.FO_GRADIENT) for i in suspects] + (factors or []))
+                           [self.region(i, lib.FO_GRADIENT) for i in suspects] + (factors or []))
             for i in suspects:
                 self.entries[i].gradient_moved = False
         self.written_moved = False
@@ -164,8 +162,8 @@ cdef class Engine(GradientTable):
 
     cdef bint run(self, StepOptions options, double grad_scale) except -1:
         """Steps what is bound. Returns False if the step was skipped. An error wrote nothing."""
-        cdef core.fo_step_options c = options.c
-        cdef core.fo_result result
+        cdef lib.fo_step_options c = options.c
+        cdef lib.fo_result result
         cdef Py_ssize_t i
         cdef double size = 0
         cdef const char *problem
@@ -176,26 +174,26 @@ cdef class Engine(GradientTable):
         for i in range(self.tensor_count):
             if self.tensors[i].settings == NULL:
                 continue
-            problem = core.fo_why_unfit(&self.tensors[i])
+            problem = lib.fo_why_unfit(&self.tensors[i])
             if problem:
-                raise self.refusal(ValueError, i, core.FO_WEIGHT, problem.decode())
+                raise self.refusal(ValueError, i, lib.FO_WEIGHT, problem.decode())
             size += self.entries[i].gradient_size
-            if self.factors is not None and self.tensors[i].gradient.kind == core.FO_OUTER:
+            if self.factors is not None and self.tensors[i].gradient.kind == lib.FO_OUTER:
                 size += self.tensors[i].view.size * (1 + self.tensors[i].gradient.batch / 16.0)
         if options.all_reduce is not None:
             self.reductions += 1
             result = run_across_processes(self.tensors, self.tensor_count, &c, options.all_reduce)
         elif size < ELEMENTS_TO_RELEASE_GIL:
-            result = core.fo_run_step(self.tensors, self.tensor_count, &c)
+            result = lib.fo_run_step(self.tensors, self.tensor_count, &c)
         else:
             with nogil:
-                result = core.fo_run_step(self.tensors, self.tensor_count, &c)
+                result = lib.fo_run_step(self.tensors, self.tensor_count, &c)
         self.has_norm = result.has_norm
         if result.has_norm:
             self.norm = result.norm.root * fabs(grad_scale) / result.norm.factor
-        if result.outcome == core.FO_OK:
+        if result.outcome == lib.FO_OK:
             return True
-        if result.outcome == core.FO_NONFINITE and c.nonfinite == core.FO_SKIP:
+        if result.outcome == lib.FO_NONFINITE and c.nonfinite == lib.FO_SKIP:
             return False
         raise self.error_for(&result)
 
@@ -206,19 +204,19 @@ cdef class Engine(GradientTable):
             fail_across_processes(options.all_reduce)
         return 0
 
-    cdef error_for(self, const core.fo_result *result):
+    cdef error_for(self, const lib.fo_result *result):
         if result.tensor == ANOTHER_PROCESS:
-            if result.outcome != core.FO_NONFINITE:
+            if result.outcome != lib.FO_NONFINITE:
                 return RuntimeError("the step failed in another process; nothing was updated")
             return FloatingPointError("a gradient in another process has elements that are NaN, "
                                       "infinite or too large; nothing was updated")
-        if result.outcome == core.FO_NO_MEMORY:
+        if result.outcome == lib.FO_NO_MEMORY:
             return MemoryError("no memory for the step's scratch space; nothing was updated")
-        if result.outcome == core.FO_BAD_ROW:
+        if result.outcome == lib.FO_BAD_ROW:
             height = self.tensors[result.tensor].view.shape[0]
-            return self.refusal(IndexError, result.tensor, core.FO_GRADIENT,
+            return self.refusal(IndexError, result.tensor, lib.FO_GRADIENT,
                                 f"has row id {result.bad_row} but its parameter has {height} rows")
-        return self.refusal(FloatingPointError, result.tensor, core.FO_GRADIENT,
+        return self.refusal(FloatingPointError, result.tensor, lib.FO_GRADIENT,
                             "has elements that are NaN or infinite, or too large for the weights "
                             "and state to stay finite")
 

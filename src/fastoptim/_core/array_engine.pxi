@@ -1,6 +1,5 @@
 # One update of one NumPy array whose caller owns the state, for `fastoptim.kernels`.
-# Needs settings.pxi, table.pxi and engine.pxi.
-cimport core
+from fastoptim._core cimport library as lib
 cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY
@@ -11,10 +10,10 @@ from libc.stdint cimport int64_t
 @cython.internal
 cdef class ArrayEngine(Engine):
     cdef Settings settings
-    cdef core.fo_settings with_rate
+    cdef lib.fo_settings with_rate
 
     def __cinit__(self):
-        self.last_shared_operand = core.FO_AVERAGE - 1
+        self.last_shared_operand = lib.FO_AVERAGE - 1
         self.make_table(1)
 
     cdef str name(self, Py_ssize_t i):
@@ -28,14 +27,14 @@ cdef class ArrayEngine(Engine):
         cdef Py_ssize_t slot
         g = self.convert_gradient(0, g)
         if not cnp.PyArray_CheckExact(p):
-            self.check_ndarray(0, core.FO_WEIGHT, p)
+            self.check_ndarray(0, lib.FO_WEIGHT, p)
         for slot in range(min(len(slots), len(self.settings.slots))):
             if (self.settings.extents[slot] != UNUSED and slots[slot] is not None
                     and not cnp.PyArray_CheckExact(slots[slot])):
-                self.check_ndarray(0, core.FO_STATE + slot, slots[slot])
+                self.check_ndarray(0, lib.FO_STATE + slot, slots[slot])
         self.bind_weight(0, p)
-        if core.fo_formats[self.tensors[0].view.arrays[core.FO_WEIGHT].format].stochastic:
-            raise self.refusal(TypeError, 0, core.FO_WEIGHT,
+        if lib.fo_formats[self.tensors[0].view.arrays[lib.FO_WEIGHT].format].stochastic:
+            raise self.refusal(TypeError, 0, lib.FO_WEIGHT,
                                f"has dtype {p.dtype} (bfloat16 weights need an optimizer class)")
         self.bind_slots(0, self.settings, slots, 0, -1)
         self.bind_gradient(0, g)

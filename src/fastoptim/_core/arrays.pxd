@@ -1,18 +1,15 @@
-# The address, shape and format of a NumPy array, and whether a step may write to it.
-# Needs no other file.
-cimport core
+# The address, shape and format of a NumPy array, and whether a step may write to it. A step calls
+# these for every array, so all are inline. A module that uses them must call cnp.import_array().
 cimport numpy as cnp
 from libc.string cimport strcmp
 
-import numpy as np
-
-cnp.import_array()
+from fastoptim._core cimport library as lib
 
 cdef enum:
     NO_FORMAT = 255
 
 
-# Its pointers are the array's own, and last only until Python code runs.
+# The pointers in it belong to the array, so they are valid only until Python code next runs.
 cdef struct ArrayInfo:
     char *data
     const ptrdiff_t *shape
@@ -22,46 +19,46 @@ cdef struct ArrayInfo:
     bint swapped, aligned, writable
 
 
-cdef str format_name(int format):
-    return core.fo_formats[format].name.decode()
+cdef inline str format_name(int format):
+    return lib.fo_formats[format].name.decode()
 
 
 cdef inline bint is_loadable(int format) noexcept:
-    return format != NO_FORMAT and core.fo_formats[format].loadable
+    return format != NO_FORMAT and lib.fo_formats[format].loadable
 
 
-cdef int integer_format(bint is_signed, int size) noexcept:
+cdef inline int integer_format(bint is_signed, int size) noexcept:
     if size == 1:
-        return core.FO_INT8 if is_signed else core.FO_UINT8
+        return lib.FO_INT8 if is_signed else lib.FO_UINT8
     if size == 2:
-        return core.FO_INT16 if is_signed else core.FO_UINT16
+        return lib.FO_INT16 if is_signed else lib.FO_UINT16
     if size == 4:
-        return core.FO_INT32 if is_signed else core.FO_UINT32
-    return core.FO_INT64 if is_signed else core.FO_UINT64
+        return lib.FO_INT32 if is_signed else lib.FO_UINT32
+    return lib.FO_INT64 if is_signed else lib.FO_UINT64
 
 
-cdef bint is_bfloat16(cnp.ndarray array) noexcept:
+cdef inline bint is_bfloat16(cnp.ndarray array) noexcept:
     """ml_dtypes names the type without its module up to version 0.5.0."""
     cdef const char *name = (<cnp.dtype>cnp.PyArray_DESCR(array)).typeobj.tp_name
     return (cnp.PyTypeNum_ISUSERDEF(cnp.PyArray_TYPE(array)) and cnp.PyArray_ITEMSIZE(array) == 2
             and (strcmp(name, "ml_dtypes.bfloat16") == 0 or strcmp(name, "bfloat16") == 0))
 
 
-cdef int ndarray_format(cnp.ndarray array) noexcept:
+cdef inline int ndarray_format(cnp.ndarray array) noexcept:
     cdef int number = cnp.PyArray_TYPE(array)
     if number == cnp.NPY_FLOAT:
-        return core.FO_FLOAT32
+        return lib.FO_FLOAT32
     if number == cnp.NPY_DOUBLE:
-        return core.FO_FLOAT64
+        return lib.FO_FLOAT64
     if number == cnp.NPY_FLOAT16:
-        return core.FO_FLOAT16
+        return lib.FO_FLOAT16
     if number == cnp.NPY_LONGDOUBLE:
-        return core.FO_LONG_DOUBLE
+        return lib.FO_LONG_DOUBLE
     if number == cnp.NPY_BOOL:
-        return core.FO_BOOL
+        return lib.FO_BOOL
     if cnp.PyTypeNum_ISINTEGER(number):
         return integer_format(cnp.PyTypeNum_ISSIGNED(number), cnp.PyArray_ITEMSIZE(array))
-    return core.FO_BFLOAT16 if is_bfloat16(array) else NO_FORMAT
+    return lib.FO_BFLOAT16 if is_bfloat16(array) else NO_FORMAT
 
 
 cdef inline void read_ndarray(cnp.ndarray array, ArrayInfo *out) noexcept:
@@ -80,12 +77,15 @@ cdef inline void read_ndarray(cnp.ndarray array, ArrayInfo *out) noexcept:
     out.writable = flags & cnp.NPY_ARRAY_WRITEABLE
 
 
-cdef bint is_masked(array) except -1:
-    return (not cnp.PyArray_CheckExact(array) and hasattr(array, "mask")
-            and isinstance(array, np.ma.MaskedArray))
+cdef inline bint is_masked(array) except -1:
+    if cnp.PyArray_CheckExact(array) or not hasattr(array, "mask"):
+        return False
+    from numpy.ma import MaskedArray
+    return isinstance(array, MaskedArray)
 
 
-cdef tuple as_tuple(const ptrdiff_t *values, int count):
+cdef inline tuple as_tuple(const ptrdiff_t *values, int count):
+    cdef int d
     return tuple([values[d] for d in range(count)])
 
 
@@ -97,8 +97,9 @@ cdef inline bint same_values(const ptrdiff_t *a, const ptrdiff_t *b, int count) 
     return True
 
 
-cdef bint overlaps_itself(const ArrayInfo *array) noexcept:
-    """Slicing and transposing always leave each stride longer than all shorter ones reach."""
+cdef inline bint overlaps_itself(const ArrayInfo *array) noexcept:
+    """After slicing and transposing, each stride is longer than the reach of all shorter ones. An
+    array of which that is not true may hold one element at two indices."""
     cdef int d, e
     cdef ptrdiff_t stride, other, reach
     for d in range(array.ndim):

@@ -1,5 +1,5 @@
-# Trees of lists, tuples, dicts, namedtuples and dataclasses: their leaves' names, and matching
-# one tree to another. Needs no other file.
+"""Trees of lists, tuples, dicts, namedtuples and dataclasses: the names of their leaves, and
+matching one tree to another."""
 cimport cython
 
 import dataclasses
@@ -15,7 +15,7 @@ cpdef str subject(noun, name):
     return f"{noun} {name!r}" if name else f"the {noun}"
 
 
-cdef str a_kind(value):
+cpdef str a_kind(value):
     name = type(value).__name__
     return f"an {name}" if name.lower().startswith(tuple("aeio")) else f"a {name}"
 
@@ -45,24 +45,14 @@ cdef children_by_key(value):
 
 
 @cython.final
-@cython.internal
 @cython.no_gc
 cdef class Node:
-    cdef str path  # None at the root
-    cdef object kind  # dict, list, tuple, the namedtuple's or dataclass's type, or None if absent
-    cdef tuple children  # None for a leaf
-    cdef tuple keys  # a mapping's keys or the field names, and else None
-    cdef Py_ssize_t leaf_count
-    cdef bint ignored  # whatever is in its place, or nothing, stands for None at each leaf
+    pass
 
 
 @cython.final
 cdef class Tree:
     """The structure of nested containers. A None in it is an absent leaf, and has no name."""
-
-    cdef Node root
-    cdef Py_ssize_t node_count
-    cdef readonly tuple names
 
     def __cinit__(self, tree):
         names = {}

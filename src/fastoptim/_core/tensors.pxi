@@ -1,7 +1,6 @@
 # Reading a torch tensor through DLPack's C exchange interface, and checking its storage.
-# Needs arrays.pxi and spans.pxi.
-cimport core
-cimport dlpack
+from fastoptim._core cimport library as lib
+from fastoptim._core cimport dlpack
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport uintptr_t
 
@@ -13,13 +12,13 @@ cdef int tensor_format(const dlpack.DLTensor *tensor) noexcept:
     if tensor.lanes != 1 or tensor.bits not in (8, 16, 32, 64):
         return NO_FORMAT
     if tensor.code == dlpack.DL_FLOAT and tensor.bits > 8:
-        return (core.FO_FLOAT32 if tensor.bits == 32
-                else core.FO_FLOAT64 if tensor.bits == 64 else core.FO_FLOAT16)
+        return (lib.FO_FLOAT32 if tensor.bits == 32
+                else lib.FO_FLOAT64 if tensor.bits == 64 else lib.FO_FLOAT16)
     if tensor.code == dlpack.DL_BFLOAT and tensor.bits == 16:
-        return core.FO_BFLOAT16
+        return lib.FO_BFLOAT16
     if tensor.code in (dlpack.DL_INT, dlpack.DL_UINT):
         return integer_format(tensor.code == dlpack.DL_INT, tensor.bits // 8)
-    return core.FO_BOOL if tensor.code == dlpack.DL_BOOL else NO_FORMAT
+    return lib.FO_BOOL if tensor.code == dlpack.DL_BOOL else NO_FORMAT
 
 
 cdef const dlpack.DLExchange *exchange_of(kind) except NULL:
@@ -38,8 +37,8 @@ cdef int read_tensor(const dlpack.DLExchange *exchange, tensor, ArrayInfo *out) 
     exchange.describe(tensor, &dl)
     if dl.device_type != dlpack.DL_CPU:
         raise BufferError("it is not on the CPU")
-    if dl.ndim > core.FO_MAX_DIMS:
-        raise BufferError(f"it has more than {core.FO_MAX_DIMS} dimensions")
+    if dl.ndim > lib.FO_MAX_DIMS:
+        raise BufferError(f"it has more than {lib.FO_MAX_DIMS} dimensions")
     for d in range(dl.ndim - 1, -1, -1):
         contiguous &= dl.strides == NULL or dl.shape[d] == 1 or dl.strides[d] == size
         size *= dl.shape[d]
@@ -57,29 +56,6 @@ cdef int read_tensor(const dlpack.DLExchange *exchange, tensor, ArrayInfo *out) 
     return 0
 
 
-cdef inline bint is_tensor(array) except -1:
-    """Whether it is torch's. Other libraries' arrays go through NumPy."""
-    kind = type(array)
-    return hasattr(kind, "__dlpack_c_exchange_api__") and hasattr(kind, "untyped_storage")
-
-
-cdef inline readable_tensor(tensor):
-    """DLPack cannot express torch's lazy negation."""
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
-
-
-cdef contiguous_float_tensor(tensor):
-    return (tensor if tensor.is_floating_point() else tensor.double()).contiguous()
-
-
-cdef tensor_as_ndarray(tensor):
-    """Shares its memory, unless NumPy lacks its dtype."""
-    if is_truncated(tensor):
-        raise TypeError("cannot be read (its storage is missing, or shorter than its shape)")
-    tensor = tensor.detach()
-    return (tensor.float() if tensor.itemsize < 4 else tensor).numpy()
-
-
 cdef inline bint fits_storage(tensor, Span span, int itemsize) except -1:
     """torch lets a storage shrink or vanish under its tensors. Its strides are never negative."""
     cdef uintptr_t offset = tensor.storage_offset()
@@ -94,13 +70,3 @@ cdef int check_storage(tensor, Span span, bint written) except -1:
     if not fits_storage(tensor, span, tensor.itemsize):
         raise BufferError("its storage is missing, or shorter than its shape")
     return 0
-
-
-def is_truncated(tensor):
-    """Whether a strided tensor of any dtype reaches past its storage."""
-    cdef ptrdiff_t length, stride, last = tensor.storage_offset()
-    for length, stride in zip(tensor.shape, tensor.stride()):
-        if not length:
-            return False
-        last += (length - 1) * stride
-    return (last + 1) * <ptrdiff_t>tensor.itemsize > tensor.untyped_storage().nbytes()

@@ -1,7 +1,6 @@
 # The sum of the micro-batches that wait for a step. Nothing here runs Python code once it has begun
 # to write, so an interrupt finds a micro-batch whole or not at all.
-# Needs settings.pxi, arrays.pxi, gradients.pxi, table.pxi and engine.pxi.
-cimport core
+from fastoptim._core cimport library as lib
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
@@ -13,14 +12,14 @@ cdef Settings OVERWRITE = Settings("sum", {"overwrite": True}, ())
 cdef StepOptions UNCHECKED = StepOptions(None, "propagate")
 
 
-cdef int sum_type(const core.fo_tensor *tensor) noexcept:
-    cdef int format = core.fo_arithmetic_format(tensor.view.arrays[core.FO_WEIGHT].format)
-    return cnp.NPY_DOUBLE if format == core.FO_FLOAT64 else cnp.NPY_FLOAT
+cdef int sum_type(const lib.fo_tensor *tensor) noexcept:
+    cdef int format = lib.fo_arithmetic_format(tensor.view.arrays[lib.FO_WEIGHT].format)
+    return cnp.NPY_DOUBLE if format == lib.FO_FLOAT64 else cnp.NPY_FLOAT
 
 
-cdef new_sum(const core.fo_tensor *tensor):
+cdef new_sum(const lib.fo_tensor *tensor):
     """An array with the weights' order of axes. The norm's last bits follow that order."""
-    cdef const ptrdiff_t *strides = tensor.view.arrays[core.FO_WEIGHT].strides
+    cdef const ptrdiff_t *strides = tensor.view.arrays[lib.FO_WEIGHT].strides
     shape = as_tuple(tensor.view.shape, tensor.view.ndim)
     dtype = cnp.PyArray_DescrFromType(sum_type(tensor))
     if strides == NULL:
@@ -31,15 +30,6 @@ cdef new_sum(const core.fo_tensor *tensor):
     return array.transpose([axes.index(axis) for axis in range(len(axes))])
 
 
-cdef ReadableRows own_rows(ReadableRows given, int type_number):
-    """A copy, since the caller may fill the same arrays with the next micro-batch."""
-    cdef ReadableRows rows = ReadableRows()
-    rows.ids = given.ids.copy()
-    with np.errstate(over="ignore"):
-        rows.values = readable_array(given.values).astype(cnp.PyArray_DescrFromType(type_number))
-    return rows
-
-
 @cython.final
 @cython.internal
 cdef class Accumulator(Engine):
@@ -48,11 +38,11 @@ cdef class Accumulator(Engine):
     cdef tuple names
     cdef list buffers
     cdef list dense  # a buffer that holds a sum, or None
-    cdef list rows  # a list of ReadableRows with flat ids, or None
+    cdef list rows  # a list of RowTerms with flat ids, or None
 
     def __cinit__(self, tuple names not None):
         self.names = names
-        self.last_shared_operand = core.FO_WEIGHT
+        self.last_shared_operand = lib.FO_WEIGHT
         self.make_table(len(names))
         self.buffers = [None] * len(names)
         self.clear()
@@ -78,7 +68,7 @@ cdef class Accumulator(Engine):
         try:
             for i in range(self.tensor_count):
                 self.tensors[i].settings = NULL
-                if type(gradients[i]) is ReadableRows:
+                if type(gradients[i]) is RowTerms:
                     sparse.append((i, self.checked_rows(i, &owner.tensors[i], gradients[i])))
                 elif gradients[i] is not None:
                     if self.buffers[i] is None:
@@ -98,32 +88,22 @@ cdef class Accumulator(Engine):
             self.rows[i].append(rows)
         return 0
 
-    cdef ReadableRows checked_rows(self, Py_ssize_t i, const core.fo_tensor *tensor,
-                                   ReadableRows rows):
-        cdef const int64_t *ids = <const int64_t *>cnp.PyArray_DATA(rows.ids)
-        cdef Py_ssize_t k, count = cnp.PyArray_SIZE(rows.ids), height = tensor.view.shape[0]
-        for k in range(count):
-            if not 0 <= ids[k] < height:
-                raise self.refusal(IndexError, i, core.FO_GRADIENT,
-                                   f"has row id {ids[k]} but its parameter has {height} rows")
-        rows.ids = rows.ids.ravel()
-        rows.values = rows.values.reshape(
-            (count,) + as_tuple(tensor.view.shape + 1, tensor.view.ndim - 1))
+    cdef RowTerms checked_rows(self, Py_ssize_t i, const lib.fo_tensor *tensor,
+                                   RowTerms rows):
+        try:
+            rows.flatten(&tensor.view)
+        except IndexError as error:
+            raise self.refusal(IndexError, i, lib.FO_GRADIENT, error) from None
         return rows
 
-    cdef ReadableRows joined_rows(self, Py_ssize_t i):
-        cdef ReadableRows rows, joined = ReadableRows()
-        if self.rows[i] is None:
-            return None
-        joined.ids = cnp.PyArray_Concatenate([rows.ids for rows in self.rows[i]], 0)
-        joined.values = cnp.PyArray_Concatenate([rows.values for rows in self.rows[i]], 0)
-        return joined
+    cdef RowTerms joined_rows(self, Py_ssize_t i):
+        return None if self.rows[i] is None else joined_rows(self.rows[i])
 
     cdef list take(self):
         """The sums, as gradients that last until the next `add`."""
         cdef list sums = self.dense
         cdef list sparse = [self.joined_rows(i) for i in range(self.tensor_count)]
-        cdef ReadableRows rows
+        cdef RowTerms rows
         self.clear()
         for i, rows in enumerate(sparse):
             if sums[i] is None:

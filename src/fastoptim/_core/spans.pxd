@@ -1,8 +1,8 @@
 # Sorted address ranges. Arrays whose ranges are apart need no closer look for overlap.
-# Needs no other file.
-cimport core
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport qsort
+
+from fastoptim._core cimport library as lib
 
 
 cdef struct Span:
@@ -26,19 +26,19 @@ cdef inline Span span_of_elements(const char *data, const ptrdiff_t *shape,
     return span
 
 
-cdef Span span_of(const core.fo_view *view, int operand, ptrdiff_t size) noexcept:
-    cdef const core.fo_array *array = &view.arrays[operand]
-    if array.format == core.FO_INT8_BLOCKS:
-        size = core.fo_int8_bytes(view.int8)
+cdef inline Span span_of(const lib.fo_view *view, int operand, ptrdiff_t size) noexcept:
+    cdef const lib.fo_array *array = &view.arrays[operand]
+    if array.format == lib.FO_INT8_BLOCKS:
+        size = lib.fo_int8_bytes(view.int8)
     return span_of_elements(array.data, view.shape, array.strides, view.ndim, size,
-                            core.fo_formats[array.format].size)
+                            lib.fo_formats[array.format].size)
 
 
-cdef int compare_spans(const void *a, const void *b) noexcept nogil:
+cdef inline int compare_spans(const void *a, const void *b) noexcept nogil:
     return ((<Span *>a).low > (<Span *>b).low) - ((<Span *>a).low < (<Span *>b).low)
 
 
-cdef Py_ssize_t merge_spans(Span *spans, Py_ssize_t count) noexcept:
+cdef inline Py_ssize_t merge_spans(Span *spans, Py_ssize_t count) noexcept:
     """Sorts, joins those that overlap, and returns how many are left."""
     cdef Py_ssize_t i, kept = 0
     qsort(spans, count, sizeof(Span), compare_spans)
@@ -51,7 +51,7 @@ cdef Py_ssize_t merge_spans(Span *spans, Py_ssize_t count) noexcept:
     return kept
 
 
-cdef bint touches(const Span *spans, Py_ssize_t count, Span span) noexcept:
+cdef inline bint touches(const Span *spans, Py_ssize_t count, Span span) noexcept:
     if not count:
         return False
     while count > 1:
@@ -60,12 +60,12 @@ cdef bint touches(const Span *spans, Py_ssize_t count, Span span) noexcept:
     return spans.low < span.high and span.low < spans.high
 
 
-cdef int reduced_shape(const core.fo_view *view, int extent, ptrdiff_t *shape) noexcept:
+cdef inline int reduced_shape(const lib.fo_view *view, int extent, ptrdiff_t *shape) noexcept:
     """Fills in the shape of a slot with this extent, and returns its number of axes."""
-    cdef int d, summed = view.ndim - (1 if extent == core.FO_PER_MATRIX_ROW else 2)
-    if extent == core.FO_PER_TENSOR or not view.ndim:
+    cdef int d, summed = view.ndim - (1 if extent == lib.FO_PER_MATRIX_ROW else 2)
+    if extent == lib.FO_PER_TENSOR or not view.ndim:
         return 0
-    if extent == core.FO_PER_ROW:
+    if extent == lib.FO_PER_ROW:
         shape[0] = view.shape[0]
         return 1
     for d in range(view.ndim):
@@ -73,10 +73,10 @@ cdef int reduced_shape(const core.fo_view *view, int extent, ptrdiff_t *shape) n
     return view.ndim
 
 
-cdef Span span_of_reduced(const core.fo_tensor *tensor, int slot) noexcept:
-    cdef const core.fo_reduced_slot *reduced = &tensor.reduced[slot]
-    cdef ptrdiff_t shape[core.FO_MAX_DIMS]
-    cdef ptrdiff_t size = core.fo_formats[reduced.format].size
+cdef inline Span span_of_reduced(const lib.fo_tensor *tensor, int slot) noexcept:
+    cdef const lib.fo_reduced_slot *reduced = &tensor.reduced[slot]
+    cdef ptrdiff_t shape[lib.FO_MAX_DIMS]
+    cdef ptrdiff_t size = lib.fo_formats[reduced.format].size
     cdef int d
     for d in range(reduced_shape(&tensor.view, reduced.extent, shape)):
         size *= shape[d]

@@ -1,17 +1,16 @@
 # Immutable hyperparameters in the core's form. The Python layer has checked their ranges.
-# Needs no other file.
-cimport core
+from fastoptim._core cimport library as lib
 cimport cython
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t, uintptr_t
 
 cdef dict RULES_BY_NAME = {
-    core.fo_rule_name(i).decode(): (i, core.fo_rule_options(i).decode().split(", "))
-    for i in range(core.fo_rule_count())
+    lib.fo_rule_name(i).decode(): (i, lib.fo_rule_options(i).decode().split(", "))
+    for i in range(lib.fo_rule_count())
 }
 cdef dict EXTENTS = {
-    "element": core.FO_PER_ELEMENT, "tensor": core.FO_PER_TENSOR, "row": core.FO_PER_ROW,
-    "matrix_row": core.FO_PER_MATRIX_ROW, "matrix_column": core.FO_PER_MATRIX_COLUMN,
+    "element": lib.FO_PER_ELEMENT, "tensor": lib.FO_PER_TENSOR, "row": lib.FO_PER_ROW,
+    "matrix_row": lib.FO_PER_MATRIX_ROW, "matrix_column": lib.FO_PER_MATRIX_COLUMN,
 }
 NONFINITE_MODES = ("raise", "skip", "propagate")
 
@@ -26,9 +25,9 @@ cdef class Settings:
     `slots` has, in the rule's order, None or an object with a `name`, an `extent` and a `format`.
     """
 
-    cdef core.fo_settings c
-    cdef int extents[core.FO_MAX_SLOTS]
-    cdef bint follows_state_dtype[core.FO_MAX_SLOTS]
+    cdef lib.fo_settings c
+    cdef int extents[lib.FO_MAX_SLOTS]
+    cdef bint follows_state_dtype[lib.FO_MAX_SLOTS]
     cdef readonly tuple slots
 
     def __cinit__(self, rule, options, slots, double lr=0, double weight_decay=0,
@@ -37,15 +36,15 @@ cdef class Settings:
         cdef int k
         self.c.rule, names = RULES_BY_NAME[rule]
         self.slots = tuple(slots)
-        if len(options) != len(names) or len(self.slots) > core.FO_MAX_SLOTS:
-            raise TypeError(f"{rule} takes {names}, and at most {core.FO_MAX_SLOTS} slots")
+        if len(options) != len(names) or len(self.slots) > lib.FO_MAX_SLOTS:
+            raise TypeError(f"{rule} takes {names}, and at most {lib.FO_MAX_SLOTS} slots")
         for k in range(len(names)):
             self.c.options[k] = options[names[k]]
-        for k in range(core.FO_MAX_SLOTS):
+        for k in range(lib.FO_MAX_SLOTS):
             slot = self.slots[k] if k < len(self.slots) else None
             self.extents[k] = UNUSED if slot is None else EXTENTS[slot.extent]
             self.follows_state_dtype[k] = slot is not None and slot.format == "state"
-            if self.extents[k] == core.FO_PER_ELEMENT and k >= core.FO_MAX_ELEMENT_SLOTS:
+            if self.extents[k] == lib.FO_PER_ELEMENT and k >= lib.FO_MAX_ELEMENT_SLOTS:
                 raise TypeError(f"slot {k} cannot be per element")
         self.c.lr = lr
         self.c.weight_decay = weight_decay
@@ -64,7 +63,7 @@ cdef class StepOptions:
     `all_reduce(values)` sums a float64 array in place over the processes that share the model.
     """
 
-    cdef core.fo_step_options c
+    cdef lib.fo_step_options c
     cdef object all_reduce
     cdef int threads
     cdef uintptr_t gomp_parallel, omp_get_thread_num
@@ -74,16 +73,16 @@ cdef class StepOptions:
         self.c.clip_norm = clip_norm or 0
         self.c.nonfinite = NONFINITE_MODES.index(nonfinite)
         self.c.seed = seed
-        if self.c.clip_norm or self.c.nonfinite != core.FO_PROPAGATE:
+        if self.c.clip_norm or self.c.nonfinite != lib.FO_PROPAGATE:
             self.all_reduce = all_reduce
-        self.threads = min(threads, core.FO_MAX_THREADS)
+        self.threads = min(threads, lib.FO_MAX_THREADS)
         if openmp is not None:
             self.gomp_parallel, self.omp_get_thread_num = openmp
 
-    cdef core.fo_executor executor(self) noexcept:
-        cdef core.fo_executor pool = core.fo_pool_executor()
+    cdef lib.fo_executor executor(self) noexcept:
+        cdef lib.fo_executor pool = lib.fo_pool_executor()
         if self.threads > 0:
             pool.size = self.threads
         if self.gomp_parallel:
-            return core.fo_openmp_executor(self.gomp_parallel, self.omp_get_thread_num, pool.size)
+            return lib.fo_openmp_executor(self.gomp_parallel, self.omp_get_thread_num, pool.size)
         return pool

@@ -1,0 +1,3 @@
+from fastoptim._types import Array
+
+def ewma(series: Array, beta: float, bias_correction: bool) -> Array: ...
