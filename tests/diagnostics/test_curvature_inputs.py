@@ -116,6 +116,34 @@ def test_a_field_that_is_no_gradient_is_refused(n):
         curvature.extreme_eigenvalues(lambda x: x + np.roll(x, 1) + np.cumsum(x), np.ones(n))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [150, 300, 5000])
+@pytest.mark.parametrize(("i", "j"), [(0, 1), (-1, 70), (31, -9)])
+def test_one_wrong_entry_is_refused_at_any_size(n, dtype, i, j):
+    diagonal = np.linspace(1, 2, n, dtype=dtype)
+
+    def grad(x):
+        g = diagonal * x
+        g[i] += x[j]
+        return g
+
+    with pytest.raises(ValueError, match="not symmetric"):
+        curvature.newton_step(grad, np.ones(n, dtype))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("x", [1.0, np.ones(2), [np.ones(3), np.ones(3)], {"W": np.ones((9, 9))}])
+def test_a_function_that_returns_the_loss_too_is_told_so(x, order):
+    with pytest.raises(TypeError, match=r"^grad_fn returned a loss together with the gradients"):
+        curvature.optimal_step(lambda p: (np.float32(1), p)[::order], x)
+    with pytest.raises(TypeError, match=r"^loss_fn returned a tuple"):
+        curvature.loss_along(lambda p: (1.0, p), x, x)
+
+
+def test_a_pair_of_gradients_that_begins_with_a_number_is_not_taken_for_a_loss():
+    assert curvature.optimal_step(lambda p: p, (np.array(1.0), np.ones(2))) == pytest.approx(1)
+
+
 @pytest.mark.parametrize(
     "x",
     [

@@ -1,5 +1,6 @@
 """Curvature on the demo's ReLU network, against derivatives taken without differences."""
 
+import re
 import runpy
 from itertools import pairwise
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.sparse.linalg import LinearOperator
+from scipy.special import softmax
 
 from fastoptim import curvature
 
@@ -80,3 +82,29 @@ def test_a_narrow_copy_against_its_dense_hessian(demo, dtype, rtol):
     # Blank pixels make the Hessian singular.
     with pytest.raises(curvature.ConvergenceError):
         curvature.condition_number(grad, layers, max_products=1000)
+
+
+@pytest.mark.parametrize(("widths", "seed"), [((8, 10, 3), 0), ((30, 40, 5), 1)])
+def test_a_well_conditioned_system_is_not_called_singular(widths, seed):
+    """In float32, 2,000 rows put kinks within the shortest step that rounding allows."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(2000, widths[0])).astype(np.float32)
+    hot = np.eye(widths[2], dtype=np.float32)[rng.integers(widths[2], size=2000)]
+    shapes = widths[:2], widths[1], widths[1:], widths[2]
+    weights = [rng.normal(0, 0.3, shape).astype(np.float32) for shape in shapes]
+
+    def grad(p):
+        hidden = np.maximum(x @ p[0] + p[1], 0)
+        delta = (softmax(hidden @ p[2] + p[3], axis=1) - hot) / 2000
+        back = delta @ p[2].T * (hidden > 0)
+        return [x.T @ back, back.sum(0), hidden.T @ delta, delta.sum(0)]
+
+    damping = widths[2] / 4 - 0.2  # The condition number is below 10.
+    exact = curvature.newton_step(grad, [w.astype(float) for w in weights], damping)
+    try:
+        step = curvature.newton_step(grad, weights, damping)
+    except curvature.ConvergenceError as error:  # Which of the two depends on BLAS's rounding.
+        assert re.match("the noise in the gradients hides the step.*float64", str(error))  # noqa: PT017
+    else:
+        step, exact = (np.concatenate(arrays, axis=None) for arrays in (step, exact))
+        assert abs(step - exact).max() < 0.02 * abs(exact).max()

@@ -246,8 +246,8 @@ def newton_step(
     """`-(H + damping*I)^-1 g`, in the structure and dtypes of `x`. Add it to `x`.
 
     It heads for a critical point of any kind, saddles too. With `damping` above minus the lowest
-    eigenvalue it heads downhill. It raises `ConvergenceError` if the system is singular, or
-    so nearly that an entry might be wrong by 2% of the largest.
+    eigenvalue it heads downhill. It raises `ConvergenceError` if the system is so nearly singular,
+    or the gradients so noisy, that an entry might be wrong by 2% of the largest.
     """
     damping = _checks.non_negative("damping", damping)
 
@@ -269,7 +269,13 @@ def loss_along(
     a, b = first.vector, first.flat(end, "end weight")
 
     def loss(t: float) -> float:
-        return _checks.number("the result of loss_fn", loss_fn(first.tree((1 - t) * a + t * b)))
+        result = loss_fn(first.tree((1 - t) * a + t * b))
+        if isinstance(result, tuple):
+            raise TypeError(
+                "loss_fn returned a tuple; it must return the loss alone, as in "
+                "`lambda x: loss_and_grads(x)[0]`"
+            )
+        return _checks.number("the result of loss_fn", result)
 
     def answer() -> Array:
         losses = np.array([loss(t) for t in np.linspace(0, 1, points)])

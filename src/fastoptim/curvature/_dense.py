@@ -105,7 +105,8 @@ class Dense:
             errors = _propagated(inverse, _propagated(balanced.errors, step))
             if errors.max() <= STEP_ERROR * abs(step).max():
                 return step
-        raise self._gradient.singular()
+        error, scale = (max(map(norm, matrix)) for matrix in (self._errors, self._matrix))
+        raise self._gradient.unsolvable(error, scale + damping)
 
     def nearest_critical(self, noise: Array, _far: float) -> tuple[Array, float, float]:
         """The move to where `g` vanishes, its distance, and the least that the errors allow."""

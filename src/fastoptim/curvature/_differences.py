@@ -31,6 +31,7 @@ STEP_ERROR = 0.02
 _RUNG = 3.7  # Not a power of two, at which the rounding errors of two rungs can coincide.
 _MAX_RUNGS = 40
 _BAND_BITS = 6
+_NOISY = 1e-3  # A smooth float32 gradient gives a product with a smaller relative error than this.
 
 
 class ConvergenceError(RuntimeError):
@@ -84,7 +85,7 @@ class Gradient:
         self._grad_fn, self._progress, self._calls = grad_fn, progress, itertools.count(1)
         self.weights = weights
         self.x = weights.vector
-        self.g = weights.finite(grad_fn(weights.tree(self.x)), "gradient")
+        self.g = weights.finite(weights.without_loss(grad_fn(weights.tree(self.x))), "gradient")
         if not norm(self.at(self.x) - self.g) <= math.sqrt(weights.eps) * norm(self.g):
             raise ValueError(
                 "grad_fn gave two different gradients for the same weights; "
@@ -262,10 +263,16 @@ class Gradient:
                 "is not read from its argument"
             )
 
-    def singular(self) -> ConvergenceError:
+    def unsolvable(self, error: float, scale: float) -> ConvergenceError:
+        """Says why Newton's system has no reliable solution, given its error and its size."""
+        if error > _NOISY * scale > 0:
+            return ConvergenceError(
+                f"the noise in the gradients hides the step: H + damping*I is measured with an "
+                f"error of {error / scale:.1%} of its size, as when many kinks of a ReLU lie near. "
+                f"Use a smaller batch, or raise damping{self.remedy}"
+            )
         return ConvergenceError(
-            "H + damping*I is singular, or too nearly so for the noise in the gradients; "
-            f"raise damping{self.remedy}"
+            f"H + damping*I is singular, or too nearly so to solve; raise damping{self.remedy}"
         )
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,6 +53,43 @@ def _minres(
         yield x, left
 
 
+class _Measured(NamedTuple):
+    """A unit vector `v`, `H v` and the norm of its error."""
+
+    v: Array
+    product: Array
+    error: float
+
+    @classmethod
+    def along(cls, gradient: Gradient, direction: Array) -> "_Measured":
+        v = direction / norm(direction)
+        return cls(v, *gradient.product(v))
+
+
+def _require_symmetric_entries(gradient: Gradient, scale: float) -> None:
+    """Looks for a few entries of `H` that differ from their mirror images.
+
+    For random `u` and `v`, they make `u'Hv` and `v'Hu` differ by only `1/n` of their own gap. If
+    that shows above the noise, each vector is halved down to the entry that shows it most.
+    """
+    size = gradient.x.size
+    u, v = (_Measured.along(gradient, d) for d in np.random.default_rng(3).normal(size=(2, size)))
+    # An error has only this share along an unrelated random vector.
+    if abs(u.v @ v.product - v.v @ u.product) <= 5 * (u.error + v.error) / math.sqrt(size):
+        return
+    for _ in range(2):
+        gap = u.v @ v.product - v.v @ u.product
+        while len(entries := np.flatnonzero(v.v)) > 1:
+            front = np.where(np.arange(size) < entries[len(entries) // 2], v.v, 0)
+            half = _Measured.along(gradient, front)
+            half_gap = u.v @ half.product - half.v @ u.product
+            if abs(half_gap * norm(front)) < abs(gap - half_gap * norm(front)):
+                half = _Measured.along(gradient, v.v - front)
+            v, gap = half, u.v @ half.product - half.v @ u.product
+            gradient.require_symmetry(abs(gap) - 10 * (u.error + v.error), scale)
+        u, v = v, u
+
+
 class Krylov:
     """Every answer is checked with a fresh, measured product.
 
@@ -82,6 +120,7 @@ class Krylov:
                 break
             v, previous = product / self._scale, (v, self._scale, error)
         self._noise = max(tuned.error for tuned in self._tuned.values())
+        _require_symmetric_entries(gradient, self._scale)
 
     def _product(self, v: Array) -> Array:
         """`H v` from two gradients, at the tuned step."""
@@ -195,7 +234,7 @@ class Krylov:
                     break
                 if left <= rtol * size:
                     return x
-            raise self._gradient.singular()
+            raise self._gradient.unsolvable(self._noise, self._scale + damping)
 
         # A small residual can hide a large error in a flat direction. The solution for a random
         # right-hand side shows how large.
@@ -215,7 +254,9 @@ class Krylov:
             if doubt <= 1e-3 * abs(step).max():
                 break
         if not max(doubt, 3 * gain * error) <= STEP_ERROR * abs(step).max():
-            raise self._gradient.singular()
+            raise self._gradient.unsolvable(
+                max(self._noise, error / norm(step)), self._scale + damping
+            )
         return step
 
     def nearest_critical(self, noise: Array, far: float) -> tuple[Array, float, float]:

@@ -63,6 +63,24 @@ class Weights:
             raise ValueError(f"{subject(noun, name)} holds a NaN or an infinity")
         return vector
 
+    def without_loss(self, result: Any) -> ArrayTree:
+        """The result of `grad_fn`, unless it is a loss together with the gradients."""
+        if isinstance(result, tuple | list) and len(result) == 2:
+            for loss, gradients in (result, result[::-1]):
+                is_number = isinstance(loss, numbers.Real) or getattr(loss, "shape", None) == ()
+                if is_number and self._fits(gradients) and not self._fits(result):
+                    raise TypeError(
+                        "grad_fn returned a loss together with the gradients; it must return the "
+                        "gradients alone, as in `lambda x: loss_and_grads(x)[1]`"
+                    )
+        return result
+
+    def _fits(self, tree: Any) -> bool:
+        try:
+            return [array.shape for array in self._arrays(tree, "gradient")] == self._shapes
+        except (TypeError, ValueError):
+            return False
+
     def _split(self, vector: Array) -> list[Array]:
         parts = np.split(vector, self._ends[:-1])
         return [part.astype(dtype) for part, dtype in zip(parts, self._dtypes, strict=True)]
