@@ -9,10 +9,17 @@ import numpy as np
 from fastoptim import _checks
 from fastoptim._core.runtime import uninterrupted
 from fastoptim._core.tree import Tree, subject
+from fastoptim._gradient_check import check_gradient
 from fastoptim._types import Array, ArrayTree
 from fastoptim.optimizers.copies import refuse_orphans
 
-__all__ = ["EarlyStopping", "ReduceOnPlateau", "minibatches", "softmax_cross_entropy"]
+__all__ = [
+    "EarlyStopping",
+    "ReduceOnPlateau",
+    "check_gradient",
+    "minibatches",
+    "softmax_cross_entropy",
+]
 
 
 def minibatches(
