@@ -1,11 +1,8 @@
-"""Adafactor, Muon, LAMB and schedule-free AdamW agree with torch, optax and `schedulefree`."""
+"""Adafactor, Muon and schedule-free AdamW agree with torch and `schedulefree`."""
 
 import copy
 import inspect
 
-import jax
-import numpy as np
-import optax
 import pytest
 import torch
 from adapter_pair import (
@@ -66,21 +63,6 @@ def test_muon_follows_torch_to_the_accuracy_of_bfloat16(options):
     assert_close(snapshot(ours)[1], snapshot(theirs)[1])
     for a, b, start in zip(params_of(ours), params_of(theirs), parameters(MATRICES), strict=True):
         assert (a - b).norm() < 0.05 * (b - start).norm()
-
-
-def test_lamb_follows_optax():
-    optimizer = build("LAMB", lr=0.01)
-    with jax.enable_x64():
-        lamb, weights = (
-            optax.lamb(0.01, weight_decay=0.1),
-            [p.numpy() for p in snapshot(optimizer)[0]],
-        )
-        state, update = lamb.init(weights), jax.jit(lamb.update)
-        for step in range(200):
-            run(optimizer, 1, step)
-            changes, state = update([p.grad.numpy() for p in params_of(optimizer)], state, weights)
-            weights = [np.array(w + np.array(c)) for w, c in zip(weights, changes, strict=True)]
-    assert_close(snapshot(optimizer)[0], [*map(torch.from_numpy, weights)])
 
 
 @pytest.mark.parametrize("name", ORIGINALS)

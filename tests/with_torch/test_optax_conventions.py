@@ -6,6 +6,9 @@ import jax
 import numpy as np
 import optax
 import pytest
+import torch
+from adapter_pair import params_of, run, snapshot
+from adapter_rules import assert_close, build
 from numpy.testing import assert_allclose
 
 import fastoptim as fo
@@ -113,3 +116,18 @@ def test_lamb_for_200_steps_on_every_rank(weight_decay):
         opt.step(grads)
     for p, expected in zip(params, weights, strict=True):
         assert_allclose(p, expected, rtol=1e-10, atol=1e-10)
+
+
+def test_the_adapters_lamb_follows_optax():
+    optimizer = build("LAMB", lr=0.01)
+    with jax.enable_x64():
+        lamb, weights = (
+            optax.lamb(0.01, weight_decay=0.1),
+            [p.numpy() for p in snapshot(optimizer)[0]],
+        )
+        state, update = lamb.init(weights), jax.jit(lamb.update)
+        for step in range(200):
+            run(optimizer, 1, step)
+            changes, state = update([p.grad.numpy() for p in params_of(optimizer)], state, weights)
+            weights = [np.array(w + np.array(c)) for w, c in zip(weights, changes, strict=True)]
+    assert_close(snapshot(optimizer)[0], [*map(torch.from_numpy, weights)])
