@@ -39,17 +39,19 @@ if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
 endif()
 
 add_library(fastoptim_core
+  api/rules.c api/step.c
   ewma.c
   gradients/dense.c gradients/merge_rows.c gradients/rows.c
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
   kernels/dispatch.c
   layout/axes.c layout/gather.c layout/int8.c layout/walk.c
-  methods/adafactor.c methods/lamb.c methods/method.c methods/muon.c methods/newton_schulz.c
-  methods/list.c methods/rowwise_adagrad.c methods/sum.c
   product/matmul.c product/product.c
+  rules/descriptions.c
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
-  step/rounding_key.c step/step.c
-  threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c)
+  step/rounding_key.c step/row_clock.c step/squares.c step/step.c
+  threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c
+  whole_rules/adafactor.c whole_rules/lamb.c whole_rules/muon.c whole_rules/newton_schulz.c
+  whole_rules/rowwise_adagrad.c whole_rules/sum.c whole_rules/whole_rule.c)
 target_include_directories(fastoptim_core PUBLIC include PRIVATE .)
 add_flags(fastoptim_core ${common_flags})
 set_target_properties(fastoptim_core PROPERTIES
@@ -72,7 +74,8 @@ function(add_instruction_set isa)
   foreach(bits 32 64)
     set(target kernels_${isa}_float${bits})
     add_library(${target} OBJECT kernels/catch_up.c kernels/loop.c kernels/multiply.c
-      kernels/reduce.c)
+      whole_rules/adafactor_kernels.c whole_rules/chunk_kernels.c whole_rules/lamb_kernels.c
+      whole_rules/rowwise_adagrad_kernels.c)
     target_include_directories(${target} PRIVATE include .)
     target_compile_definitions(${target} PRIVATE FO_ISA=${isa} FO_BITS=${bits})
     add_flags(${target} ${common_flags} ${ARGN})

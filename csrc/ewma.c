@@ -4,7 +4,8 @@
 
 #include "fastoptim.h"
 
-/* Folds x into a mean whose past weighs *weight. */
+/* Returns the mean with x included. *weight is the total weight of the values so far, and is
+ * updated. */
 static inline double fold_in(double mean, double *weight, double x, double beta)
 {
     const double past = *weight * beta;

@@ -13,9 +13,9 @@ static bool open_dense(fo_source *source, fo_result *result)
 }
 
 static void walk_dense(const fo_source *source, const fo_view *view, const fo_walker *walker,
-                       fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end)
+                       ptrdiff_t begin, ptrdiff_t end)
 {
-    (void)source, (void)enter_row;
+    (void)source;
     fo_walk(walker, view, begin, end);
 }
 

@@ -96,8 +96,8 @@ fo_rows *fo_merge_rows(const fo_tensor *tensor, fo_result *result)
         return NULL;
     }
     *merged = (fo_rows){.width = height ? tensor->view.size / height : 0};
-    merged->rows_per_group = fo_rows_per_group(&tensor->view);
-    merged->all_summed = most * merged->width <= SMALL_GRADIENT && merged->rows_per_group == 1;
+    merged->rows_per_segment = fo_rows_per_segment(&tensor->view);
+    merged->all_summed = most * merged->width <= SMALL_GRADIENT && merged->rows_per_segment == 1;
     ptrdiff_t *table = memset(merged->rows + most, 0, buckets * sizeof *table);
     if (!find_distinct(merged, table + buckets, table, bits, tensor, result)) {
         free(merged);
@@ -109,7 +109,7 @@ fo_rows *fo_merge_rows(const fo_tensor *tensor, fo_result *result)
         return NULL;
     }
     find_gradients(merged, table + buckets, tensor);
-    if (merged->rows_per_group > 1)
+    if (merged->rows_per_segment > 1)
         fo_sort_rows(merged);
     return merged;
 }

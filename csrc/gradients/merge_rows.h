@@ -14,7 +14,7 @@ typedef struct {
     ptrdiff_t count, width;
     double *sums; /* the summed rows, in order if all are */
     bool all_summed;
-    ptrdiff_t rows_per_group; /* see fo_rows_per_group; over 1, the rows are sorted by id */
+    ptrdiff_t rows_per_segment; /* see fo_rows_per_segment; over 1, the rows are sorted by id */
     fo_row rows[];
 } fo_rows;
 

@@ -16,7 +16,7 @@ static bool store_product(fo_outer *outer, fo_product product, char *memory, siz
                           const fo_threads *all)
 {
     fo_threads threads = fo_threads_for_product(all, &product);
-    if (!fo_borrow_scratch(&threads))
+    if (!fo_borrow_scratch(&threads, FO_TILE_BYTES))
         return false;
     char *const out = memory + (-(uintptr_t)memory & 63);
     fo_matmul(product, (fo_matmul_result){out, .gain = 1}, memory + stored_bytes, &threads);

@@ -12,7 +12,7 @@ enum {
     CACHED_FACTOR = 65536,  /* elements of B that stay in the second-level cache */
     FEW_COLUMNS = 128       /* rows with fewer columns are joined into one run */
 };
-_Static_assert(FO_SCRATCH_BYTES + FO_TILE_BYTES <= FO_CHUNKS_OFFSET, "no room for a tile");
+_Static_assert((int)FO_TILE_BYTES <= FO_SOURCE_SCRATCH_BYTES, "no room for a tile");
 _Static_assert(FO_TILE_BYTES / FO_MICRO_ROWS >= TILE_ROW_BYTES, "the tile is too wide");
 
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
     fo_array dense; /* the dense term, with both strides in `dense_steps` */
     ptrdiff_t dense_steps[2];
     fo_view view; /* the other operands, with the product's shape */
-    ptrdiff_t shape[2], rows_per_group;
+    ptrdiff_t shape[2], rows_per_segment;
     bool flat, shallow;
     fo_walker relay; /* passes the view's runs on to `walker` */
     /* The gradient of the elements being visited, and the first one's row and column. */
@@ -89,7 +89,7 @@ static void visit_tile(tiling *t, const fo_tile *tile)
         visit(t, tile->data, tile->row, 0, tile->rows * tile->columns);
         return;
     }
-    if (t->rows_per_group > 1) {
+    if (t->rows_per_segment > 1) {
         const fo_format precision = t->outer->product.precision;
         ptrdiff_t shape[2], steps[] = {tile->row_step, fo_format_size(precision)};
         fo_view part = fo_slice_view(&t->view, tile->row, tile->rows, shape);
@@ -153,7 +153,7 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
                   .dense = view->arrays[FO_GRADIENT],
                   .view = fo_select_operands(view, ~(1u << FO_GRADIENT)),
                   .shape = {outer->product.rows, outer->product.columns},
-                  .rows_per_group = fo_rows_per_group(view),
+                  .rows_per_segment = fo_rows_per_segment(view),
                   .relay = *walker};
     const ptrdiff_t size = fo_format_size(t->dense.format);
     t->dense_steps[transposed] = t->dense.strides ? t->dense.strides[0] : view->shape[1] * size;
@@ -173,7 +173,7 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
 static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
 {
     ptrdiff_t multiple = rows;
-    while (multiple % t->rows_per_group)
+    while (multiple % t->rows_per_segment)
         multiple += rows;
     return multiple;
 }
@@ -232,9 +232,8 @@ static fo_tile region_size(const tiling *t, const fo_source *source)
 }
 
 void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker *walker,
-                   fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end)
+                   ptrdiff_t begin, ptrdiff_t end)
 {
-    (void)enter_row;
     const fo_outer *outer = source->data;
     if (outer->is_stored) {
         fo_view with_product = *view;

@@ -23,8 +23,8 @@ static fo_array gradient_of(const fo_row *row, const fo_view *view)
                       .format = row->summed ? FO_FLOAT64 : view->arrays[FO_GRADIENT].format};
 }
 
-static void walk_each(fo_walker walker, const fo_view *view, const fo_rows *merged,
-                      fo_row_hook *enter_row, ptrdiff_t first, ptrdiff_t last)
+static void walk_each(fo_walker walker, const fo_view *view, const fo_rows *merged, ptrdiff_t first,
+                      ptrdiff_t last)
 {
     const ptrdiff_t width = merged->width;
     const fo_view without_gradient = fo_select_operands(view, ~(1u << FO_GRADIENT));
@@ -33,8 +33,6 @@ static void walk_each(fo_walker walker, const fo_view *view, const fo_rows *merg
             fo_prefetch_row(view, merged->rows[ahead].id, width);
         const int64_t id = merged->rows[k].id;
         fo_view row = fo_row_view(&without_gradient, id, width);
-        if (enter_row)
-            enter_row(&walker, &row, id);
         row.arrays[FO_GRADIENT] = gradient_of(&merged->rows[k], view);
         walker.position = id * width;
         fo_walk(&walker, &row, 0, width);
@@ -94,7 +92,7 @@ static void walk_packed(const fo_walker *walker, const fo_view *view, const fo_r
 /* The first row that starts at `element` or later, and is in another group than the one before. */
 static ptrdiff_t boundary(const fo_rows *merged, ptrdiff_t element)
 {
-    const ptrdiff_t group = merged->rows_per_group;
+    const ptrdiff_t group = merged->rows_per_segment;
     ptrdiff_t k = (element + merged->width - 1) / merged->width;
     while (k && k < merged->count && merged->rows[k].id / group == merged->rows[k - 1].id / group)
         k++;
@@ -104,15 +102,15 @@ static ptrdiff_t boundary(const fo_rows *merged, ptrdiff_t element)
 /* Takes the rows that start in the range. Packed rows share a run, in which positions would have to
  * be evenly spaced for stochastic rounding. */
 static void walk_rows(const fo_source *source, const fo_view *view, const fo_walker *walker,
-                      fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end)
+                      ptrdiff_t begin, ptrdiff_t end)
 {
     const fo_rows *merged = source->data;
     const ptrdiff_t width = merged->width;
     const ptrdiff_t first = boundary(merged, begin), last = boundary(merged, end);
-    if (width <= PACKED_WIDTH && !enter_row && fo_is_flat(view) && !fo_rounds_stochastically(view))
+    if (width <= PACKED_WIDTH && fo_is_flat(view) && !fo_rounds_stochastically(view))
         walk_packed(walker, view, merged, first, last);
     else
-        walk_each(*walker, view, merged, enter_row, first, last);
+        walk_each(*walker, view, merged, first, last);
 }
 
 static bool open_rows(fo_source *source, fo_result *result)

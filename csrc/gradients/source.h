@@ -7,14 +7,13 @@
 
 typedef struct fo_source fo_source;
 
-/* Is told of a row before any of its runs is visited. */
-typedef void fo_row_hook(const fo_walker *walker, const fo_view *row, int64_t id);
+/* A source may use this much of a thread's scratch space, after the walker's FO_SCRATCH_BYTES. */
+enum { FO_SOURCE_SCRATCH_BYTES = 128 * 1024 };
 
 /* Visits the elements from `begin` to `end`, of the source's `size`. `view` is the tensor's, with
- * some of its operands left out; the source supplies FO_GRADIENT. A source that covers only some
- * rows calls `enter_row`, unless that is NULL. */
+ * some of its operands left out; the source supplies FO_GRADIENT. */
 typedef void fo_walk_source(const fo_source *source, const fo_view *view, const fo_walker *walker,
-                            fo_row_hook *enter_row, ptrdiff_t begin, ptrdiff_t end);
+                            ptrdiff_t begin, ptrdiff_t end);
 
 typedef struct {
     /* Does all that can fail, and fills in the source. On failure it sets the outcome, and holds

@@ -10,7 +10,7 @@
 #include "fastoptim_int8.h"
 #include "fastoptim_threads.h"
 
-enum { FO_MAX_DIMS = 64, FO_MAX_OPTIONS = 8, FO_MAX_SLOTS = 4, FO_MAX_ELEMENT_SLOTS = 3 };
+enum { FO_MAX_DIMS = 64, FO_MAX_OPTIONS = 10, FO_MAX_SLOTS = 5, FO_MAX_ELEMENT_SLOTS = 3 };
 
 /* Arrays */
 
@@ -43,7 +43,11 @@ typedef struct {
 
 int fo_rule_count(void);
 const char *fo_rule_name(int rule);
-const char *fo_rule_options(int rule); /* the names of fo_settings.options, between commas */
+const char *fo_rule_options(int rule); /* the names of fo_settings.options, separated by commas */
+/* Whether the rule sums over a tensor or its rows, and so cannot step a shard of it. */
+bool fo_rule_needs_whole_tensors(int rule);
+/* Whether the rule keeps an average of its own, in its state. */
+bool fo_rule_averages(int rule);
 
 typedef struct {
     int rule;
@@ -73,9 +77,9 @@ typedef struct {
 
 /* The average is brought up to date only when its tensor, or its row, has a gradient. */
 typedef struct {
-    int64_t steps;      /* those that the average covers, with or without a gradient */
+    int64_t steps;      /* the steps that the average covers, with or without a gradient */
     int64_t until;      /* the value of `steps` at which the stored average was last current */
-    int64_t *row_until; /* if not NULL, takes the place of `until`; FO_ROWS needs it */
+    int64_t *row_until; /* NULL, or an `until` for each row, which FO_ROWS needs */
 } fo_average_clock;
 
 typedef enum {
@@ -104,17 +108,19 @@ typedef struct {
 typedef struct {
     fo_view view;
     fo_reduced_slot reduced[FO_MAX_SLOTS];
-    /* What changes at every step is apart from the view, which stays in the other threads' caches.
+    /* The fields below change at every step. They are kept apart from the view, so that the view
+     * stays in the other threads' caches.
      */
     const fo_settings *settings; /* NULL: no gradient in this step */
     int64_t updates;             /* so far; the step advances it */
-    uint64_t key;                /* tells this tensor's random bits from those of others */
-    int replicas;                /* the processes that hold it alike, if over 1; see fo_apply */
+    uint64_t key;                /* gives this tensor other random bits than the rest */
+    int replicas;                /* how many processes hold a copy, if over 1; see fo_apply */
     fo_average_clock average;
     fo_gradient gradient;
 } fo_tensor;
 
-/* Why the tensor's rule cannot step it, as the end of a sentence about it, or NULL. */
+/* NULL if the tensor's rule can step it. Otherwise the reason, worded to follow the tensor's name.
+ */
 const char *fo_why_unfit(const fo_tensor *tensor);
 
 /* The step */
@@ -122,7 +128,7 @@ const char *fo_why_unfit(const fo_tensor *tensor);
 typedef enum { FO_RAISE, FO_SKIP, FO_PROPAGATE } fo_nonfinite;
 
 /* 2-norms: of the gradient after grad_scale and before clipping, of the weights' change, and of the
- * new weights. */
+ * new weights that are finite. */
 typedef struct {
     double gradient, update, weight;
 } fo_report;
@@ -149,6 +155,9 @@ typedef struct {
     fo_outcome outcome;
     ptrdiff_t tensor; /* the first that is non-finite or has a bad row */
     int64_t bad_row;
+    /* With FO_NONFINITE, usually 0. If that tensor's gradient is finite, but too large for a rule
+     * that needs whole tensors, this is about the largest size that the rule accepts. */
+    double limit;
     bool has_norm; /* with clip_norm, FO_SKIP or reports */
     fo_norm norm;  /* of the gradients before grad_scale */
 } fo_result;
@@ -164,18 +173,17 @@ fo_step *fo_begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_opti
                   fo_result *result);
 /* Reads the gradients for their norm and for the non-finite check, as the options ask. */
 void fo_measure(fo_step *step, fo_result *result);
-/* Writes, and cannot fail. It clips by `norm`: the measured one, or a larger one of which that is
- * this process's share. A tensor's squares are divided by its replicas, so that it counts once. */
+/* Writes, and cannot fail. It clips by `norm`, which is the measured norm, or the total of the
+ * norms that several processes measured. For that total, fo_measure divides a tensor's squares by
+ * its `replicas`, so that the tensor counts once. */
 void fo_apply(fo_step *step, fo_norm norm);
 void fo_end(fo_step *step);
 
 /* Averages */
 
-/* Whether the rule keeps an average of its own, in its state. */
-bool fo_rule_averages(const fo_settings *settings);
-
-/* Replaces the weights of each tensor that has settings and either kind of average by it, rounded
- * to nearest. Returns false, with nothing written, if there is no memory. */
+/* For each tensor that has settings, overwrites the weights with their average, rounded to nearest.
+ * That is the rule's own average if it keeps one, and otherwise the moving average. Returns false,
+ * with nothing written, if there is no memory. */
 bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count);
 
 /* Brings up to date the average of a tensor that has settings. The caller must then drop its
@@ -183,7 +191,7 @@ bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_coun
 bool fo_catch_up_average(fo_tensor *tensor);
 
 /* Averages a C-contiguous (outer, length, inner) array along its middle axis, in place, passing
- * over NaNs. `weights` is scratch for `inner` values. */
+ * over NaNs. `weights` is scratch space for `inner` values. */
 void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
              bool bias_correction, double *weights);
 

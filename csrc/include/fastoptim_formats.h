@@ -1,4 +1,5 @@
-/* How elements are stored. Code looks a format's properties up here, and never compares numbers. */
+/* How elements are stored. Code looks a format's properties up here, and never relies on the
+ * formats' order. */
 #ifndef FASTOPTIM_FORMATS_H
 #define FASTOPTIM_FORMATS_H
 
@@ -27,7 +28,7 @@ typedef enum {
 typedef struct {
     const char *name;
     uint8_t size;
-    uint8_t exponent_bits, mantissa_bits; /* of a loadable format; for blocks, a typical number */
+    uint8_t exponent_bits, mantissa_bits; /* of a loadable format; typical bits for int8 blocks */
     bool loadable;   /* kernels read it; any other is converted to float64 first */
     bool storable;   /* kernels write it, so weights and state may have it */
     bool stochastic; /* it is rounded stochastically when written */

@@ -30,12 +30,12 @@ fo_executor fo_pool_executor(void);
 /* An OpenMP runtime that is already loaded, given the addresses of two of its functions. */
 fo_executor fo_openmp_executor(uintptr_t gomp_parallel, uintptr_t omp_get_thread_num, int size);
 
-/* The pool's thread count for the calling thread, and a fixed count for all. They are exported so
- * that threadpoolctl finds the library. */
+/* The first returns the number of threads that the calling thread would get. The second fixes that
+ * number for all callers. They are exported so that threadpoolctl finds the library. */
 FO_EXPORT int fastoptim_get_num_threads(void);
 FO_EXPORT void fastoptim_set_num_threads(int threads);
 
-/* In place of a fixed count: one thread for each CPU in the caller's mask, up to `limit`. */
+/* Gives up the fixed number: a caller gets one thread for each CPU in its mask, up to `limit`. */
 void fo_set_auto_threads(int limit);
 int fo_get_auto_threads(void); /* that limit, or 0 if the count is fixed */
 

@@ -3,11 +3,13 @@
 
 #include "kernels/kernels.h"
 
+#define DECLARE(name, isa) extern const fo_kernels name##_##isa;
+#define LIST(name, isa) &name##_##isa,
+FO_EACH_ISA(DECLARE, fo_kernels)
+static const fo_kernels *const kernels[] = {FO_EACH_ISA(LIST, fo_kernels)};
+
 #ifdef __x86_64__
 #include <cpuid.h>
-
-extern const fo_kernels fo_kernels_sse2, fo_kernels_avx2, fo_kernels_avx512;
-static const fo_kernels *const kernels[] = {&fo_kernels_sse2, &fo_kernels_avx2, &fo_kernels_avx512};
 
 static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
@@ -24,9 +26,6 @@ int fo_isa_count(void)
     return has_all(saved, SAVES_ZMM) && has_all(b, avx512) ? 3 : 2;
 }
 #else
-extern const fo_kernels fo_kernels_neon;
-static const fo_kernels *const kernels[] = {&fo_kernels_neon};
-
 int fo_isa_count(void) { return 1; }
 #endif
 

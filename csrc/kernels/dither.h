@@ -9,7 +9,7 @@
 #include "simd.h"
 
 /* Step t's dither, in units of a value's leading power of two. Multiples of the golden ratio fill
- * the interval evenly. It is 0 at t = 1, which is all that a caller without a count sees. */
+ * the interval evenly. It is 0 at t = 1, so a caller that keeps no count gets no dither. */
 static inline real dither_at(int64_t t)
 {
     const int32_t phase = (int32_t)((uint32_t)(t - 1) * 0x9e3779b9u);
@@ -21,7 +21,7 @@ FO_INLINE vec leading_power_of_two(vec x)
     return (vec)((vec_mask)x & (vec_mask)vec_splat(INFINITY));
 }
 
-/* A share of some value, with the dither that it needs. */
+/* A factor that takes a share of some value. Its dither is 0 unless the share is small. */
 typedef struct {
     real share, dither;
 } fraction;
@@ -50,7 +50,7 @@ FO_INLINE vec decay_of_weight(vec p, fraction rate)
     return (vec)((vec_mask)decay & vec_is_finite(p));
 }
 
-/* Gives the same weight as that does for a dither of 0, in fewer operations. */
+/* Leads to the same weight as decay_of_weight with a dither of 0, in fewer operations. */
 FO_INLINE vec undithered_decay(vec p, real share)
 {
     return share * vec_min(vec_splat(REAL_MAX), vec_max(vec_splat(-REAL_MAX), p));

@@ -1,5 +1,5 @@
-/* Vectors of 16-bit lanes. One holds a half of each float32 in a pair of vectors, so work on
- * bfloat16 takes half the instructions here that it takes in 32-bit lanes. */
+/* Vectors of 16-bit lanes. One such vector holds the high, or the low, halves of two vectors of
+ * float32, so work on bfloat16 takes half the instructions here that it takes in 32-bit lanes. */
 #ifndef FO_HALVES_H
 #define FO_HALVES_H
 
@@ -90,8 +90,9 @@ FO_INLINE pair_u16 folded_product(pair_u16 x, uint16_t factor)
     return x * factor ^ high_product(x, factor);
 }
 
-/* The high halves of floats, plus one where the low half is over the threshold. From the largest
- * bfloat16 on nothing is added, since a carry would make an infinity or spoil a NaN. */
+/* Rounds floats to bfloat16: the high half, plus one where the low half is over the threshold.
+ * Nothing is added to the largest bfloat16, an infinity or a NaN, since the carry would change it
+ * into another of those. */
 FO_INLINE pair_u16 round_to_high_halves(halves x, pair_u16 threshold)
 {
     const pair_u16 size = x.high & 0x7fff, largest = pair_splat(0x7f7f);
@@ -109,7 +110,7 @@ FO_INLINE pair_u16 round_to_high_halves(halves x, pair_u16 threshold)
 #endif
 }
 
-/* The rest serves int8, which needs registers that are full. */
+/* The rest is for int8 state, which is converted in full-width float32 vectors only. */
 #if FO_BITS == 32
 
 typedef uint8_t quad_u8 __attribute__((vector_size(VECTOR_BYTES)));

@@ -1,7 +1,8 @@
 /* Converts between blocks of 8-bit codes and bfloat16, compiled once per instruction set.
  *
  * A code stands for the bfloat16 whose bits are base + (code << shift), and 0 for zero. Each block
- * takes the smallest shift that reaches from its least size to its greatest. */
+ * takes the smallest shift with which its codes span its magnitudes, from the least to the
+ * greatest. */
 #include "kernels/kernels.h"
 #include "kernels/storage.h"
 
@@ -12,11 +13,11 @@ enum { PAIR = 2 * LANES, PAIRS = FO_BLOCK_LENGTH / PAIR, CODES_AHEAD = 2048 };
 /* The fields of a header. The top bit of a signed block's codes is their sign. */
 enum { SHIFT = 0x7, SIGNED = 0x8, EXTREME = 0x10, BASE = 0x7fe0 };
 
-/* The largest shift leaves two bits of mantissa. Above the top code come infinity and NaN, which
- * only an extreme block has. */
+/* The largest shift leaves two bits of mantissa. The two codes above the top code stand for
+ * infinity and NaN, and occur only in a block marked EXTREME. */
 enum { MAX_SHIFT = 5, COARSEST = 1 << MAX_SHIFT, TOP_SIGNED = 125, TOP_UNSIGNED = 253 };
 
-/* Sizes in bfloat16's bits. Beyond the first, rounding up could reach infinity. */
+/* Magnitudes, as the bits of a bfloat16. Above LARGEST, rounding up could reach infinity. */
 enum { LARGEST = 0x7f60, INFINITE = 0x7f80, QUIET_NAN = 0x7fc0, SIZE = 0x7fff, SIGN = 0x8000 };
 
 typedef struct {
@@ -96,7 +97,8 @@ typedef union {
     uint16_t each[PAIR];
 } lanes;
 
-/* Of some blocks, one in each lane: their greatest size, their least but for zero, and SIGNED. */
+/* Each lane describes one block: its greatest magnitude, its least one other than zero, and SIGNED
+ * if it has a negative value. */
 typedef struct {
     lanes greatest, least, is_signed;
 } extents;
@@ -108,7 +110,7 @@ FO_INLINE void clear(extents *e)
 
 FO_INLINE void measure(extents *e, int lane, const block *b)
 {
-    /* Adding SIZE keeps the order as signed numbers, but puts zero last. */
+    /* Adding SIZE keeps the magnitudes' order as signed numbers, but makes zero the largest. */
     pair_u16 signs = b->pairs[0], greatest = signs & SIZE, least = greatest + SIZE;
     EACH_PAIR (k)
         if (k) {
@@ -121,7 +123,8 @@ FO_INLINE void measure(extents *e, int lane, const block *b)
     e->is_signed.each[lane] = any_negative(signs) * SIGNED;
 }
 
-/* A header with EXTREME, for a size over LARGEST, is to be chosen again. */
+/* A block with a magnitude over LARGEST is marked EXTREME, and encode_extreme chooses its header
+ * again. */
 FO_INLINE pair_u16 choose_headers(const extents *e)
 {
     const pair_u16 greatest = e->greatest.all, is_signed = e->is_signed.all;
@@ -191,8 +194,8 @@ __attribute__((noinline)) static uint16_t encode_extreme(char *codes, const uint
     return header | EXTREME;
 }
 
-/* The draws of some blocks, one in each lane. One half stays one half under any odd factor, and so
- * rounds to nearest. */
+/* One random draw for each of several blocks. Without a key every draw is one half, which stays one
+ * half when multiplied by any odd factor, and so rounds to nearest. */
 FO_INLINE pair_u16 draws_from(const uint64_t *key, ptrdiff_t first)
 {
     if (!key)
@@ -201,8 +204,8 @@ FO_INLINE pair_u16 draws_from(const uint64_t *key, ptrdiff_t first)
     return in_element_order(hash_pair(r.counter, r.counter + r.advance));
 }
 
-/* Blocks go in batches, with a lane each for their headers. Meanwhile memory would be idle, so each
- * block fetches two lines of what `ahead` points to, in each pass. */
+/* Blocks are encoded in batches, so that one vector holds a batch's headers. Memory would be idle
+ * meanwhile, so in each of the two passes, each block prefetches two lines from `ahead`. */
 void FO_FOR_ISA(fo_encode_int8)(const fo_block_range *blocks, const uint16_t *values,
                                 const uint64_t *key)
 {

@@ -3,15 +3,16 @@
 #define FO_KERNELS_H
 
 #include "kernels/multiply.h"
-#include "kernels/reduce.h"
 #include "kernels/run.h"
 
-/* The gradients' factor. One beyond the normal range is applied as two halves. */
+/* The gradients are multiplied by both. `second` is 1 unless their product is too large or too
+ * small to be held in one number. */
 typedef struct {
     double first, second;
 } fo_scale;
 
-/* All that a plan depends on. Tensors with equal requests share a plan, so it has no padding. */
+/* All that a plan depends on. Requests are compared byte by byte to find tensors that can share a
+ * plan, so the struct must have no padding. */
 typedef struct {
     const fo_settings *settings;
     double lr;
@@ -34,10 +35,6 @@ typedef void fo_plan_kernel(fo_plan *plan, const fo_plan_request *request);
 /* Moves the average by `share` of its distance to the weights, and stores the result in the
  * operand `target`: FO_AVERAGE or FO_WEIGHT. `t` chooses the dither. */
 typedef void fo_catch_up_kernel(const fo_run *run, double share, int64_t t, int target);
-
-/* An operand in the arithmetic's format, padded with zeros to a multiple of FO_PARTIALS. Returns
- * the operand itself if it is so already, and else `buffer`. */
-typedef const void *fo_load_real_kernel(const fo_run *run, int operand, void *buffer);
 
 /* The sum of (factor * x)^2. */
 typedef double fo_sum_squares_kernel(const char *x, fo_format format, ptrdiff_t length,
@@ -64,7 +61,7 @@ typedef struct {
     ptrdiff_t first; /* the first block's number in its tensor */
     int count;
     const uint16_t *starts; /* each block's offset in `codes`, and then their length */
-    uintptr_t ahead[2];     /* Encoding fetches FO_FETCHED_BYTES a block from each. */
+    uintptr_t ahead[2];     /* Encoding a block prefetches FO_FETCHED_BYTES from each address. */
 } fo_block_range;
 enum { FO_FETCHED_BYTES = 128 };
 
@@ -78,9 +75,7 @@ typedef void fo_encode_int8_kernel(const fo_block_range *range, const uint16_t *
 typedef struct {
     fo_plan_kernel *plan;
     fo_catch_up_kernel *catch_up;
-    fo_load_real_kernel *load_real;
     const fo_product_kernels *product;
-    const fo_reduce_kernels *reduce;
 } fo_precision_kernels;
 
 typedef struct {
@@ -101,5 +96,26 @@ static inline const fo_precision_kernels *fo_in_precision(const fo_kernels *kern
 {
     return arithmetic == FO_FLOAT64 ? &kernels->float64 : &kernels->float32;
 }
+
+/* A higher layer keeps its own kernels beside it. It declares a struct `type` of function pointers,
+ * followed by FO_DECLARE_KERNELS(type). A file that is compiled once per instruction set and
+ * precision defines `const type FO_FOR_PRECISION(type)`. `type_in(arithmetic)` then returns the one
+ * for the current instruction set. */
+#define FO_DECLARE_KERNELS(type)                                                                   \
+    FO_EACH_ISA(FO_EXTERN_KERNELS, type)                                                           \
+    static inline const type *type##_in(fo_format arithmetic)                                      \
+    {                                                                                              \
+        static const type *const all[][2] = {FO_EACH_ISA(FO_LIST_KERNELS, type)};                  \
+        return all[fo_get_isa()][arithmetic == FO_FLOAT64];                                        \
+    }
+#define FO_EXTERN_KERNELS(type, isa) extern const type type##_32_##isa, type##_64_##isa;
+#define FO_LIST_KERNELS(type, isa) {&type##_32_##isa, &type##_64_##isa},
+
+/* The instruction sets, in the order of their numbers. */
+#ifdef __x86_64__
+#define FO_EACH_ISA(X, name) X(name, sse2) X(name, avx2) X(name, avx512)
+#else
+#define FO_EACH_ISA(X, name) X(name, neon)
+#endif
 
 #endif

@@ -3,7 +3,7 @@
 #include "kernels/plan.h"
 #include "kernels/storage.h"
 
-/* Which of the stages after the rule a copy of the loop may meet. */
+/* The stages after the rule that a copy of the loop includes. */
 typedef enum { ANY_STAGES, NO_STAGES, UNDITHERED_DECAY, DECAY_AND_SUMS } last_stages;
 
 /* What a copy of the loop is compiled for. Each constant in it removes branches. */
@@ -15,7 +15,7 @@ typedef struct {
     last_stages last;
 } variant;
 
-/* In place of a variant's state format: each slot has its own. */
+/* A variant has this as its state format if the slots' formats may differ. */
 #define ANY_FORMAT FO_FORMAT_COUNT
 
 FO_INLINE vec load_scaled_gradient(variant v, const stages *s, const char *data, ptrdiff_t at)
@@ -48,13 +48,15 @@ FO_INLINE vec change_of(vec before, vec after)
     return (vec)((vec_mask)(after - before) & (vec_mask)(after != before));
 }
 
-FO_INLINE void add_to_sums(real *sums, vec before, vec after)
+FO_INLINE void add_to_sums(real *sums, char *changes, ptrdiff_t at, vec before, vec after)
 {
-    add_square(sums, change_of(before, after));
+    sums += at & (FO_PARTIALS - 1);
+    add_square(sums, store_real(changes, at, change_of(before, after)));
     add_square(sums + FO_PARTIALS, after);
 }
 
-/* One sum's partials in registers. They rotate, so that the next to be added to is the first. */
+/* A sum's FO_PARTIALS partial sums fill this many registers. The registers are rotated after each
+ * addition, so the one to add to is always the first. */
 enum { HELD = FO_PARTIALS / LANES };
 #define EACH_HELD(k) _Pragma("GCC unroll 8") for (int k = 0; k < HELD; k++)
 
@@ -78,8 +80,9 @@ FO_INLINE void store(variant v, char *data, ptrdiff_t at, fo_format format, cons
             store_real(data, at + i * LANES, x[i]);
 }
 
-/* In bytes. A short run may be a row whose neighbours are not needed. Runs grow with the step, so a
- * long one is likely to come from memory, which needs more notice than the cache. */
+/* How many bytes ahead to prefetch. A short run gets none, since it may be a row whose neighbours
+ * are not needed. Long runs belong to large steps, whose data comes from memory rather than the
+ * cache, and so must be fetched earlier. */
 FO_INLINE ptrdiff_t prefetch_distance(const fo_run *run, ptrdiff_t length)
 {
     return run->continues ? STREAM_AHEAD : length < 4096 ? 0 : smaller(length / 16, 3072);
@@ -88,7 +91,7 @@ FO_INLINE ptrdiff_t prefetch_distance(const fo_run *run, ptrdiff_t length)
 FO_INLINE void fetch(variant v, const char *data, ptrdiff_t at, fo_format format, ptrdiff_t ahead)
 {
     if (!v.plain && v.vectors * VECTOR_BYTES < CACHE_LINE)
-        return; /* Such a copy is limited by its instructions, and would fetch each line twice. */
+        return; /* This copy is bound by arithmetic, and would fetch each line twice. */
     const int size = format == FO_FLOAT64 ? 8 : format == FO_FLOAT32 ? 4 : 2;
     prefetch(data, at * size + ahead);
     if (v.vectors * LANES * size > CACHE_LINE)
@@ -110,6 +113,7 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
         formats[k] = v.state != ANY_FORMAT ? v.state : storage_format(run, FO_STATE + k);
     }
     real *const sums = v.last == ANY_STAGES ? run->sums : NULL;
+    char *const stored_changes = sums || v.last == DECAY_AND_SUMS ? run->changes : NULL;
     rng rng = rng_start(run->key, run->position, run->position_step);
     const ptrdiff_t ahead = prefetch_distance(run, length);
     vec changes[HELD], weights[HELD];
@@ -169,7 +173,7 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
         store(v, weight, at, v.weight, p, random_bits(hash, FO_WEIGHT));
 
         if (v.last == DECAY_AND_SUMS) {
-            add_held_square(changes, change_of(e[0].p, p[0]));
+            add_held_square(changes, store_real(stored_changes, at, change_of(e[0].p, p[0])));
             add_held_square(weights, p[0]);
         }
         if (sums || average)
@@ -178,7 +182,7 @@ FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, co
                 const vec stored =
                     v.weight == REAL_FORMAT ? p[i] : vec_load(weight, here, v.weight);
                 if (sums)
-                    add_to_sums(sums + (here & (FO_PARTIALS - 1)), e[i].p, stored);
+                    add_to_sums(sums, stored_changes, here, e[i].p, stored);
                 if (average)
                     store_real(average, here, move_towards(mean[i], stored, s.average_gain));
             }
@@ -222,7 +226,7 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
         if (run->sums)
             return loop((variant){rule, usual_slots, true, full, full, full, 1, DECAY_AND_SUMS}, c,
                         plan, run, length);
-        /* Nearly every step is one of these two, in which even untaken branches show. */
+        /* Nearly every step is one of these two cases, so they get copies with no branches. */
         if (!s->has_decoupled_decay)
             return loop((variant){rule, usual_slots, true, full, full, full, 1, NO_STAGES}, c, plan,
                         run, length);
@@ -235,7 +239,7 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
 #if FO_BITS == 32
     TRY(true, FO_FLOAT64, full, full);
 #endif
-/* The x86 baseline is too rare to earn more copies. */
+/* CPUs with only SSE2 are too rare to justify the size of more copies. */
 #if FO_BITS == 32 && (VECTOR_BYTES > 16 || !defined(X86))
     const fo_format narrow = FO_BFLOAT16;
     TRY(true, narrow, full, full);
@@ -259,8 +263,9 @@ FO_INLINE void choose_loop(int rule, int usual_slots, int slots, const void *c, 
     }
 FO_RULES(DEFINE_LOOP)
 
-/* The run's weights from `at` on are still the old ones, and `updated` holds the new. Padding must
- * add nothing, so both are read again with zeros after them. */
+/* Adds a run's tail, from `at` on, to a report's sums. The run still holds the old weights, and
+ * `updated` holds the new ones. The loop may have changed the padding, so both are padded with
+ * zeros again. */
 static void add_tail_to_sums(const fo_run *run, ptrdiff_t at, const char *updated)
 {
     const fo_format format = storage_format(run, FO_WEIGHT);
@@ -270,7 +275,7 @@ static void add_tail_to_sums(const fo_run *run, ptrdiff_t at, const char *update
         vec_tail before, after;
         tail_read(&before, run->data[FO_WEIGHT] + at * size, count * size);
         tail_read(&after, updated, count * size);
-        add_to_sums((real *)run->sums + at % FO_PARTIALS, vec_load(before.bytes, 0, format),
+        add_to_sums(run->sums, run->changes, at, vec_load(before.bytes, 0, format),
                     vec_load(after.bytes, 0, format));
     }
 }

@@ -20,7 +20,7 @@ FO_INLINE vec load(const void *from)
 
 typedef vec tile_sums[FO_MICRO_ROWS][PANEL_VECTORS];
 
-/* The size of a copy of the kernel, which is constant in it. */
+/* The size of the micro-tile that a copy of the kernel is compiled for. */
 typedef struct {
     int rows, vectors;
 } shape;
@@ -55,7 +55,7 @@ FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column,
     const ptrdiff_t depth = m->depth, a_step = m->a.row_step, b_step = m->b_step;
     const ptrdiff_t fetches = m->fetch_count < depth ? m->fetch_count : depth;
     ptrdiff_t k = 0, at = 0;
-    /* One row's lines at each k keeps the memory busy without filling its queue. */
+    /* Prefetching one row at each k keeps the memory busy without filling its queue. */
     for (; k < fetches; k++, at += a_step, b += b_step) {
         const uintptr_t row = (uintptr_t)m->fetch[k].data + column * m->fetch[k].size;
 #pragma GCC unroll 4
@@ -187,7 +187,7 @@ static void pack(char *to, int width, fo_matrix from, ptrdiff_t rows, ptrdiff_t 
     }
 }
 
-/* Sizes are ordered like their bits, with NaN above infinity. */
+/* Magnitudes are compared by their bits, which puts NaN above infinity. */
 static double largest(const char *x, ptrdiff_t length)
 {
     const real_bits size_bits = ~((vec_mask)vec_splat(-0.0))[0];

@@ -14,7 +14,8 @@ typedef struct {
     bool changes_gradient, has_coupled_decay, has_decoupled_decay, has_bounds;
 } stages;
 
-/* For bfloat16, the nearest value on the inner side, so that stochastic rounding stays inside. */
+/* For bfloat16 weights, moves a bound inwards to the nearest bfloat16, so that stochastic rounding
+ * cannot carry a weight past it. */
 static inline real representable_bound(double bound, bool is_low, fo_format weight)
 {
     if (weight != FO_BFLOAT16)

@@ -4,7 +4,7 @@
 
 #include "fastoptim.h"
 
-/* Every instruction set keeps this many partial sums, so all round alike. */
+/* Every instruction set keeps this many partial sums, so that all round their sums alike. */
 enum { FO_PARTIALS = 16 };
 
 typedef struct {
@@ -15,12 +15,15 @@ typedef struct {
     /* The elements' C-order positions in their tensor. Valid if an operand is rounded
      * stochastically, or the walk is in C order. */
     ptrdiff_t position, position_step;
-    /* Or, for rows of axis 0 that a source has packed together, their ids; else NULL. */
+    /* If a source has packed scattered rows of axis 0 into this run, their ids, and the position is
+     * then not valid. Otherwise NULL. */
     const int64_t *row_ids;
     uint64_t key; /* of the random bits */
-    /* If not NULL, an update adds to FO_PARTIALS sums of the weights' squared changes, then to as
-     * many of the new weights' squares. They have the arithmetic's format. */
+    /* For a report; otherwise `sums` is NULL. An update adds the squares of the weights' changes to
+     * the first FO_PARTIALS of `sums`, and the squares of the new weights to the next FO_PARTIALS.
+     * It also stores the changes, padded to a whole vector. Both have the arithmetic's format. */
     void *sums;
+    char *changes;
 } fo_run;
 
 /* Moves a run on by `distance` elements. */
@@ -32,7 +35,7 @@ static inline void fo_advance_run(fo_run *run, ptrdiff_t distance)
             run->data[operand] += distance * fo_format_size(run->formats[operand]);
 }
 
-/* Makes `slice` each piece of a run in turn, of at most `most` elements. */
+/* Cuts a run into pieces of at most `most` elements, and sets `slice` to each in turn. */
 #define FO_FOR_EACH_SLICE(slice, run, most)                                                        \
     for (ptrdiff_t left = (run)->length; left; left = 0)                                           \
         for (fo_run slice = *(run); (slice.length = left < (most) ? left : (most));                \

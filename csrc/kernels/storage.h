@@ -40,7 +40,8 @@ FO_INLINE rng rng_start(uint64_t key, uint32_t position, uint32_t position_step)
                  .advance = LANES * position_step * golden};
 }
 
-/* The weight and gradient join in, so that elements which differ draw apart under any key. */
+/* The weight and the gradient are added to the counter, so that the draws still vary if a key is
+ * used again. */
 FO_INLINE vec_u32 rng_next(rng *r, vec p, vec g)
 {
     const vec_u32 x = r->counter + float32_bits(p) + float32_bits(g);
@@ -48,14 +49,16 @@ FO_INLINE vec_u32 rng_next(rng *r, vec p, vec g)
     return x;
 }
 
-/* Sixteen bits for each element of a pair of vectors. They are uniform because the key is. */
+/* Sixteen random bits for each element of a pair of vectors. They are uniform because the key is.
+ */
 FO_INLINE pair_u16 hash_pair(vec_u32 first, vec_u32 second)
 {
     const halves x = split_pair(first, second);
     return folded_product(x.low ^ x.high, 0xa3b5) ^ x.low;
 }
 
-/* One hash serves all operands. These powers of one number spread any two draws evenly. */
+/* One hash gives the random bits of all operands. The multipliers are powers of one number, chosen
+ * so that the draws of any two operands are spread evenly. */
 FO_INLINE pair_u16 random_bits(pair_u16 hash, int operand)
 {
     static const uint16_t multipliers[] = {0xbb67, 0xa371, 0x4d77, 0x17e1};
@@ -64,7 +67,7 @@ FO_INLINE pair_u16 random_bits(pair_u16 hash, int operand)
     return hash * multipliers[operand - FO_WEIGHT];
 }
 
-/* A finite double stays finite. */
+/* The bits of x as a float32. A finite double is clamped so that it stays finite. */
 FO_INLINE vec_u32 clamped_float32_bits(vec x)
 {
 #if FO_BITS == 64

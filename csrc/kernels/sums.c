@@ -2,7 +2,7 @@
 #include "kernels/kernels.h"
 #include "kernels/storage.h"
 
-/* Doubles take twice the vectors, and with fewer chains the additions would wait for each other. */
+/* Twice the usual number of partial sums, so that an addition need not wait for the one before. */
 enum { PARTIALS = 2 * FO_PARTIALS, VECTORS = PARTIALS / LANES };
 
 FO_INLINE void add_squares(vec sums[VECTORS], const char *x, ptrdiff_t at, fo_format format,

@@ -7,10 +7,8 @@
 
 fo_plan_kernel FO_FOR_ISA(fo_plan_32), FO_FOR_ISA(fo_plan_64);
 fo_catch_up_kernel FO_FOR_ISA(fo_catch_up_32), FO_FOR_ISA(fo_catch_up_64);
-fo_load_real_kernel FO_FOR_ISA(fo_load_real_32), FO_FOR_ISA(fo_load_real_64);
 extern const fo_product_kernels FO_FOR_ISA(fo_product_kernels_32),
     FO_FOR_ISA(fo_product_kernels_64);
-extern const fo_reduce_kernels FO_FOR_ISA(fo_reduce_kernels_32), FO_FOR_ISA(fo_reduce_kernels_64);
 fo_sum_squares_kernel FO_FOR_ISA(fo_sum_squares);
 fo_all_below_kernel FO_FOR_ISA(fo_all_below);
 fo_add_row_kernel FO_FOR_ISA(fo_add_row);
@@ -20,10 +18,10 @@ fo_encode_int8_kernel FO_FOR_ISA(fo_encode_int8);
 
 const fo_kernels FO_FOR_ISA(fo_kernels) = {
     .name = STRING(FO_ISA),
-    .float32 = {FO_FOR_ISA(fo_plan_32), FO_FOR_ISA(fo_catch_up_32), FO_FOR_ISA(fo_load_real_32),
-                &FO_FOR_ISA(fo_product_kernels_32), &FO_FOR_ISA(fo_reduce_kernels_32)},
-    .float64 = {FO_FOR_ISA(fo_plan_64), FO_FOR_ISA(fo_catch_up_64), FO_FOR_ISA(fo_load_real_64),
-                &FO_FOR_ISA(fo_product_kernels_64), &FO_FOR_ISA(fo_reduce_kernels_64)},
+    .float32 = {FO_FOR_ISA(fo_plan_32), FO_FOR_ISA(fo_catch_up_32),
+                &FO_FOR_ISA(fo_product_kernels_32)},
+    .float64 = {FO_FOR_ISA(fo_plan_64), FO_FOR_ISA(fo_catch_up_64),
+                &FO_FOR_ISA(fo_product_kernels_64)},
     .sum_squares = FO_FOR_ISA(fo_sum_squares),
     .all_below = FO_FOR_ISA(fo_all_below),
     .add_row = FO_FOR_ISA(fo_add_row),

@@ -4,7 +4,8 @@
 
 #include "fastoptim.h"
 
-/* The element's C-order position is carried along like one more array. */
+/* An element's C-order position is tracked as if it were one more operand, with steps of its own.
+ */
 enum { FO_POSITION = FO_OPERANDS };
 
 typedef struct {

@@ -5,7 +5,8 @@
 #include "kernels/kernels.h"
 #include "layout/int8.h"
 
-/* Blocks at a time. A few stay in the first-level cache; transposed arrays need many rows. */
+/* How many blocks are decoded at a time. A flat view takes few, which stay in the first-level
+ * cache. A strided one takes more, because a transpose needs many rows. */
 enum { FLAT_BLOCKS = 32, STRIDED_BLOCKS = 480 };
 
 /* In elements, with a spare block for the kernels. */
@@ -27,7 +28,7 @@ typedef struct {
     uint16_t starts[STRIDED_BLOCKS + 1];
 } chunk;
 
-/* An empty chunk, before the block that holds an element. */
+/* Makes `c` an empty chunk just before the block that holds `position`. */
 static void start_at(chunk *c, fo_int8_layout layout, ptrdiff_t position)
 {
     const ptrdiff_t segment = position / layout.segment, in_segment = position % layout.segment;
@@ -62,7 +63,8 @@ static fo_block_range range_of(char *array, fo_int8_layout layout, const chunk *
                             .ahead = {(uintptr_t)array + c->begin, (uintptr_t)array + c->begin}};
 }
 
-/* Slot k fetches its share of the gradient and weights that follow a run. */
+/* While slot k is encoded, it prefetches its share of the gradient and weights that follow the run.
+ */
 static void look_ahead(fo_block_range *range, const fo_run *run, int k)
 {
     for (int operand = FO_GRADIENT; operand <= FO_WEIGHT; operand++)
@@ -84,7 +86,8 @@ static void walk_whole(const fo_walker *walker, fo_view view, const decoded *d)
             view.arrays[FO_STATE + k] =
                 (fo_array){.data = (char *)(d->slots[k] + (walker->position - d->position)),
                            .format = FO_BFLOAT16};
-    /* In the buffers' order, since the transposes of wider elements are faster than theirs. */
+    /* Walk in the buffers' order. The other operands are then the ones that get transposed, which
+     * is faster for their wider elements. */
     fo_walker inner = *walker;
     inner.in_c_order = true;
     fo_walk(&inner, &view, 0, view.size);

@@ -9,7 +9,7 @@ enum {
     DIRECT_TILE = 16384,            /* elements, when nothing is copied */
     FOLDED_TILE = 2048,             /* elements */
     STRIDED_TILE_BYTES = 16384,     /* stays in the first-level cache */
-    TRANSPOSED_TILE_BYTES = 262144, /* stays in the second */
+    TRANSPOSED_TILE_BYTES = 262144, /* stays in the second-level cache */
     TRANSPOSED_ROWS = 64 /* reads several cache lines at a time of the transposed array */
 };
 
@@ -67,7 +67,8 @@ static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
     }
 }
 
-/* The short axes fold into a tile's columns, and the whole tile is one run. */
+/* For a layout with short leading axes. Together they form a tile's columns, and the whole tile is
+ * one run. */
 static void choose_folded_tiles(tiling *t, const fo_view *view, char *scratch)
 {
     const fo_axis *axes = t->layout.axes;

@@ -13,8 +13,8 @@ typedef struct {
     unsigned written; /* a bit for each operand that `visit` changes */
     char *scratch;    /* FO_SCRATCH_BYTES, aligned to 64; for odd layouts and int8 state */
     uint64_t key;     /* passed on to the runs */
-    /* Runs follow C order. With two axes or more, a range takes the whole rows of axis 0 that start
-     * in it. */
+    /* The runs must come in C order. With two axes or more, a range then takes the whole rows of
+     * axis 0 that start in it. */
     bool in_c_order;
     ptrdiff_t position; /* of the view's first element in its tensor */
 } fo_walker;
@@ -22,11 +22,13 @@ typedef struct {
 /* Whether every operand is C-contiguous and can be loaded as it is. */
 bool fo_is_flat(const fo_view *view);
 
-/* Ranges that partition 0 to view->size visit each element once, though not in C order. */
+/* Visits the share of the view that belongs to the range. If the ranges of several calls partition
+ * 0 to view->size, each element is visited once, though not necessarily by the range that holds its
+ * position. */
 void fo_walk(const fo_walker *walker, const fo_view *view, ptrdiff_t begin, ptrdiff_t end);
 
-/* The elements from `begin` to `end` of a flat view. The run is filled in place, since copying it
- * right after its single bytes were written would stall the processor. */
+/* The elements from `begin` to `end` of a flat view. The run is filled in place and not returned,
+ * because copying a struct just after writing single bytes of it stalls the processor. */
 static inline void fo_fill_flat_run(fo_run *run, const fo_walker *walker, const fo_view *view,
                                     ptrdiff_t begin, ptrdiff_t end)
 {
@@ -99,8 +101,9 @@ static inline bool fo_has_int8_state(const fo_view *view)
     return false;
 }
 
-/* Rows of axis 0 share blocks of int8 state in groups of this many. One thread takes a group. */
-static inline ptrdiff_t fo_rows_per_group(const fo_view *view)
+/* The rows of axis 0 in one segment of int8 state, or 1 without such state. They share a block, so
+ * one thread must take them all. */
+static inline ptrdiff_t fo_rows_per_segment(const fo_view *view)
 {
     return fo_has_int8_state(view) && view->size
                ? view->int8.segment / (view->size / view->shape[0])

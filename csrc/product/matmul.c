@@ -48,7 +48,7 @@ static void run_tile(void *context, ptrdiff_t task, int thread_index)
     const fo_product *p = &m->product;
     fo_tile tile = {.row = task % m->tiles_down * FO_TILE_ROWS,
                     .column = task / m->tiles_down * FO_TILE_COLUMNS,
-                    .data = fo_scratch_of(m->threads->scratch, thread_index)};
+                    .data = fo_scratch_of(m->threads, thread_index)};
     tile.rows = smaller(FO_TILE_ROWS, p->rows - tile.row);
     tile.columns = smaller(FO_TILE_COLUMNS, p->columns - tile.column);
     const ptrdiff_t bottom = tile.row + tile.rows, end = tile.column + tile.columns;

@@ -12,7 +12,8 @@ typedef struct {
     bool symmetric; /* only the upper half is computed, and then mirrored */
 } fo_matmul_result;
 
-/* `memory` is for fo_pack_product. `out` may be B, if the product copies it, but not A. */
+/* `memory` is for fo_pack_product. `out` may be B, if the product copies it, but not A. Each thread
+ * needs FO_TILE_BYTES of scratch space. */
 void fo_matmul(fo_product product, fo_matmul_result result, char *memory,
                const fo_threads *threads);
 

@@ -6,8 +6,8 @@ enum { PACKED_A_COLUMNS = 96, PACKED_B_COLUMNS = 128 };
 /* A thread must have more work than it costs to wake. */
 enum { PACKED_PER_THREAD = 65536, MULTIPLY_ADDS_PER_THREAD = 1 << 20 };
 
-/* The micro-kernel reads A in place if each row of C has a contiguous stream in it, or if it is
- * read too few times to repay a copy. That is sooner repaid if each of A's rows is in another page.
+/* The micro-kernel reads A in place if A's values for one row of C are contiguous, or if A is read
+ * too few times to repay a copy. A copy is repaid sooner if each row of A lies in another page.
  */
 static bool packs_a(const fo_product *p)
 {
@@ -16,7 +16,8 @@ static bool packs_a(const fo_product *p)
     return p->a.format != p->precision || !(streams || p->columns <= few || p->depth <= 8);
 }
 
-/* So is B, if its rows are contiguous, but for a last panel that needs padding. */
+/* B is read in place if its rows are contiguous and it is read only a few times. A last panel that
+ * needs padding is always packed. */
 static ptrdiff_t columns_in_place(const fo_product *p)
 {
     const bool contiguous =
@@ -85,7 +86,8 @@ static void point_at_a(fo_micro_tile *micro, const fo_product *p, ptrdiff_t row,
     micro->a.data += k * micro->a.row_step;
 }
 
-/* Returns where the columns that are laid out alike end. */
+/* B's first columns may be in place and the rest packed. Returns the column at which the stretch
+ * that holds `column` ends. */
 static ptrdiff_t point_at_b(fo_micro_tile *micro, const fo_product *p, ptrdiff_t column,
                             ptrdiff_t k)
 {

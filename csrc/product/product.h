@@ -10,14 +10,14 @@
  * this fits in FO_TILE_BYTES. */
 enum { FO_TILE_ROWS = 48, FO_TILE_COLUMNS = 256, FO_TILE_BYTES = 128 * 1024 };
 
-/* Sums run over this many k at a time, and those are added in order. */
+/* The sum over k is taken this many terms at a time, and those partial sums are added in order. */
 enum { FO_PARTIAL_DEPTH = 256 };
 
 typedef struct {
     fo_matrix a, b; /* depth x rows, and depth x columns */
     ptrdiff_t depth, rows, columns;
     fo_format precision;
-    bool copies_b; /* even where B would be as good as it is */
+    bool copies_b; /* Pack B even if it could be read in place. */
     /* Set by fo_pack_product. `packed_a` is NULL where A is read in place. */
     const fo_product_kernels *kernels;
     char *packed_a, *packed_b;
@@ -35,11 +35,11 @@ typedef struct {
 } fo_tile;
 
 /* Sets the tile's `row_step`, and fills its `data`. If `upper`, it may leave out what lies below
- * the product's diagonal. `next`, unless NULL, holds flat arrays of the product's shape, whose part
- * under the tile is fetched meanwhile. */
+ * the product's diagonal. `next` is NULL, or holds flat arrays of the product's shape. Their
+ * elements at the tile's place are prefetched during the arithmetic. */
 void fo_form_tile(const fo_product *product, fo_tile *tile, bool upper, const fo_view *next);
 
-/* The threads that the product's multiply-adds deserve. */
+/* As many threads as the product's multiply-adds justify. */
 fo_threads fo_threads_for_product(const fo_threads *threads, const fo_product *product);
 
 #endif

@@ -1,4 +1,4 @@
-/* Adafactor for a tensor with fewer than two axes. methods/adafactor.c chooses the rate. */
+/* Adafactor for a tensor with fewer than two axes. whole_rules/adafactor.c chooses the rate. */
 #include "rule.h"
 
 FO_RULE(adafactor_vector, 1, 1, beta2, eps1)

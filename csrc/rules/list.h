@@ -21,13 +21,6 @@
     X(lion) X(schedule_free_adamw) X(adafactor_vector)
 /* clang-format on */
 
-/* Those whose move a method measures before it is made. */
-#define FO_MEASURED_RULES(X) X(adam) X(adafactor_vector)
-
-/* Those that are evaluated at another point than their weights: one on the line from the slot
- * x_average_slot to the weights, x_average_share(options) of the way along. */
-#define FO_AVERAGING_RULES(X) X(schedule_free_adamw)
-
 #define FO_RULE_NUMBER(name) RULE_##name,
 enum { FO_RULES(FO_RULE_NUMBER) RULE_COUNT };
 

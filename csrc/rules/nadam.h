@@ -17,8 +17,8 @@ static inline double nadam_mu(nadam_options o, int64_t t)
 /* The per-tensor slot that holds the product of mu over the steps. */
 enum { NADAM_PRODUCT = 2 };
 
-/* Below 2^-60 the product changes no coefficient. It becomes zero there, which ends the loop that
- * derives it for a caller who does not keep it. */
+/* Below 2^-60 the product changes no coefficient. It is then set to zero, which also ends the loop
+ * in nadam_prepare that recomputes it for a caller who does not store it. */
 static inline double nadam_extend(double product, nadam_options o, int64_t t)
 {
     product *= nadam_mu(o, t);

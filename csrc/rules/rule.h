@@ -6,6 +6,7 @@
  *   x_prepare(options, step)             the coefficients of one step, worked out in double
  *   x_update(c, e)                       advances e->state, and returns the move: what is
  *                                        subtracted from the weight
+ *   x_traits                             optional: see rule_traits
  *
  * Per-element slots come first. One that the caller left out reads as zero and is not stored. */
 #ifndef FO_RULE_H
@@ -17,6 +18,16 @@
 #include "powers.h"
 #include "simd.h"
 
+/* What only some rules have. FO_RULE declares `x_traits`, which is all zeros unless the rule's file
+ * goes on to define it. */
+typedef struct {
+    /* For a rule that keeps an average of its own. The average lies on the line from the slot
+     * `average_slot` to the weights, and this gives how far along: 0 at the slot, 1 at the weights.
+     */
+    double (*average_share)(const void *options);
+    int average_slot;
+} rule_traits;
+
 #define FO_RULE(name, usual, most, ...)                                                            \
     enum { name##_usual_slots = usual, name##_slots = most };                                      \
     typedef struct {                                                                               \
@@ -24,7 +35,8 @@
     } name##_options;                                                                              \
     _Static_assert(sizeof(name##_options) <= FO_MAX_OPTIONS * sizeof(double), "too many options"); \
     _Static_assert(most <= FO_MAX_ELEMENT_SLOTS, "too many slots");                                \
-    static inline const char *name##_option_names(void) { return #__VA_ARGS__; }
+    static const char name##_option_names[] = #__VA_ARGS__;                                        \
+    static const rule_traits name##_traits;
 
 typedef struct {
     double lr;
@@ -34,8 +46,9 @@ typedef struct {
     double state_spacing; /* the relative spacing of narrow state; 0 at full precision */
     /* The per-tensor slots, by slot number, for the rule to advance. An absent one is NaN. */
     double *scalars;
-    /* A rule whose moves grow with the gradient, and go on after it, sets this to the sum of those
-     * moves over the first. The check for overflow needs it. */
+    /* With momentum that is not normalized, one large gradient goes on moving the weights in later
+     * steps. Such a rule sets this to their total move divided by the first move, for the check for
+     * overflow. */
     double inertia;
 } step_info;
 
@@ -58,7 +71,8 @@ FO_INLINE vec average_in_square(decay d, vec old, vec x) { return d.keep * old +
 /* A subnormal epsilon would be read as zero, and let 0 / 0 through. */
 static inline real normal_eps(double eps) { return eps < REAL_MIN ? REAL_MIN : eps; }
 
-/* An epsilon beside a root also stands in for the roots of the squares that were flushed. */
+/* A square below REAL_MIN is flushed to zero, though its gradient is not. An epsilon that is added
+ * to the root is at least sqrt(REAL_MIN), so that such a gradient makes no huge move. */
 static inline real root_eps(double eps) { return eps < sqrt(REAL_MIN) ? sqrt(REAL_MIN) : eps; }
 
 enum { EPS_OUTSIDE, EPS_INSIDE, EPS_UNCORRECTED };

@@ -56,8 +56,12 @@ FO_INLINE vec schedule_free_adamw_update(const schedule_free_adamw_coefficients 
 }
 
 /* x = z + (y - z) / beta1 */
-enum { schedule_free_adamw_average_slot = SCHEDULE_FREE_Z };
-static inline double schedule_free_adamw_average_share(schedule_free_adamw_options o)
+static inline double schedule_free_adamw_average_share(const void *options)
 {
+    schedule_free_adamw_options o;
+    memcpy(&o, options, sizeof o);
     return 1 / o.beta1;
 }
+
+static const rule_traits schedule_free_adamw_traits = {
+    .average_share = schedule_free_adamw_average_share, .average_slot = SCHEDULE_FREE_Z};

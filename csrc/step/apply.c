@@ -1,42 +1,50 @@
 /* The phase that writes: each item's elements go through its plan, and then the counts advance. */
-#include <math.h>
-
 #include "step/step.h"
 
-/* Short tasks even out the threads; long ones keep the hardware's prefetchers running. */
+/* Short tasks balance the threads' loads, and long ones keep the hardware's prefetchers running. */
 enum { SHORTEST_TASK = 8192, LONGEST_TASK = 262144, TASKS_PER_THREAD = 16, REPORTED_TASK = 32768 };
 
-/* A report's partial sums are moved to doubles after this many elements. */
-enum { REPORTED_RUN = 8192 };
-
-void fo_update_run(const fo_part *part, const fo_plan *plan, const fo_run *run)
+/* Adds to a report's sum the partial sums that the loop found for `values`. If their squares were
+ * out of range, or a value was infinite, the values are read again. */
+static void add_to_report(double *sums, const void *partials, const char *values, fo_format format,
+                          ptrdiff_t length, bool skips_infinities)
 {
-    if (!part->sums) {
-        plan->update(plan, run);
-        return;
-    }
-    const bool wide = run->formats[FO_WEIGHT] == FO_FLOAT64;
-    FO_FOR_EACH_SLICE (slice, run, REPORTED_RUN) {
+    const fo_format arithmetic = fo_arithmetic_format(format);
+    double sum = 0;
+    for (int i = 0; i < FO_PARTIALS; i++)
+        sum +=
+            arithmetic == FO_FLOAT64 ? ((const double *)partials)[i] : ((const float *)partials)[i];
+    if (fo_rescaling(sum, arithmetic) == 1)
+        sums[FO_ORDINARY_SQUARES] += sum;
+    else
+        fo_add_squares(sums, values, format, length, skips_infinities);
+}
+
+static void update_and_report(const fo_part *part, const fo_plan *plan, const fo_run *run)
+{
+    const fo_format weight = run->formats[FO_WEIGHT], arithmetic = fo_arithmetic_format(weight);
+    FO_FOR_EACH_SLICE (slice, run, FO_REPORTED_RUN) {
         union {
             /* A vector that is stored across two cache lines is slow to load again. */
-            _Alignas(64) float narrow[FO_SUMS * FO_PARTIALS];
-            double wide[FO_SUMS * FO_PARTIALS];
+            _Alignas(64) float narrow[2 * FO_PARTIALS];
+            double wide[2 * FO_PARTIALS];
         } partials = {.wide = {0}};
         slice.sums = &partials;
+        slice.changes = part->scratch + FO_REPORT_SCRATCH;
         plan->update(plan, &slice);
-        for (int k = 0; k < FO_SUMS; k++) {
-            double sum = 0;
-            for (int i = k * FO_PARTIALS; i < (k + 1) * FO_PARTIALS; i++)
-                sum += wide ? partials.wide[i] : partials.narrow[i];
-            part->sums[k] += sum;
-        }
+        add_to_report(part->sums, &partials, slice.changes, arithmetic, slice.length, false);
+        add_to_report(part->sums + FO_SQUARE_SUMS,
+                      (char *)&partials + FO_PARTIALS * fo_format_size(arithmetic),
+                      slice.data[FO_WEIGHT], weight, slice.length, true);
     }
 }
 
-static void catch_up_row(const fo_walker *walker, const fo_view *row, int64_t id)
+void fo_update_run(const fo_part *part, const fo_plan *plan, const fo_run *run)
 {
-    const fo_part *part = *(const fo_part **)walker->context;
-    fo_catch_up_row(part->item->tensor, row, id, walker->scratch);
+    if (part->sums)
+        update_and_report(part, plan, run);
+    else
+        plan->update(plan, run);
 }
 
 void fo_write_part(const fo_part **context, const fo_view *view,
@@ -46,7 +54,7 @@ void fo_write_part(const fo_part **context, const fo_view *view,
                               .context = context,
                               .written = ~(1u << FO_GRADIENT),
                               .in_c_order = (*context)->item->source.in_c_order};
-    fo_walk_part(*context, walker, view, view->arrays[FO_AVERAGE].data ? catch_up_row : NULL);
+    fo_walk_part(*context, walker, view);
 }
 
 static void update_run(void *context, const fo_run *run)
@@ -71,15 +79,15 @@ void fo_update_part(const fo_part *part)
 static void update_elementwise_part(void *context, const fo_part *part)
 {
     (void)context;
-    if (!part->item->method)
+    if (!part->item->whole_rule)
         fo_update_part(part);
 }
 
 static void report(const fo_step *step, const fo_item *item)
 {
     fo_report *r = &step->options->reports[item->tensor - step->tensors];
-    r->update = sqrt(item->sums[0]);
-    r->weight = sqrt(item->sums[1]);
+    r->update = fo_root_of_squares(item->sums);
+    r->weight = fo_root_of_squares(item->sums + FO_SQUARE_SUMS);
 }
 
 static ptrdiff_t task_size(const fo_step *step)
@@ -90,7 +98,7 @@ static ptrdiff_t task_size(const fo_step *step)
     ptrdiff_t size = threads == 1 ? LONGEST_TASK : SHORTEST_TASK;
     while (size < LONGEST_TASK && 2 * size * TASKS_PER_THREAD * threads <= step->size)
         size *= 2;
-    /* Elements that are costly to supply need shorter tasks to keep the threads even. */
+    /* If the gradient is costly to form, as a product is, shorter tasks keep the loads balanced. */
     const bool costly = threads > 1 && step->work > 4.0 * step->size;
     return costly ? size / 4 : size;
 }
@@ -103,7 +111,7 @@ static void advance_counts(fo_step *step)
     FO_FOR_EACH_ITEM (item, step) {
         item->tensor->updates++;
         item->tensor->average.until = item->tensor->average.steps;
-        if (!item->method)
+        if (!item->whole_rule)
             fo_store_scalars(item);
     }
 }
@@ -115,7 +123,7 @@ void fo_update_items(fo_step *step, fo_norm norm)
     bool any_elementwise = false;
     fo_plan_items(step, scale);
     FO_FOR_EACH_ITEM (item, step) {
-        any_elementwise |= !item->method;
+        any_elementwise |= !item->whole_rule;
         if (fo_rounds_stochastically(&item->tensor->view))
             item->rounding_key = fo_rounding_key(item->tensor, step->options->seed);
     }
@@ -124,8 +132,8 @@ void fo_update_items(fo_step *step, fo_norm norm)
         fo_run_pass(step, (fo_pass){update_elementwise_part, .task_size = task_size(step),
                                     .sums = reports});
     FO_FOR_EACH_ITEM (item, step) {
-        if (item->method && item->source.size)
-            item->method->apply(step, item, scale);
+        if (item->whole_rule && item->source.size)
+            item->whole_rule->apply(step, item, scale);
         if (reports)
             report(step, item);
     }

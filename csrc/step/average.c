@@ -1,6 +1,7 @@
-/* While weights have no gradient they stand still, and their average closes in on them. Those steps
- * are not taken one by one, but caught up when the average is next needed. */
-#include "rules/powers.h"
+/* While weights have no gradient they stand still, and their average moves towards them. Those
+ * steps of the average are not taken one by one, but all at once when it is next needed. */
+#include "rules/descriptions.h"
+#include "step/row_clock.h"
 #include "step/step.h"
 
 enum { TASK_SIZE = 65536 };
@@ -18,7 +19,8 @@ static void catch_up_run(void *context, const fo_run *run)
         ->catch_up(run, c->share, c->t, c->target);
 }
 
-/* Stores in `target` the average of a part of the tensor that was last current at `since`. */
+/* Finds the current average of a range of `view`, which was last stored at step `since`, and writes
+ * it to the operand `target`. */
 static void catch_up_view(const fo_tensor *tensor, const fo_view *view, int64_t since, int target,
                           char *scratch, ptrdiff_t begin, ptrdiff_t end)
 {
@@ -32,100 +34,101 @@ static void catch_up_view(const fo_tensor *tensor, const fo_view *view, int64_t 
     fo_walk(&walker, &selected, begin, end);
 }
 
-void fo_catch_up_row(const fo_tensor *tensor, const fo_view *row, int64_t id, char *scratch)
+static fo_view weights_and_average(const fo_tensor *tensor)
 {
-    int64_t *until = &tensor->average.row_until[id];
-    catch_up_view(tensor, row, *until, FO_AVERAGE, scratch, 0, row->size);
-    *until = tensor->average.steps + 1;
+    return fo_select_operands(&tensor->view, 1 << FO_WEIGHT | 1 << FO_AVERAGE);
 }
 
-static void catch_up_range(const fo_tensor *tensor, int target, char *scratch, ptrdiff_t begin,
-                           ptrdiff_t end)
+static void catch_up_row_into(int target, const fo_tensor *tensor, int64_t id, int64_t since,
+                              char *scratch)
 {
-    if (!tensor->average.row_until) {
-        catch_up_view(tensor, &tensor->view, tensor->average.until, target, scratch, begin, end);
-        return;
-    }
-    const fo_view whole = fo_select_operands(&tensor->view, 1 << FO_WEIGHT | 1 << FO_AVERAGE);
-    const ptrdiff_t width = whole.size / whole.shape[0];
-    for (ptrdiff_t id = (begin + width - 1) / width; id * width < end; id++) {
-        const fo_view row = fo_row_view(&whole, id, width);
-        if (target == FO_AVERAGE)
-            fo_catch_up_row(tensor, &row, id, scratch);
-        else
-            catch_up_view(tensor, &row, tensor->average.row_until[id], target, scratch, 0, width);
-    }
+    const fo_view whole = weights_and_average(tensor);
+    const fo_view row = fo_row_view(&whole, id, whole.size / whole.shape[0]);
+    catch_up_view(tensor, &row, since, target, scratch, 0, row.size);
 }
 
-static bool needs_catch_up(const fo_item *item)
+static void catch_up_row(const void *tensor, int64_t id, int64_t since, char *scratch)
 {
-    const fo_average_clock *clock = &item->tensor->average;
-    return item->tensor->view.arrays[FO_AVERAGE].data && item->source.type->covers_all_rows &&
-           (clock->row_until || clock->until < clock->steps);
+    catch_up_row_into(FO_AVERAGE, tensor, id, since, scratch);
+}
+
+/* Catches up the averages of some rows, or of all if `ids` is NULL. Their clocks are set one step
+ * ahead, because the step that is under way goes on to advance these averages. */
+static void catch_up_rows(const fo_tensor *tensor, const fo_threads *threads, const int64_t *ids,
+                          ptrdiff_t count)
+{
+    const fo_view view = weights_and_average(tensor);
+    const fo_catch_up_job job = {tensor->average.row_until, tensor->average.steps + 1, &view,
+                                 catch_up_row, tensor};
+    fo_catch_up_late_rows(threads, &job, ids, count);
+}
+
+static bool is_late_as_a_whole(const fo_tensor *tensor)
+{
+    const fo_average_clock *clock = &tensor->average;
+    return tensor->view.arrays[FO_AVERAGE].data && !clock->row_until && clock->until < clock->steps;
 }
 
 static void catch_up_part(void *context, const fo_part *part)
 {
     (void)context;
-    if (needs_catch_up(part->item))
-        catch_up_range(part->item->tensor, FO_AVERAGE, part->scratch, part->begin, part->end);
+    const fo_tensor *tensor = part->item->tensor;
+    if (is_late_as_a_whole(tensor))
+        catch_up_view(tensor, &tensor->view, tensor->average.until, FO_AVERAGE, part->scratch,
+                      part->begin, part->end);
 }
 
 void fo_catch_up_averages(fo_step *step)
 {
-    bool needed = false;
-    FO_FOR_EACH_ITEM (item, step)
-        needed |= needs_catch_up(item);
-    if (needed)
+    bool any_late = false;
+    FO_FOR_EACH_ITEM (item, step) {
+        const fo_tensor *tensor = item->tensor;
+        any_late |= is_late_as_a_whole(tensor);
+        if (!tensor->average.row_until || !tensor->view.arrays[FO_AVERAGE].data)
+            continue;
+        if (item->source.type->covers_all_rows)
+            catch_up_rows(tensor, &step->threads, NULL, tensor->view.shape[0]);
+        else
+            catch_up_rows(tensor, &step->threads, tensor->gradient.row_ids,
+                          tensor->gradient.row_count);
+    }
+    if (any_late)
         fo_run_pass(step, (fo_pass){catch_up_part, .task_size = TASK_SIZE});
 }
 
-/* Not inlined, or its arithmetic could move across the change of mode. */
-__attribute__((noinline)) static void copy_average(const fo_tensor *tensor, char *scratch)
+void fo_catch_up_whole_average(fo_tensor *tensor, const fo_threads *threads)
+{
+    fo_average_clock *clock = &tensor->average;
+    if (clock->row_until)
+        catch_up_rows(tensor, threads, NULL, tensor->view.shape[0]);
+    else if (tensor->view.size)
+        catch_up_view(tensor, &tensor->view, clock->until, FO_AVERAGE, fo_scratch_of(threads, 0), 0,
+                      tensor->view.size);
+    clock->until = clock->steps;
+}
+
+static void copy_own_average(const fo_tensor *tensor, const rule_traits *rule, char *scratch)
+{
+    fo_view view = fo_select_operands(&tensor->view, 1 << FO_WEIGHT);
+    view.arrays[FO_AVERAGE] = tensor->view.arrays[FO_STATE + rule->average_slot];
+    catch_up c = {.share = rule->average_share(tensor->settings->options), .target = FO_WEIGHT};
+    const fo_walker walker = {catch_up_run, &c, .written = 1 << FO_WEIGHT, .scratch = scratch};
+    fo_walk(&walker, &view, 0, view.size);
+}
+
+void fo_copy_average(const fo_tensor *tensor, char *scratch)
 {
     if (!tensor->settings || !tensor->view.size)
         return;
-    const fo_own_average own = fo_own_average_of(tensor->settings);
-    if (own.slot >= 0 && tensor->updates) {
-        fo_view view = fo_select_operands(&tensor->view, 1 << FO_WEIGHT);
-        view.arrays[FO_AVERAGE] = tensor->view.arrays[FO_STATE + own.slot];
-        catch_up c = {.share = own.share, .target = FO_WEIGHT};
-        const fo_walker walker = {catch_up_run, &c, .written = 1 << FO_WEIGHT, .scratch = scratch};
-        fo_walk(&walker, &view, 0, view.size);
-    } else if (tensor->view.arrays[FO_AVERAGE].data && tensor->average.steps) {
-        catch_up_range(tensor, FO_WEIGHT, scratch, 0, tensor->view.size);
-    }
-}
-
-bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count)
-{
-    fo_memory *scratch = fo_borrow(FO_THREAD_SCRATCH, FO_THREAD_SCRATCH_BYTES);
-    if (!scratch)
-        return false;
-    const fp_mode user_mode = enter_kernel_mode();
-    for (ptrdiff_t i = 0; i < tensor_count; i++)
-        copy_average(&tensors[i], fo_scratch_of(scratch, 0));
-    set_fp_mode(user_mode);
-    fo_give_back(FO_THREAD_SCRATCH, scratch);
-    return true;
-}
-
-/* Not inlined, for the reason that copy_average is not. */
-__attribute__((noinline)) static void catch_up_whole(fo_tensor *tensor, char *scratch)
-{
-    if (tensor->view.size)
-        catch_up_range(tensor, FO_AVERAGE, scratch, 0, tensor->view.size);
-    tensor->average.until = tensor->average.steps;
-}
-
-bool fo_catch_up_average(fo_tensor *tensor)
-{
-    fo_memory *scratch = fo_borrow(FO_THREAD_SCRATCH, FO_THREAD_SCRATCH_BYTES);
-    if (!scratch)
-        return false;
-    const fp_mode user_mode = enter_kernel_mode();
-    catch_up_whole(tensor, fo_scratch_of(scratch, 0));
-    set_fp_mode(user_mode);
-    fo_give_back(FO_THREAD_SCRATCH, scratch);
-    return true;
+    const rule_traits *averaging_rule = fo_own_average_of(tensor->settings->rule);
+    const fo_average_clock *clock = &tensor->average;
+    const bool has_ema = tensor->view.arrays[FO_AVERAGE].data && clock->steps;
+    if (averaging_rule && tensor->updates)
+        copy_own_average(tensor, averaging_rule, scratch);
+    else if (has_ema && clock->row_until)
+        for (ptrdiff_t id = 0; id < tensor->view.shape[0]; id++)
+            catch_up_row_into(FO_WEIGHT, tensor, id, clock->row_until[id], scratch);
+    else if (has_ema)
+        catch_up_view(tensor, &tensor->view, clock->until, FO_WEIGHT, scratch, 0,
+                      tensor->view.size);
 }

@@ -1,8 +1,9 @@
 /* Finds, before anything is written, a gradient that is not finite or that would overflow.
  *
- * An ordinary gradient is so small that its square is lost in the rounding of the largest finite
- * number, so no state can overflow. One read, or the norm, shows that. Any other gradient gets a
- * dry run: the real update, on copies. A method has none, and refuses such a gradient. */
+ * A gradient is called ordinary if it is so small that adding its square to any finite number
+ * cannot overflow. Then no state can overflow either. One read of the gradient shows whether it is
+ * ordinary, and so does its norm. Any other gradient gets a dry run: the real update, on copies. A
+ * whole rule has no dry run, and refuses such a gradient. */
 #include <math.h>
 #include <string.h>
 
@@ -10,7 +11,8 @@
 
 enum { TASK_SIZE = 32768, DRY_RUN_LENGTH = 128 };
 
-/* Gradients are ordinary below 2 to these powers, after the scale and a rate over 1. */
+/* A gradient is ordinary if it is below 2 to this power, after it is multiplied by the scale, and
+ * by the rate if that is over 1. */
 enum { ORDINARY_FLOAT32 = 50, ORDINARY_FLOAT64 = 480 };
 
 static int ordinary_exponent(const fo_tensor *tensor)
@@ -22,7 +24,7 @@ static int ordinary_exponent(const fo_tensor *tensor)
     return (wide ? ORDINARY_FLOAT64 : ORDINARY_FLOAT32) - (lr > 1 ? ilogb(lr) + 1 : 0);
 }
 
-/* An e with |x| < 2^e. */
+/* Returns an exponent e such that |x| < 2^e. */
 static int exponent_above(double x)
 {
     return x == 1 ? 1 : x == 0 ? -4 * FO_ANY_FINITE : ilogb(x) + 1;
@@ -52,7 +54,8 @@ static void flag_unless_below(const fo_part *part, int exponent)
     if (source->exponent >= half) {
         fo_read_part(part, 0, check_run, &c);
     } else if (view->arrays[FO_GRADIENT].data) {
-        /* The source vouches for the rest, and each of the two may take half of the limit. */
+        /* The gradient is a stored array plus a product. The product is known to be under half the
+         * limit, so check the array against the other half. */
         const fo_view stored = fo_select_operands(view, 1 << FO_GRADIENT);
         const fo_walker walker = {.visit = check_run, .context = &c, .scratch = part->scratch};
         c.exponent = half;
@@ -89,7 +92,8 @@ typedef struct {
     bool failed;
 } dry_run;
 
-/* Stochastic rounding stops at the largest number, so reaching its binade counts as overflow. */
+/* Stochastic rounding never rounds up to infinity. So in such a format, a value has overflowed once
+ * it has the largest exponent. */
 static bool overflowed(fo_all_below_kernel *all_below, const char *before, const char *after,
                        fo_format format, ptrdiff_t length)
 {
@@ -129,8 +133,8 @@ static void try_run(void *context, const fo_run *run)
     }
 }
 
-/* The rate is multiplied by the rule's inertia, so the moves that momentum would go on to make are
- * tried too. Those later steps may have ordinary gradients, and get no dry run. */
+/* Momentum goes on moving the weights in later steps, which may have ordinary gradients and so get
+ * no dry run. To try those moves too, the rate is multiplied by the rule's inertia. */
 static bool fails_dry_run(const fo_step *step, fo_item *item, fo_scale scale)
 {
     dry_run d = {.all_below = step->kernels->all_below};
@@ -142,7 +146,7 @@ static bool fails_dry_run(const fo_step *step, fo_item *item, fo_scale scale)
     const fo_part whole = {.step = step,
                            .item = item,
                            .end = item->source.size,
-                           .scratch = fo_scratch_of(step->threads.scratch, 0)};
+                           .scratch = fo_scratch_of(&step->threads, 0)};
     fo_read_part(&whole, ~(1u << FO_AVERAGE), try_run, &d);
     return d.failed;
 }
@@ -156,7 +160,7 @@ static bool norm_is_ordinary(fo_step *step, fo_norm norm, int scale_exponent)
     return true;
 }
 
-const fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm)
+fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm)
 {
     if (norm && !isfinite(norm->root)) {
         fo_run_pass(step, (fo_pass){flag_nonfinite, .task_size = TASK_SIZE});
@@ -173,7 +177,22 @@ const fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm)
     fo_run_pass(
         step, (fo_pass){flag_unusual, &scale_exponent, .task_size = TASK_SIZE, .backwards = true});
     FO_FOR_EACH_ITEM (item, step)
-        if (item->flagged && (item->method || fails_dry_run(step, item, scale)))
+        if (item->flagged && (item->whole_rule || fails_dry_run(step, item, scale)))
             return item;
     return NULL;
+}
+
+static void flag_unless_finite(void *context, const fo_part *part)
+{
+    (void)context;
+    flag_unless_below(part, FO_ANY_FINITE);
+}
+
+double fo_exceeded_limit(fo_step *step, fo_item *item)
+{
+    if (!item->whole_rule)
+        return 0;
+    item->flagged = false;
+    fo_run_pass(step, (fo_pass){flag_unless_finite, NULL, item, .task_size = TASK_SIZE});
+    return item->flagged ? 0 : ldexp(1, ordinary_exponent(item->tensor));
 }

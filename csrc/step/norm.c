@@ -24,14 +24,32 @@ static void add_part(void *context, const fo_part *part)
         *part->sums = known * factor * factor;
 }
 
+/* Leaves the sum of (factor * g)^2 in the sums[0] of one item, or of each if `only` is NULL. */
+static void measure_items(fo_step *step, fo_item *only, double factor)
+{
+    fo_run_pass(step, (fo_pass){add_part, &factor, only, FO_SHORTEST_SUMMED_TASK, .backwards = true,
+                                .sums = true});
+}
+
 static double sum_squares(fo_step *step, double factor)
 {
-    fo_run_pass(step, (fo_pass){add_part, &factor, .task_size = FO_SHORTEST_SUMMED_TASK,
-                                .backwards = true, .sums = true});
+    measure_items(step, NULL, factor);
     double sum = 0;
     FO_FOR_EACH_ITEM (item, step)
         sum += item->tensor->replicas > 1 ? item->sums[0] / item->tensor->replicas : item->sums[0];
     return sum;
+}
+
+/* One item's norm for a report. The factor that suits the sum over all items may not suit an item
+ * that is far smaller than the others, and that item is then measured again. */
+static fo_norm norm_of_item(fo_step *step, fo_item *item, double factor)
+{
+    while (item->source.has_float64_range && factor <= 1 &&
+           fo_rescaling(item->sums[0], FO_FLOAT64) > 1) {
+        factor *= fo_rescaling(item->sums[0], FO_FLOAT64);
+        measure_items(step, item, factor);
+    }
+    return (fo_norm){sqrt(item->sums[0]), factor};
 }
 
 void fo_measure_norm(fo_step *step, fo_result *result)
@@ -49,20 +67,21 @@ void fo_measure_norm(fo_step *step, fo_result *result)
     }
     if (sharpened)
         sum = sum_squares(step, 1);
-    if (has_float64_range && !(sum >= 0x1p-900 && sum < INFINITY)) {
-        factor = sum < 1 ? 0x1p600 : 0x1p-600;
+    if (has_float64_range && (factor = fo_rescaling(sum, FO_FLOAT64)) != 1)
         sum = sum_squares(step, factor);
-    }
     result->norm = (fo_norm){sqrt(sum), factor};
 
     const fo_step_options *options = step->options;
     if (options->reports)
-        FO_FOR_EACH_ITEM (item, step)
+        FO_FOR_EACH_ITEM (item, step) {
+            const fo_norm norm = norm_of_item(step, item, factor);
             options->reports[item->tensor - step->tensors].gradient =
-                sqrt(item->sums[0]) * fabs(options->grad_scale) / factor;
+                norm.root * fabs(options->grad_scale) / norm.factor;
+        }
 }
 
-/* value * factor, which may be far outside the range of float32, or of double. */
+/* The scale value * factor. That product may be outside the range of float32, or even of double,
+ * and is then split into two equal factors. */
 static fo_scale scale_of(double value, double factor)
 {
     const double size = fabs(value) * factor;

@@ -21,9 +21,8 @@ static void run_task(void *context, ptrdiff_t task, int thread_index)
 {
     const job *j = context;
     const ptrdiff_t first = j->start + task * j->pass.task_size, last = first + j->pass.task_size;
-    fo_part part = {.step = j->step,
-                    .task = task,
-                    .scratch = fo_scratch_of(j->step->threads.scratch, thread_index)};
+    fo_part part = {
+        .step = j->step, .task = task, .scratch = fo_scratch_of(&j->step->threads, thread_index)};
     const fo_item *const stop = j->items + j->item_count;
     for (fo_item *item = item_at(j, first); item < stop && item->start < last; item++) {
         part.item = item;
@@ -65,13 +64,12 @@ void fo_run_pass(fo_step *step, fo_pass pass)
         add_up_parts(&j, &j.items[i]);
 }
 
-void fo_walk_part(const fo_part *part, fo_walker walker, const fo_view *view,
-                  fo_row_hook *enter_row)
+void fo_walk_part(const fo_part *part, fo_walker walker, const fo_view *view)
 {
     const fo_source *source = &part->item->source;
     walker.scratch = part->scratch;
     walker.key = part->item->rounding_key;
-    source->type->walk(source, view, &walker, enter_row, part->begin, part->end);
+    source->type->walk(source, view, &walker, part->begin, part->end);
 }
 
 void fo_read_part(const fo_part *part, unsigned operands,
@@ -85,5 +83,5 @@ void fo_read_part(const fo_part *part, unsigned operands,
         return;
     }
     const fo_view view = fo_select_operands(&part->item->tensor->view, operands | 1 << FO_GRADIENT);
-    fo_walk_part(part, (fo_walker){.visit = visit, .context = context}, &view, NULL);
+    fo_walk_part(part, (fo_walker){.visit = visit, .context = context}, &view);
 }

@@ -1,4 +1,5 @@
-/* Gives each item its coefficients. Tensors mostly share a few plans, one for each group. */
+/* Gives each item its coefficients. Tensors with the same settings, counts and formats share a
+ * plan. */
 #include <math.h>
 #include <string.h>
 
@@ -47,7 +48,8 @@ void fo_make_plan(const fo_step *step, fo_plan *plan, const fo_plan_request *req
         ->plan(plan, request);
 }
 
-/* Quicker than comparing requests, and enough for most neighbours. */
+/* Whether two tensors surely have the same plan. This is quicker than comparing their requests, and
+ * finds most neighbours that do. */
 static bool plainly_alike(const fo_tensor *a, const fo_tensor *b)
 {
     const fo_array *x = a->view.arrays, *y = b->view.arrays;
@@ -60,7 +62,7 @@ static bool plainly_alike(const fo_tensor *a, const fo_tensor *b)
     return alike;
 }
 
-/* Takes one more of the step's plans, unless a recent one serves. */
+/* Returns one of the last few plans if its request is the same, and otherwise makes a new one. */
 static const fo_plan *find_plan(fo_step *step, fo_shared_plan **unused, const fo_tensor *tensor,
                                 fo_scale scale)
 {
@@ -78,7 +80,7 @@ void fo_plan_items(fo_step *step, fo_scale scale)
 {
     fo_shared_plan *unused = step->plans;
     FO_FOR_EACH_ITEM (item, step)
-        if (!item->method)
+        if (!item->whole_rule)
             item->plan = item > step->items && plainly_alike(item->tensor, item[-1].tensor)
                              ? item[-1].plan
                              : find_plan(step, &unused, item->tensor, scale);

@@ -1,12 +1,12 @@
-/* The key of a tensor's random bits in one step. It is drawn from the weights too, so that a new
- * optimizer does not repeat the draws of the last, and optimizers side by side do not share theirs.
- * Replicas and resumed runs have the same weights, and so the same key. */
+/* The key of a tensor's random bits in one step. It also depends on a sample of the weights, so
+ * that a new optimizer does not repeat the draws of the last, and optimizers side by side do not
+ * share theirs. Replicas and resumed runs have the same weights, and so the same key. */
 #include <string.h>
 
 #include "step/step.h"
 
-/* The sample is some evenly spaced runs of elements, in C order. A first update takes more, since
- * its count and key are the same for every new optimizer. */
+/* The sample is some evenly spaced runs of elements, in C order. The first update takes a larger
+ * sample, because nothing else tells one new optimizer from another. */
 enum { RUN_LENGTH = 64, RUNS = 8, FIRST_RUNS = 1024 };
 
 /* SplitMix64's finalizer. */

@@ -1,5 +1,4 @@
-/* The phases of a step. Each public function sets the kernels' floating-point mode, and restores
- * the caller's. The work is in other files, so that no arithmetic can move across the change. */
+/* Opens a step, measures its gradients, and ends it. apply.c has the phase that writes. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,7 +10,7 @@ static bool measures_norm(const fo_step_options *options)
     return options->clip_norm || options->nonfinite == FO_SKIP || options->reports;
 }
 
-static bool open_sources(fo_step *step, fo_result *result)
+static bool open_sources(fo_step *step, const fo_whole_rule *const *whole_rules, fo_result *result)
 {
     for (ptrdiff_t i = 0; i < step->tensor_count; i++) {
         fo_tensor *tensor = &step->tensors[i];
@@ -21,13 +20,13 @@ static bool open_sources(fo_step *step, fo_result *result)
         memset(item, 0, sizeof *item);
         item->tensor = tensor;
         item->start = step->size;
-        item->method = fo_method_of(tensor->settings->rule);
+        item->whole_rule = whole_rules[tensor->settings->rule];
         item->source.type = fo_source_type_of(tensor->gradient.kind);
         item->source.tensor = tensor;
         item->source.threads = &step->threads;
         item->source.exponent = FO_NO_EXPONENT;
-        item->source.walked_again = item->method || measures_norm(step->options);
-        item->source.in_c_order = item->method && item->method->in_c_order;
+        item->source.walked_again = item->whole_rule || measures_norm(step->options);
+        item->source.in_c_order = item->whole_rule && item->whole_rule->in_c_order;
         if (!item->source.type->open(&item->source, result)) {
             result->tensor = i;
             return false;
@@ -39,15 +38,15 @@ static bool open_sources(fo_step *step, fo_result *result)
     return true;
 }
 
-static bool prepare_methods(fo_step *step, fo_result *result)
+static bool prepare_whole_rules(fo_step *step, fo_result *result)
 {
     size_t most = 0;
     FO_FOR_EACH_ITEM (item, step) {
-        const fo_method *method = item->source.size ? item->method : NULL;
-        if (method && method->extra_work)
-            step->work += method->extra_work(item->tensor);
+        const fo_whole_rule *rule = item->source.size ? item->whole_rule : NULL;
+        if (rule && rule->extra_work)
+            step->work += rule->extra_work(item->tensor);
         const size_t bytes =
-            method && method->workspace_bytes ? method->workspace_bytes(item->tensor) : 0;
+            rule && rule->workspace_bytes ? rule->workspace_bytes(item->tensor) : 0;
         most = bytes > most ? bytes : most;
     }
     if (most && !(step->workspace = fo_borrow(FO_WORKSPACE, most))) {
@@ -60,18 +59,18 @@ static bool prepare_methods(fo_step *step, fo_result *result)
 static bool prepare_threads(fo_step *step, fo_result *result)
 {
     step->threads = fo_threads_for_work(&step->threads, step->work);
-    bool needs_scratch = false;
+    bool needs_scratch = step->options->reports;
     FO_FOR_EACH_ITEM (item, step)
-        needs_scratch |= item->source.needs_scratch || item->method;
-    if (needs_scratch && !fo_borrow_scratch(&step->threads)) {
+        needs_scratch |= item->source.needs_scratch || item->whole_rule;
+    if (needs_scratch && !fo_borrow_scratch(&step->threads, FO_STEP_SCRATCH_BYTES)) {
         result->outcome = FO_NO_MEMORY;
         return false;
     }
     return true;
 }
 
-static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
-                      fp_mode user_mode, fo_result *result)
+fo_step *fo_open_step(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
+                      const fo_whole_rule *const *whole_rules, fp_mode user_mode, fo_result *result)
 {
     ptrdiff_t elements = 0;
     for (ptrdiff_t i = 0; i < tensor_count; i++)
@@ -84,21 +83,22 @@ static fo_step *begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_
     *result = (fo_result){.outcome = step ? FO_OK : FO_NO_MEMORY};
     if (!step)
         return NULL;
-    *step = (fo_step){.tensors = tensors,
-                      .tensor_count = tensor_count,
-                      .options = options,
-                      .kernels = fo_current_kernels(),
-                      .threads = {&options->executor, options->executor.size, user_mode, NULL},
-                      .plans = (fo_shared_plan *)(step->items + tensor_count)};
+    *step = (fo_step){
+        .tensors = tensors,
+        .tensor_count = tensor_count,
+        .options = options,
+        .kernels = fo_current_kernels(),
+        .threads = {&options->executor, options->executor.size, user_mode, .scratch = NULL},
+        .plans = (fo_shared_plan *)(step->items + tensor_count)};
     step->part_sums = (void *)(step->plans + tensor_count);
-    if (open_sources(step, result) && prepare_methods(step, result) &&
+    if (open_sources(step, whole_rules, result) && prepare_whole_rules(step, result) &&
         prepare_threads(step, result))
         return step;
     fo_end(step);
     return NULL;
 }
 
-static void measure(fo_step *step, fo_result *result)
+void fo_measure_items(fo_step *step, fo_result *result)
 {
     const fo_step_options *options = step->options;
     result->has_norm = measures_norm(options);
@@ -106,34 +106,12 @@ static void measure(fo_step *step, fo_result *result)
         fo_measure_norm(step, result);
     if (options->nonfinite == FO_PROPAGATE || result->outcome != FO_OK)
         return;
-    const fo_item *bad = fo_find_nonfinite(step, result->has_norm ? &result->norm : NULL);
+    fo_item *bad = fo_find_nonfinite(step, result->has_norm ? &result->norm : NULL);
     if (bad) {
         result->outcome = FO_NONFINITE;
         result->tensor = bad->tensor - step->tensors;
+        result->limit = fo_exceeded_limit(step, bad);
     }
-}
-
-fo_step *fo_begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
-                  fo_result *result)
-{
-    const fp_mode user_mode = enter_kernel_mode();
-    fo_step *step = begin(tensors, tensor_count, options, user_mode, result);
-    set_fp_mode(user_mode);
-    return step;
-}
-
-void fo_measure(fo_step *step, fo_result *result)
-{
-    step->threads.user_mode = enter_kernel_mode();
-    measure(step, result);
-    set_fp_mode(step->threads.user_mode);
-}
-
-void fo_apply(fo_step *step, fo_norm norm)
-{
-    step->threads.user_mode = enter_kernel_mode();
-    fo_update_items(step, norm);
-    set_fp_mode(step->threads.user_mode);
 }
 
 void fo_end(fo_step *step)
@@ -144,20 +122,4 @@ void fo_end(fo_step *step)
     fo_give_back(FO_THREAD_SCRATCH, step->threads.scratch);
     fo_give_back(FO_WORKSPACE, step->workspace);
     free(step);
-}
-
-/* Changes the mode once, since a change costs as much as a hundred elements. */
-fo_result fo_run_step(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options)
-{
-    const fp_mode user_mode = enter_kernel_mode();
-    fo_result result;
-    fo_step *step = begin(tensors, tensor_count, options, user_mode, &result);
-    if (step) {
-        measure(step, &result);
-        if (result.outcome == FO_OK)
-            fo_update_items(step, result.norm);
-        fo_end(step);
-    }
-    set_fp_mode(user_mode);
-    return result;
 }

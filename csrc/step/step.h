@@ -6,23 +6,36 @@
 
 #include "gradients/source.h"
 #include "kernels/kernels.h"
+#include "step/squares.h"
 #include "threads/tasks.h"
 
-enum { FO_SUMS = 2 };
+/* The most sums that a pass takes. A report needs those of the changes and of the new weights. */
+enum { FO_SUMS = 2 * FO_SQUARE_SUMS };
 
-typedef struct fo_method fo_method;
+/* A report's sums are checked, and added up in double, after this many elements. */
+enum { FO_REPORTED_RUN = 8192 };
 
-/* A tensor that has a gradient. Items lie end to end, so that a task is a range of elements. */
+/* A thread's scratch space holds the walker's share and the source's, and then these two. */
+enum {
+    FO_RULE_SCRATCH = FO_SCRATCH_BYTES + FO_SOURCE_SCRATCH_BYTES, /* a whole rule's chunks */
+    FO_REPORT_SCRATCH = FO_RULE_SCRATCH + 128 * 1024, /* the changes of one reported run */
+    FO_STEP_SCRATCH_BYTES = FO_REPORT_SCRATCH + FO_REPORTED_RUN * sizeof(double)
+};
+
+typedef struct fo_whole_rule fo_whole_rule;
+
+/* An item is a tensor that has a gradient in this step. The elements of all items are numbered
+ * consecutively, so that a task is a range of those numbers. */
 typedef struct {
     fo_tensor *tensor;
     fo_source source;
-    ptrdiff_t start;
-    const fo_method *method; /* NULL for an elementwise rule, */
-    const fo_plan *plan;     /* which has this instead */
+    ptrdiff_t start;                 /* the number of its first element */
+    const fo_whole_rule *whole_rule; /* NULL for an elementwise rule */
+    const fo_plan *plan;             /* that of an elementwise rule */
     uint64_t rounding_key;
     double sums[FO_SUMS];     /* of the last summing pass */
     double known_sum_squares; /* of the gradient, if the source needs no walk for it; else NaN */
-    atomic_bool flagged;      /* by the check, for a closer look */
+    atomic_bool flagged;      /* The check found a gradient that is not ordinary. */
 } fo_item;
 
 typedef struct {
@@ -36,9 +49,9 @@ struct fo_step {
     const fo_step_options *options;
     const fo_kernels *kernels;
     fo_threads threads;
-    fo_memory *workspace;         /* for one method at a time; may be NULL */
-    fo_shared_plan *plans;        /* room for one an item */
-    double (*part_sums)[FO_SUMS]; /* by a part's task plus its item's index */
+    fo_memory *workspace;         /* for one whole rule at a time; may be NULL */
+    fo_shared_plan *plans;        /* with room for one for each item */
+    double (*part_sums)[FO_SUMS]; /* indexed by the task's number plus the item's */
     ptrdiff_t size;               /* of all the items' sources */
     double work;                  /* that size, and the sources' extra work */
     ptrdiff_t item_count;
@@ -48,34 +61,40 @@ struct fo_step {
 #define FO_FOR_EACH_ITEM(item, step)                                                               \
     for (fo_item *item = (step)->items; item < (step)->items + (step)->item_count; item++)
 
-/* A thread must have more work than it costs to wake. `work` counts updates of one element. */
+/* As many threads as the work justifies, given the cost of waking one. `work` is counted in updates
+ * of one element. */
 static inline fo_threads fo_threads_for_work(const fo_threads *threads, double work)
 {
     const double useful = work * (1.0 / 49152);
     return fo_at_most(threads, useful < FO_MAX_THREADS ? (ptrdiff_t)useful : FO_MAX_THREADS);
 }
 
-/* A rule that needs sums over a tensor; see methods/method.h. Its functions after the first may be
- * NULL. None but the last is called for an empty tensor. */
-struct fo_method {
+static inline fo_format fo_arithmetic_of(const fo_tensor *tensor)
+{
+    return fo_arithmetic_format(tensor->view.arrays[FO_WEIGHT].format);
+}
+
+/* A rule that needs sums over a tensor; see whole_rules/whole_rule.h. Every function but `apply`
+ * may be NULL. For an empty tensor, only `why_unfit` is called. */
+struct fo_whole_rule {
     const char *name, *options;
     void (*apply)(fo_step *step, fo_item *item, fo_scale scale);
     size_t (*workspace_bytes)(const fo_tensor *tensor);
     double (*extra_work)(const fo_tensor *tensor); /* as for a source */
     const char *(*why_unfit)(const fo_tensor *tensor);
-    bool in_c_order, takes_rows;
+    bool in_c_order;   /* It walks the tensor in C order. */
+    bool takes_rows;   /* It can step some rows and leave the others. */
+    bool takes_shards; /* It can step any piece of a tensor without the rest. */
 };
 
-/* methods/list.c, which the step knows only through these */
+/* step.c */
 
-const fo_method *fo_method_of(int rule); /* NULL for an elementwise rule */
-
-/* The point `share` of the way from a slot to the weights. `slot` is -1 for most rules. */
-typedef struct {
-    int slot;
-    double share;
-} fo_own_average;
-fo_own_average fo_own_average_of(const fo_settings *settings);
+/* fo_begin and fo_measure, for a caller in the kernels' floating-point mode. `whole_rules` is
+ * indexed by the rule's number, and holds NULL for an elementwise rule. */
+fo_step *fo_open_step(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
+                      const fo_whole_rule *const *whole_rules, fp_mode user_mode,
+                      fo_result *result);
+void fo_measure_items(fo_step *step, fo_result *result);
 
 /* parts.c */
 
@@ -107,9 +126,8 @@ enum { FO_SHORTEST_SUMMED_TASK = 16384, FO_MOST_SUMMED_TASKS = 1024 };
 
 void fo_run_pass(fo_step *step, fo_pass pass);
 
-/* Visits the part with the walker's `visit`, `context` and `written`, and the operands given. */
-void fo_walk_part(const fo_part *part, fo_walker walker, const fo_view *view,
-                  fo_row_hook *enter_row);
+/* Walks the part over the operands of `view`. This fills in the walker's `scratch` and `key`. */
+void fo_walk_part(const fo_part *part, fo_walker walker, const fo_view *view);
 
 /* Visits the part's gradient, with the other operands whose bits are set. It writes nothing. */
 void fo_read_part(const fo_part *part, unsigned operands,
@@ -120,11 +138,15 @@ void fo_read_part(const fo_part *part, unsigned operands,
 /* Also fills in the reports' gradient norms. */
 void fo_measure_norm(fo_step *step, fo_result *result);
 
-/* What multiplies the gradients: grad_scale, and clipping by this norm. */
+/* The factor for all gradients: grad_scale, reduced if clipping by this norm calls for it. */
 fo_scale fo_gradient_scale(const fo_step_options *options, fo_norm norm);
 
-/* check.c. The first item whose update would not be finite, or NULL. `norm` may be NULL. */
-const fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm);
+/* check.c */
+
+/* The first item whose update would not be finite, or NULL. `norm` may be NULL. */
+fo_item *fo_find_nonfinite(fo_step *step, const fo_norm *norm);
+/* fo_result's `limit`, for an item that fo_find_nonfinite returned. */
+double fo_exceeded_limit(fo_step *step, fo_item *item);
 
 /* plan.c */
 
@@ -139,19 +161,22 @@ uint64_t fo_rounding_key(const fo_tensor *tensor, uint64_t seed);
 
 /* average.c */
 
-/* Brings up to date the averages of the items whose sources cover all rows. */
+/* Brings up to date the averages that this step is about to advance. */
 void fo_catch_up_averages(fo_step *step);
-/* The same for one row, whose average the caller goes on to advance by this step. */
-void fo_catch_up_row(const fo_tensor *tensor, const fo_view *row, int64_t id, char *scratch);
+/* The work of fo_catch_up_average, and of fo_copy_averages_to_weights for one tensor. */
+void fo_catch_up_whole_average(fo_tensor *tensor, const fo_threads *threads);
+void fo_copy_average(const fo_tensor *tensor, char *scratch);
 
 /* apply.c */
 
 void fo_update_items(fo_step *step, fo_norm norm);
 void fo_update_part(const fo_part *part); /* with its item's plan */
-/* Visits a part to write it. The visitor's context is `context`, which begins with the part. */
+/* Walks a part with a visitor that writes. `context` points to the first member of the visitor's
+ * context, which must be a pointer to the part. */
 void fo_write_part(const fo_part **context, const fo_view *view,
                    void (*visit)(void *context, const fo_run *run));
-/* In a summing pass, the part's sums get the squares of the change and of the new weights. */
+/* Applies the plan to a run. In a summing pass it also takes a report's sums: FO_SQUARE_SUMS for
+ * the changes, and then as many for the new weights. */
 void fo_update_run(const fo_part *part, const fo_plan *plan, const fo_run *run);
 
 #endif

@@ -58,8 +58,9 @@ int fastoptim_get_num_threads(void)
     return auto_threads ? min_int(thread_limit, fo_get_affinity(&mask)) : thread_limit;
 }
 
-/* Waking is a system call, so it spreads down a tree. With several branches at the root, one
- * worker that is kept from its core holds back only a part of the others. */
+/* Waking a worker is a system call, so the workers share that job and wake each other down a tree.
+ * The tree has several branches, so a worker that cannot get a core delays only some of the others.
+ */
 static void wake_children(int parent)
 {
     const int first = BRANCHES * parent + 1, end = min_int(first + BRANCHES, current.threads);
@@ -77,12 +78,14 @@ static bool leave_offered(worker *w, int state)
 static void sleep_unless_offered(worker *self)
 {
     self->asleep = true;
-    /* If the flag has been taken already, a wake is on its way and must be consumed. */
+    /* If another thread has already cleared `asleep`, it is about to wake this one, which must
+     * sleep to consume that wake. */
     if (self->state != OFFERED || !atomic_exchange(&self->asleep, false))
         fo_thread_sleep(self->thread);
 }
 
-/* Not a yield: after one, the scheduler is slow to run the thread at its next wake. */
+/* Pauses in a spin loop. It does not yield, because the scheduler is slow to run a thread that has
+ * yielded when it is next woken. */
 static void relax(void)
 {
 #ifdef __x86_64__
@@ -145,7 +148,7 @@ static int start_workers(int threads)
     return min_int(threads, started + 1);
 }
 
-/* Gives every worker the caller's mask. Another thread may have called last, or the mask changed.
+/* Gives every worker the caller's affinity mask, which may differ from that of the last call.
  */
 static void confine_workers(const fo_affinity *mask)
 {
@@ -171,7 +174,7 @@ static void run(const fo_executor *executor, int threads, fo_work *work, void *j
     current.avoided_cpu = cpus > 1 ? fo_current_cpu() : -1;
     current.threads = start_workers(auto_threads ? min_int(threads, cpus) : threads);
     confine_workers(&mask);
-    /* Children first: a parent that finds its child asleep must find the offer made too. */
+    /* Children get the offer before their parents, so that it is there when a parent wakes them. */
     for (int index = current.threads - 1; index > 0; index--)
         workers[index].state = OFFERED;
     wake_children(0);
@@ -184,7 +187,8 @@ static void run(const fo_executor *executor, int threads, fo_work *work, void *j
 
 fo_executor fo_pool_executor(void)
 {
-    /* At least 2, or a large step would not reach `run` and see that a mask of one CPU has grown.
+    /* Ask for at least 2. With 1, no step would reach `run`, which is where a mask that has grown
+     * is noticed.
      */
     const int cpus = last_cpus < 2 ? 2 : last_cpus;
     return (fo_executor){.run = run,

@@ -25,7 +25,7 @@ static void claim_tasks(void *argument, int thread_index)
     const fp_mode previous = enter_kernel_mode();
     for (int i = 0; i < j->share_count; i++) {
         share *s = &j->shares[(thread_index + i) % j->share_count];
-        /* Reading first keeps the threads from all writing to each finished share. */
+        /* Read before incrementing, so that the threads do not all write to a finished share. */
         for (ptrdiff_t k; s->claimed < s->size && (k = s->claimed++) < s->size;)
             j->task(j->context, s->first + (j->backwards ? s->size - 1 - k : k), thread_index);
     }

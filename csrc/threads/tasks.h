@@ -12,11 +12,12 @@
 typedef struct {
     const fo_executor *executor;
     int count;
-    fp_mode user_mode;  /* the calling thread's, before the step changed it */
-    fo_memory *scratch; /* for each thread; NULL unless the step needs it */
+    fp_mode user_mode;    /* the calling thread's, before the step changed it */
+    fo_memory *scratch;   /* scratch space for all the threads, or NULL */
+    size_t scratch_bytes; /* of each thread's share */
 } fo_threads;
 
-/* No more threads than are useful, and at least one. */
+/* The same threads, limited to the number that is useful, but at least one. */
 static inline fo_threads fo_at_most(const fo_threads *threads, ptrdiff_t useful)
 {
     fo_threads some = *threads;
@@ -24,12 +25,19 @@ static inline fo_threads fo_at_most(const fo_threads *threads, ptrdiff_t useful)
     return some;
 }
 
-/* Returns false if there is no memory. */
-static inline bool fo_borrow_scratch(fo_threads *threads)
+/* Gives each thread `bytes` of scratch space, a multiple of 64. Large buffers go there because the
+ * caller's stack may be as small as 32 KiB. Returns false if there is no memory. */
+static inline bool fo_borrow_scratch(fo_threads *threads, size_t bytes)
 {
-    threads->scratch =
-        fo_borrow(FO_THREAD_SCRATCH, (size_t)threads->count * FO_THREAD_SCRATCH_BYTES);
+    threads->scratch_bytes = bytes;
+    threads->scratch = fo_borrow(FO_THREAD_SCRATCH, threads->count * bytes);
     return threads->scratch;
+}
+
+static inline char *fo_scratch_of(const fo_threads *threads, int thread_index)
+{
+    return threads->scratch ? fo_bytes_of(threads->scratch) + thread_index * threads->scratch_bytes
+                            : NULL;
 }
 
 typedef void fo_task(void *context, ptrdiff_t task, int thread_index);

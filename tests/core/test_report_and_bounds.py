@@ -49,6 +49,31 @@ def test_report_is_the_same_on_any_threads_and_instruction_set(restore_runtime, 
     assert reports[0] == pytest.approx([norm(widened(x)) for x in (g, p - g, p)], rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(np.float32, 1e-20), (np.float32, 1e19), (np.float64, 1e-200), (np.float64, 1e200)],
+)
+@pytest.mark.parametrize("length", [100, 70_001])
+@pytest.mark.parametrize("bounds", [None, (-1e30, None)])
+def test_report_has_the_norms_whose_squares_leave_the_range(dtype, size, length, bounds):
+    params = {"far": np.full(length, 3 * size, dtype), "near": np.full(4, 3, dtype)}
+    grads = {"far": np.full(length, 2 * size, dtype), "near": np.full(4, 2, dtype)}
+    report = fo.SGD(params, lr=0.5, bounds=bounds).step(grads, report=True)
+    expected = np.sqrt(length) * size * np.array([2, 1, 2])
+    assert report["far"] == pytest.approx(expected, rel=1e-5, abs=0)
+    assert report["near"] == (4, 2, 4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16])
+@pytest.mark.parametrize("optimizer", [fo.SGD, fo.LAMB])
+def test_report_leaves_out_weights_that_are_a_mask(dtype, optimizer):
+    p = np.full(300, 2, dtype)
+    p[7] = -np.inf
+    norms = optimizer(p, lr=0.5).step(np.ones(300), report=True)[""]
+    finite = np.delete(widened(p), 7)
+    assert (norms.update, norms.weight) == pytest.approx((norm(finite - 2), norm(finite)), rel=1e-5)
+
+
 def test_a_skipped_step_reports_nothing():
     assert fo.SGD(np.ones(1), nonfinite="skip").step([np.nan], report=True) == {}
 

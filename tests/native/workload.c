@@ -121,7 +121,7 @@ static fo_settings any_settings(int rule, bool fused, uint64_t *rng)
     }
     s.weight_decay = (double[]){0, 0, 0.1, 1e-6}[below(rng, 4)];
     s.clip_value = below(rng, 4) ? INFINITY : 0.5;
-    s.ema = below(rng, 3) || fo_rule_averages(&s) ? 0 : 0.9;
+    s.ema = below(rng, 3) || fo_rule_averages(rule) ? 0 : 0.9;
     if (!below(rng, 4))
         s.low = -0.9, s.high = 0.8;
     s.decoupled = below(rng, 2);
@@ -165,10 +165,11 @@ static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain
         plain ? full : (fo_format[]){full, full, FO_BFLOAT16, FO_INT8_BLOCKS}[below(rng, 4)];
     t.view.int8 = fo_int8_layout_of(t.view.size, s->shape[0]);
     for (int operand = FO_WEIGHT; operand < (settings->ema ? FO_OPERANDS : FO_AVERAGE); operand++) {
-        const fo_format format = operand == FO_WEIGHT                                    ? weight
-                                 : operand == FO_AVERAGE                                 ? full
-                                 : operand == FO_STATE + 1 && fo_rule_averages(settings) ? full
-                                                                                         : state;
+        const fo_format format = operand == FO_WEIGHT    ? weight
+                                 : operand == FO_AVERAGE ? full
+                                 : operand == FO_STATE + 1 && fo_rule_averages(settings->rule)
+                                     ? full
+                                     : state;
         const layout order = plain ? C_ORDER : any_layout(rng, REVERSED);
         const ptrdiff_t bytes[] = {1, fo_int8_bytes(t.view.int8)};
         t.view.arrays[operand] = format == FO_INT8_BLOCKS

@@ -43,7 +43,7 @@ cdef class Averaged:
             engine.bind_parameters(arrays)
             self.weights = {i: np.array(arrays[i]) for i in range(engine.tensor_count)
                             if engine.averages[i] is not None
-                            or (lib.fo_rule_averages(&engine.settings[engine.groups[i]])
+                            or (lib.fo_rule_averages(engine.settings[engine.groups[i]].rule)
                                 and engine.tensors[i].updates)}
             for i in range(engine.tensor_count):
                 engine.tensors[i].settings = &engine.settings[engine.groups[i]]

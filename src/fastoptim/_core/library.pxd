@@ -123,6 +123,7 @@ cdef extern from "fastoptim.h" nogil:
         fo_outcome outcome
         ptrdiff_t tensor
         int64_t bad_row
+        double limit
         bint has_norm
         fo_norm norm
 
@@ -135,7 +136,8 @@ cdef extern from "fastoptim.h" nogil:
     void fo_apply(fo_step *step, fo_norm norm)
     void fo_end(fo_step *step)
 
-    bint fo_rule_averages(const fo_settings *settings)
+    bint fo_rule_needs_whole_tensors(int rule)
+    bint fo_rule_averages(int rule)
     bint fo_catch_up_average(fo_tensor *tensor)
     bint fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count)
     void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,

@@ -1,13 +1,13 @@
 /* Adds the gradient to the weights, or copies it there. It accumulates micro-batches. */
-#include "methods/method.h"
+#include "whole_rules/whole_rule.h"
 
-FO_METHOD_OPTIONS(sum, overwrite)
+FO_WHOLE_RULE_OPTIONS(sum, overwrite)
 
 static void add_run(void *context, const fo_run *run)
 {
     const fo_part *part = *(const fo_part **)context;
     const fo_tensor *tensor = part->item->tensor;
-    const fo_product_kernels *kernels = fo_kernels_for(part->step, tensor)->product;
+    const fo_product_kernels *kernels = fo_product_kernels_for(part->step, tensor);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
         if (sum_options_of(tensor).overwrite)
             memset(slice.data[FO_WEIGHT], 0,
@@ -35,4 +35,5 @@ static const char *why_unfit(const fo_tensor *tensor)
                                                                         : NULL;
 }
 
-const fo_method fo_sum = {"sum", sum_option_names, apply, .why_unfit = why_unfit};
+const fo_whole_rule fo_sum = {"sum", sum_option_names, apply, .why_unfit = why_unfit,
+                              .takes_shards = true};

@@ -1,9 +1,9 @@
 /* Muon: the momentum of a matrix, made nearly orthogonal by a Newton-Schulz iteration. */
-#include "methods/method.h"
-#include "methods/newton_schulz.h"
+#include "whole_rules/newton_schulz.h"
+#include "whole_rules/whole_rule.h"
 
-FO_METHOD_OPTIONS(muon, momentum, nesterov, ns_coefficient1, ns_coefficient2, ns_coefficient3, eps,
-                  ns_steps, adjust_lr_fn)
+FO_WHOLE_RULE_OPTIONS(muon, momentum, nesterov, ns_coefficient1, ns_coefficient2, ns_coefficient3,
+                      eps, ns_steps, adjust_lr_fn)
 
 enum { ADJUST_ORIGINAL, ADJUST_MATCH_RMS_ADAMW };
 
@@ -28,7 +28,8 @@ typedef struct {
     fo_view view;
 } pass;
 
-/* At a rate of -1, the momentum rule adds its move to zeros that stand in for the weights. */
+/* Advances the momentum, and stores its move as the direction. To that end the momentum rule runs
+ * at a rate of -1, with the zeroed direction in place of the weights. */
 static void advance_run(void *context, const fo_run *run)
 {
     const pass *p = context;
@@ -89,10 +90,11 @@ static void apply(fo_step *step, fo_item *item, fo_scale scale)
     fo_plan_with(step, &plan, tensor, &momentum, scale);
     pass p = {.plan = &plan, .view = fo_select_operands(&tensor->view, ~(1u << FO_AVERAGE))};
     p.view.arrays[FO_WEIGHT] = direction;
-    fo_run_pass(step, (fo_pass){advance_part, &p, item, FO_METHOD_TASK, .sums = true});
+    fo_run_pass(step, (fo_pass){advance_part, &p, item, FO_WHOLE_RULE_TASK, .sums = true});
 
     const double coefficients[] = {o.ns_coefficient1, o.ns_coefficient2, o.ns_coefficient3};
-    /* Below this the norm's inverse would overflow, or its squares would have underflowed. */
+    /* A smaller norm would have an infinite inverse, or would have lost its squares to underflow.
+     */
     const double least = fmax(o.eps, x.format == FO_FLOAT64 ? 0x1p-450 : 0x1p-126);
     const double norm = sqrt(item->sums[0]);
     fo_newton_schulz(x, norm < least ? least : norm, coefficients, (int)o.ns_steps, &step->threads);
@@ -114,5 +116,5 @@ static double extra_work(const fo_tensor *tensor)
     return (double)tensor->view.size * direction_of(tensor).rows / 2;
 }
 
-const fo_method fo_muon = {"muon",    muon_option_names, apply, workspace_bytes, extra_work,
-                           why_unfit, .in_c_order = true};
+const fo_whole_rule fo_muon = {"muon",    muon_option_names, apply, workspace_bytes, extra_work,
+                               why_unfit, .in_c_order = true};

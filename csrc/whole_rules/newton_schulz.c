@@ -1,6 +1,6 @@
-/* Every polynomial in R is symmetric, so half of each product between them is enough. For a matrix
+/* Every polynomial in R is symmetric, so only half of each product of two is computed. For a matrix
  * that is much wider than tall, several steps are taken on R alone, and X is multiplied once. */
-#include "methods/newton_schulz.h"
+#include "whole_rules/newton_schulz.h"
 #include "product/matmul.h"
 
 /* Rounding gives R small negative eigenvalues, which grow twelvefold in a step. So R is formed
@@ -90,7 +90,8 @@ void fo_newton_schulz(fo_wide_matrix x, double norm, const double coefficients[3
         it.packed += aligned_bytes(x.rows * x.rows, x.format);
     }
     double gain = 1 / norm;
-    /* The first product can divide for free, unless the squares might leave the range. */
+    /* The first product includes the division by the norm at no cost. If the squares in that
+     * product might overflow or underflow, X is divided beforehand. */
     if (!steps || !(norm > 0x1p-30 && norm < 0x1p30)) {
         fo_in_precision(fo_current_kernels(), x.format)
             ->product->combine(x.data, gain, x.data, 0, NULL, x.rows * x.columns);

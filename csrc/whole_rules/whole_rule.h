@@ -1,16 +1,17 @@
-/* A method is a rule that needs sums over a tensor. It steps one tensor at a time, in passes of its
- * own, and writes through the loop of an elementwise rule, which brings all shared stages. */
-#ifndef FO_METHOD_H
-#define FO_METHOD_H
+/* A whole rule is a rule that needs sums over a whole tensor, or over whole rows. It steps one
+ * tensor at a time. It first measures in passes of its own, and then writes through the loop of an
+ * elementwise rule, and so gets decay, bounds, averaging and narrow storage. */
+#ifndef FO_WHOLE_RULE_H
+#define FO_WHOLE_RULE_H
 
 #include <string.h>
 
-#define FO_BITS 64 /* Only the rules' numbers and options are used. */
-#include "rules/list.h"
+#include "rules/descriptions.h"
 #include "step/step.h"
+#include "whole_rules/chunks.h"
 
-/* Declares a method's hyperparameters, as FO_RULE does, and `name_options_of(tensor)`. */
-#define FO_METHOD_OPTIONS(name, ...)                                                               \
+/* Declares a whole rule's hyperparameters, as FO_RULE does, and `name_options_of(tensor)`. */
+#define FO_WHOLE_RULE_OPTIONS(name, ...)                                                           \
     typedef struct {                                                                               \
         double __VA_ARGS__;                                                                        \
     } name##_options;                                                                              \
@@ -23,15 +24,15 @@
         return options;                                                                            \
     }
 
-/* The tensor's settings, with an elementwise rule and its options in place of the method. */
+/* The tensor's settings, with an elementwise rule and its options in place of the whole rule. */
 #define FO_SETTINGS_FOR(tensor, name, ...)                                                         \
     fo_settings_for(tensor, RULE_##name, &(name##_options){__VA_ARGS__}, sizeof(name##_options))
 fo_settings fo_settings_for(const fo_tensor *tensor, int rule, const void *options, size_t size);
 
-/* Changes the rate of the rule's move, but not the share of the weights that decay takes. */
+/* Sets the rate of the rule's move, and leaves the weight decay per step as it was. */
 void fo_set_move_rate(fo_settings *settings, double rate);
 
-/* The plan that subtracts `rate` times a direction, which stands in for the gradient. */
+/* Plans a descent: it subtracts `rate` times whatever is passed to it as the gradient. */
 void fo_plan_descent(const fo_step *step, fo_plan *plan, const fo_tensor *tensor, double rate,
                      bool decays);
 
@@ -39,47 +40,45 @@ void fo_plan_with(const fo_step *step, fo_plan *plan, const fo_tensor *tensor,
                   const fo_settings *settings, fo_scale scale);
 
 /* One pass, after which item->sums hold the squares of the weights and of the plan's move. */
-void fo_measure_move(fo_step *step, fo_item *item, const fo_plan *plan, int rule);
+void fo_measure_move(fo_step *step, fo_item *item, const fo_plan *plan, fo_measure_kernel *kernel);
 
-/* Whether a sum of squares in the tensor's arithmetic has neither overflowed nor lost its terms. */
-bool fo_is_in_range(const fo_tensor *tensor, double sum_squares);
-
-/* The norm of the weights but for infinite ones. Unless a kernel's sum is in range, it takes a pass
- * that replaces item->sums. */
+/* The norm of the finite weights, given the sum of squares that a kernel found. If that sum is out
+ * of range, this measures the weights again, and overwrites item->sums. */
 double fo_norm_of_weights(fo_step *step, fo_item *item, double sum_squares);
 
-/* The last pass of a method whose move is an elementwise rule's. */
+/* The last pass of a whole rule whose move is an elementwise rule's. */
 void fo_update_with(fo_step *step, fo_item *item, const fo_plan *plan);
 
-/* The last pass of any method. Its handler writes through fo_update_run. */
+/* The last pass of any whole rule. Its handler writes through fo_update_run. */
 void fo_run_last_pass(fo_step *step, fo_item *item, fo_part_handler *handler, void *context);
 
-static inline const fo_precision_kernels *fo_kernels_for(const fo_step *step,
-                                                         const fo_tensor *tensor)
+static inline const fo_product_kernels *fo_product_kernels_for(const fo_step *step,
+                                                               const fo_tensor *tensor)
 {
-    return fo_in_precision(step->kernels,
-                           fo_arithmetic_format(tensor->view.arrays[FO_WEIGHT].format));
+    return fo_in_precision(step->kernels, fo_arithmetic_of(tensor))->product;
 }
 
 /* The chunks in a thread's scratch space. */
 typedef struct {
     fo_chunk values, sums, spare[FO_SPARE_CHUNKS];
 } fo_chunks;
-_Static_assert(FO_CHUNKS_OFFSET + sizeof(fo_chunks) <= FO_THREAD_SCRATCH_BYTES,
-               "no room for chunks");
+_Static_assert(FO_RULE_SCRATCH + sizeof(fo_chunks) <= FO_REPORT_SCRATCH, "no room for chunks");
 
 static inline fo_chunks *fo_chunks_of(const fo_part *part)
 {
-    return (fo_chunks *)(part->scratch + FO_CHUNKS_OFFSET);
+    return (fo_chunks *)(part->scratch + FO_RULE_SCRATCH);
 }
 
-/* Only the element loop sums what a report needs. */
+/* The descent for a kernel to apply itself, or NULL in a step with a report, whose sums only the
+ * element loop takes. */
 static inline const fo_plan *fo_unless_reporting(const fo_part *part, const fo_plan *descent)
 {
     return part->sums ? NULL : descent;
 }
 
-/* Runs the plan on a run whose gradient is replaced by a chunk. */
+/* Subtracts a move from the weights, by running the plan with the move as the gradient. A kernel
+ * that finds a move stores it in a chunk for this, and returns false. But if the kernel was given a
+ * descent that does nothing but subtract, it subtracts the move itself, and returns true. */
 static inline void fo_descend(const fo_part *part, const fo_plan *plan, fo_run *run,
                               fo_chunk *chunk)
 {
@@ -92,6 +91,6 @@ static inline void fo_descend(const fo_part *part, const fo_plan *plan, fo_run *
     run->formats[FO_GRADIENT] = format;
 }
 
-enum { FO_METHOD_TASK = 32768 };
+enum { FO_WHOLE_RULE_TASK = 32768 };
 
 #endif

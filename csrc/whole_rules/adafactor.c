@@ -3,18 +3,21 @@
 #include <float.h>
 
 #include "integers.h"
-#include "methods/method.h"
+#include "whole_rules/adafactor_kernels.h"
+#include "whole_rules/whole_rule.h"
 
-FO_METHOD_OPTIONS(adafactor, beta2_decay, eps1, eps2, d)
+FO_WHOLE_RULE_OPTIONS(adafactor, beta2_decay, eps1, eps2, d)
 
 enum { ROW_VARIANCE = 1, COLUMN_VARIANCE };
 
-/* Each task of a lone matrix has column sums of its own, so it takes at least this many rows. */
+/* When a tensor is a single matrix, each task keeps its own copy of the column sums. A task takes
+ * at least this many rows, so that the copies stay small beside the matrix. */
 enum { ROWS_PER_TASK = 64 };
 
 typedef struct {
     const fo_part *part;
-    const fo_reduce_kernels *kernels;
+    const fo_chunk_kernels *common;
+    const fo_adafactor_kernels *kernels;
     const fo_plan *stages, *descent;
     fo_format format;
     ptrdiff_t matrices, rows, columns;
@@ -29,11 +32,11 @@ static factored measure_shape(const fo_tensor *tensor)
     factored f = {.format = fo_arithmetic_format(view->arrays[FO_WEIGHT].format),
                   .rows = view->shape[view->ndim - 2],
                   .columns = view->shape[view->ndim - 1],
-                  .task_size = FO_METHOD_TASK,
+                  .task_size = FO_WHOLE_RULE_TASK,
                   .column_copies = 1};
     f.matrices = view->size / (f.rows * f.columns);
     if (view->ndim == 2) {
-        f.task_size += ROWS_PER_TASK * f.columns - FO_METHOD_TASK % f.columns;
+        f.task_size += ROWS_PER_TASK * f.columns - FO_WHOLE_RULE_TASK % f.columns;
         f.column_copies = (view->size + f.task_size - 1) / f.task_size;
     }
     return f;
@@ -59,8 +62,8 @@ static void sum_run(void *context, const fo_run *run)
     char *const by_column = f->factors.by_column + copy * f->columns * fo_format_size(f->format);
     fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK)
-        f->kernels->add_squares(f->kernels->gradient(f->stages, &slice, &c->values, c->spare),
-                                span_of(f, &slice), 1, f->factors.by_row, by_column);
+        f->common->add_squares(f->common->gradient(f->stages, &slice, &c->values, c->spare),
+                               span_of(f, &slice), 1, f->factors.by_row, by_column);
 }
 
 static void measure_run(void *context, const fo_run *run)
@@ -68,7 +71,7 @@ static void measure_run(void *context, const fo_run *run)
     const factored *f = context;
     fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK)
-        f->kernels->measure_factored(f->kernels->gradient(f->stages, &slice, &c->values, c->spare),
+        f->kernels->measure_factored(f->common->gradient(f->stages, &slice, &c->values, c->spare),
                                      span_of(f, &slice), &f->factors, &slice, f->part->sums,
                                      c->spare);
 }
@@ -78,7 +81,7 @@ static void update_run(void *context, const fo_run *run)
     const factored *f = context;
     fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
-        const fo_scaled g = f->kernels->gradient(f->stages, &slice, &c->values, c->spare);
+        const fo_scaled g = f->common->gradient(f->stages, &slice, &c->values, c->spare);
         if (!f->kernels->move_factored(g, span_of(f, &slice), &f->factors,
                                        fo_unless_reporting(f->part, f->descent), &slice,
                                        &c->values))
@@ -92,7 +95,7 @@ static void read_in_c_order(const factored *shared, const fo_part *part, unsigne
     factored f = *shared;
     f.part = part;
     const fo_view view = fo_select_operands(&part->item->tensor->view, operands | 1 << FO_GRADIENT);
-    fo_walk_part(part, (fo_walker){.visit = visit, .context = &f, .in_c_order = true}, &view, NULL);
+    fo_walk_part(part, (fo_walker){.visit = visit, .context = &f, .in_c_order = true}, &view);
 }
 
 static void update_factors(const factored *f, const fo_part *part, ptrdiff_t begin, ptrdiff_t end)
@@ -123,19 +126,19 @@ static void update_part(void *context, const fo_part *part)
     fo_write_part(&f.part, &part->item->tensor->view, update_run);
 }
 
-/* A lone matrix is shared among tasks, so its factors wait for all of them. */
+/* Several tasks share a single matrix, so its factors are found after all of them have ended. */
 static void finish_lone_matrix(const factored *f, const fo_step *step, const fo_tensor *tensor)
 {
     const ptrdiff_t bytes = f->columns * fo_format_size(f->format);
     char *const sums = f->factors.by_column;
     for (ptrdiff_t copy = 1; copy < f->column_copies; copy++)
-        fo_kernels_for(step, tensor)
-            ->product->add(sums, sums + copy * bytes, f->format, f->columns);
-    const fo_part own = {.scratch = fo_scratch_of(step->threads.scratch, 0)};
+        fo_product_kernels_for(step, tensor)->add(sums, sums + copy * bytes, f->format, f->columns);
+    const fo_part own = {.scratch = fo_scratch_of(&step->threads, 0)};
     update_factors(f, &own, 0, tensor->view.size);
 }
 
-/* From item->sums: the weights' size sets the rate, and a large move is scaled down. */
+/* The rate, from the squares in item->sums. It is proportional to the weights' RMS, and is reduced
+ * if the move's RMS is over d. */
 static double rate_of(fo_step *step, fo_item *item, adafactor_options o)
 {
     const fo_tensor *tensor = item->tensor;
@@ -155,7 +158,8 @@ static void apply_to_matrices(fo_step *step, fo_item *item, fo_scale scale, adaf
     fo_plan_with(step, &stages, tensor, &settings, scale);
 
     factored f = measure_shape(tensor);
-    f.kernels = fo_kernels_for(step, tensor)->reduce;
+    f.common = fo_chunk_kernels_in(f.format);
+    f.kernels = fo_adafactor_kernels_in(f.format);
     f.stages = &stages;
     f.descent = &descent;
     f.variances =
@@ -169,8 +173,8 @@ static void apply_to_matrices(fo_step *step, fo_item *item, fo_scale scale, adaf
     fo_run_pass(step, (fo_pass){sum_part, &f, item, f.task_size, .backwards = false});
     if (tensor->view.ndim == 2)
         finish_lone_matrix(&f, step, tensor);
-    fo_run_pass(step,
-                (fo_pass){measure_part, &f, item, FO_METHOD_TASK, .backwards = true, .sums = true});
+    fo_run_pass(step, (fo_pass){measure_part, &f, item, FO_WHOLE_RULE_TASK, .backwards = true,
+                                .sums = true});
     fo_plan_descent(step, &descent, tensor, rate_of(step, item, o), true);
     fo_run_last_pass(step, item, update_part, &f);
 }
@@ -185,7 +189,8 @@ static void apply_to_vector(fo_step *step, fo_item *item, fo_scale scale, adafac
     undecayed.weight_decay = 0;
     fo_plan plan;
     fo_plan_with(step, &plan, tensor, &undecayed, scale);
-    fo_measure_move(step, item, &plan, RULE_adafactor_vector);
+    fo_measure_move(step, item, &plan,
+                    fo_adafactor_kernels_in(fo_arithmetic_of(tensor))->measure_vector);
     fo_set_move_rate(&settings, rate_of(step, item, o));
     fo_plan_with(step, &plan, tensor, &settings, scale);
     fo_update_with(step, item, &plan);
@@ -209,5 +214,5 @@ static const char *why_unfit(const fo_tensor *tensor)
     return has_state ? NULL : "has state that does not suit its number of axes";
 }
 
-const fo_method fo_adafactor = {"adafactor",     adafactor_option_names, apply,
-                                workspace_bytes, .why_unfit = why_unfit, .in_c_order = true};
+const fo_whole_rule fo_adafactor = {"adafactor",     adafactor_option_names, apply,
+                                    workspace_bytes, .why_unfit = why_unfit, .in_c_order = true};

@@ -1,15 +1,17 @@
 /* Adagrad with one sum for each index of axis 0, of the mean of that row's squared gradients. */
-#include "methods/method.h"
+#include "whole_rules/rowwise_adagrad_kernels.h"
+#include "whole_rules/whole_rule.h"
 
-FO_METHOD_OPTIONS(rowwise_adagrad, eps, lr_decay, eps_mode)
+FO_WHOLE_RULE_OPTIONS(rowwise_adagrad, eps, lr_decay, eps_mode)
 
 typedef struct {
     const fo_part *part;
-    const fo_reduce_kernels *kernels;
+    const fo_chunk_kernels *common;
+    const fo_rowwise_adagrad_kernels *kernels;
     const fo_plan *stages, *descent;
     char *sums;
     ptrdiff_t height, width;
-    double inside, outside; /* eps, in its place */
+    double inside, outside; /* eps, inside or outside the root; the other is 0 */
     bool adds, updates;     /* what a visit does */
 } by_rows;
 
@@ -19,9 +21,9 @@ static void visit_rows(const by_rows *r, const fo_run *run)
     fo_chunks *const c = fo_chunks_of(r->part);
     FO_FOR_EACH_SLICE (slice, run, most) {
         const fo_matrix_span span = {slice.position, slice.length, r->height, r->width};
-        const fo_scaled g = r->kernels->gradient(r->stages, &slice, &c->values, c->spare);
+        const fo_scaled g = r->common->gradient(r->stages, &slice, &c->values, c->spare);
         if (r->adds)
-            r->kernels->add_squares(g, span, 1.0 / r->width, r->sums, NULL);
+            r->common->add_squares(g, span, 1.0 / r->width, r->sums, NULL);
         if (r->updates && !r->kernels->divide_by_root(g, span, r->sums, r->inside, r->outside,
                                                       fo_unless_reporting(r->part, r->descent),
                                                       &slice, &c->values))
@@ -37,7 +39,8 @@ static void copy_sum(char *to, const char *from, int size)
         memcpy(to, from, sizeof(double));
 }
 
-/* Packed rows are a small table of their own, with a copy of their sums. */
+/* Rows that the source has packed together are treated as a small table. Their sums are copied out
+ * to match, and copied back afterwards. */
 static void visit_run(void *context, const fo_run *run)
 {
     const by_rows *r = context;
@@ -56,7 +59,8 @@ static void visit_run(void *context, const fo_run *run)
         copy_sum(r->sums + run->row_ids[k] * size, packed.sums + k * size, size);
 }
 
-/* A part holds whole rows. One walk is enough if each chunk does too. */
+/* A row's sum must be complete before the row moves. One walk does both if every chunk holds whole
+ * rows. Otherwise a first walk adds the squares, and a second updates. */
 static void update_part(void *context, const fo_part *part)
 {
     by_rows r = *(const by_rows *)context;
@@ -66,7 +70,7 @@ static void update_part(void *context, const fo_part *part)
     if (r.width > FO_CHUNK || !fo_is_flat(&tensor->view) || tensor->gradient.kind == FO_OUTER) {
         const fo_view read = fo_select_operands(&tensor->view, 1 << FO_GRADIENT | 1 << FO_WEIGHT);
         fo_walk_part(part, (fo_walker){.visit = visit_run, .context = &r, .in_c_order = true},
-                     &read, NULL);
+                     &read);
         r.adds = false;
     }
     r.updates = true;
@@ -82,7 +86,8 @@ static void apply(fo_step *step, fo_item *item, fo_scale scale)
     fo_plan_with(step, &stages, tensor, &settings, scale);
     fo_plan_descent(step, &descent, tensor, settings.lr / (1 + tensor->updates * o.lr_decay),
                     false);
-    by_rows r = {.kernels = fo_kernels_for(step, tensor)->reduce,
+    by_rows r = {.common = fo_chunk_kernels_in(fo_arithmetic_of(tensor)),
+                 .kernels = fo_rowwise_adagrad_kernels_in(fo_arithmetic_of(tensor)),
                  .stages = &stages,
                  .descent = &descent,
                  .sums = tensor->reduced[0].data,
@@ -98,6 +103,6 @@ static const char *why_unfit(const fo_tensor *tensor)
                                                              : NULL;
 }
 
-const fo_method fo_rowwise_adagrad = {
+const fo_whole_rule fo_rowwise_adagrad = {
     "rowwise_adagrad",      rowwise_adagrad_option_names, apply,
     .why_unfit = why_unfit, .in_c_order = true,           .takes_rows = true};

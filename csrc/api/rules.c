@@ -1,0 +1,37 @@
+#include "api/rules.h"
+#include "rules/descriptions.h"
+
+extern const fo_whole_rule fo_adafactor, fo_lamb, fo_muon, fo_rowwise_adagrad, fo_sum;
+const fo_whole_rule *const fo_whole_rules[] = {
+    [RULE_COUNT] = &fo_adafactor, &fo_lamb, &fo_muon, &fo_rowwise_adagrad, &fo_sum};
+
+int fo_rule_count(void) { return sizeof fo_whole_rules / sizeof *fo_whole_rules; }
+
+const char *fo_rule_name(int rule)
+{
+    return fo_whole_rules[rule] ? fo_whole_rules[rule]->name : fo_rule_descriptions[rule].name;
+}
+
+const char *fo_rule_options(int rule)
+{
+    return fo_whole_rules[rule] ? fo_whole_rules[rule]->options
+                                : fo_rule_descriptions[rule].options;
+}
+
+bool fo_rule_needs_whole_tensors(int rule)
+{
+    return fo_whole_rules[rule] && !fo_whole_rules[rule]->takes_shards;
+}
+
+bool fo_rule_averages(int rule) { return fo_own_average_of(rule); }
+
+const char *fo_why_unfit(const fo_tensor *tensor)
+{
+    const int rule = tensor->settings->rule;
+    const fo_whole_rule *whole = fo_whole_rules[rule];
+    if (tensor->gradient.kind == FO_ROWS &&
+        (whole ? !whole->takes_rows : fo_own_average_of(rule) != NULL))
+        return "has a gradient for some rows only, but its rule moves every row (pass a dense "
+               "gradient, or use a rule such as Adagrad or Adam for it)";
+    return whole && whole->why_unfit ? whole->why_unfit(tensor) : NULL;
+}
