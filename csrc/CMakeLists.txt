@@ -41,7 +41,8 @@ endif()
 add_library(fastoptim_core
   api/rules.c api/step.c
   ewma.c
-  gradients/dense.c gradients/merge_rows.c gradients/rows.c
+  gradients/dense.c gradients/dense_rows.c gradients/rows.c
+  gradients/distinct_ids.c gradients/merge_rows.c gradients/narrow_sums.c
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
   kernels/dispatch.c
   layout/axes.c layout/gather.c layout/int8.c layout/walk.c
@@ -83,7 +84,7 @@ function(add_instruction_set isa)
   endforeach()
   target_sources(kernels_${isa}_float32 PRIVATE kernels/int8.c)
   target_sources(kernels_${isa}_float64 PRIVATE
-    kernels/all_below.c kernels/sums.c kernels/table.c kernels/transpose.c)
+    kernels/all_below.c kernels/rows.c kernels/sums.c kernels/table.c kernels/transpose.c)
 endfunction()
 
 if(FASTOPTIM_X86_64)

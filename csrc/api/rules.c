@@ -27,11 +27,6 @@ bool fo_rule_averages(int rule) { return fo_own_average_of(rule); }
 
 const char *fo_why_unfit(const fo_tensor *tensor)
 {
-    const int rule = tensor->settings->rule;
-    const fo_whole_rule *whole = fo_whole_rules[rule];
-    if (tensor->gradient.kind == FO_ROWS &&
-        (whole ? !whole->takes_rows : fo_own_average_of(rule) != NULL))
-        return "has a gradient for some rows only, but its rule moves every row (pass a dense "
-               "gradient, or use a rule such as Adagrad or Adam for it)";
+    const fo_whole_rule *whole = fo_whole_rules[tensor->settings->rule];
     return whole && whole->why_unfit ? whole->why_unfit(tensor) : NULL;
 }

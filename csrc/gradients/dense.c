@@ -19,4 +19,4 @@ static void walk_dense(const fo_source *source, const fo_view *view, const fo_wa
     fo_walk(walker, view, begin, end);
 }
 
-const fo_source_type fo_dense_source = {open_dense, walk_dense, NULL, .covers_all_rows = true};
+const fo_source_type fo_dense_source = {open_dense, walk_dense, .close = NULL};

@@ -8,10 +8,12 @@
 /* This many multiply-adds take about as long as the update of one element. */
 enum { MULTIPLY_ADDS_PER_UPDATE = 16 };
 
-/* With fewer rows or columns than this, tiles fill the vectors and use the packed factors badly. */
+/* A product with fewer rows or columns than this is slow in tiles: most lanes of its vectors are
+ * padding, and each packed element is used only a few times. */
 enum { SHORT_SIDE = 25 };
 
-/* The step has no scratch space yet when a source opens. */
+/* Computes the whole product into `memory`. It borrows scratch space of its own, because the step
+ * has none yet when a source opens. */
 static bool store_product(fo_outer *outer, fo_product product, char *memory, size_t stored_bytes,
                           const fo_threads *all)
 {
@@ -63,26 +65,15 @@ static bool is_in_fortran_order(const fo_view *view)
     return true;
 }
 
-static fo_rows *sorted_rows(const fo_tensor *tensor, fo_result *result)
-{
-    fo_tensor with_rows = *tensor;
-    with_rows.view.arrays[FO_GRADIENT] = tensor->gradient.row_values;
-    fo_rows *rows = fo_merge_rows(&with_rows, result);
-    if (rows)
-        fo_sort_rows(rows);
-    return rows;
-}
-
 static void close_outer(fo_source *source)
 {
     fo_outer *outer = source->data;
-    if (outer->rows)
-        fo_free_rows(outer->rows);
+    fo_free_rows(outer->rows);
     free(outer->memory);
     free(outer);
 }
 
-/* Float32 is for float32 factors of weights that are not float64, unless it could overflow. */
+/* The product is float64 if the weight or a factor is, or if it could overflow in float32. */
 static bool pack_in_precision(fo_source *source)
 {
     const fo_gradient *g = &source->tensor->gradient;
@@ -94,6 +85,7 @@ static bool pack_in_precision(fo_source *source)
     return wide || source->exponent < FLT_MAX_EXP || fo_pack_outer(source, FO_FLOAT64);
 }
 
+/* A product that is no larger than its factors is stored if it is needed twice, or is narrow. */
 static bool is_worth_storing(const fo_source *source)
 {
     const fo_tensor *tensor = source->tensor;
@@ -128,7 +120,8 @@ static bool open_outer(fo_source *source, fo_result *result)
     source->extra_work =
         outer->is_stored ? 0 : (double)view->size * g->batch / MULTIPLY_ADDS_PER_UPDATE;
     source->needs_scratch = true;
-    if (!g->row_ids || (outer->rows = sorted_rows(source->tensor, result))) {
+    source->has_dense_term = view->arrays[FO_GRADIENT].data;
+    if (!g->row_ids || (outer->rows = fo_merge_rows(source, &g->row_values, result))) {
         if (pack_in_precision(source))
             return true;
         result->outcome = FO_NO_MEMORY;
@@ -141,5 +134,4 @@ const fo_source_type fo_outer_source = {.open = open_outer,
                                         .walk = fo_walk_outer,
                                         .close = close_outer,
                                         .sum_squares = fo_outer_sum_squares,
-                                        .sharpen = fo_sharpen_outer,
-                                        .covers_all_rows = true};
+                                        .sharpen = fo_sharpen_outer};

@@ -8,12 +8,12 @@
 
 typedef struct {
     fo_product product;
-    bool transposed; /* formed as B^T A: for weights in Fortran order, or with few columns */
-    bool is_stored;  /* whole, in `stored`, because it is no larger than its factors */
+    bool transposed; /* whether it is formed as B^T A, for Fortran order or few columns */
+    bool is_stored;  /* whether the whole product is in `stored`, and no tiles are formed */
     fo_array stored;
     ptrdiff_t stored_strides[2];
-    char *memory;  /* of the packed factors, and the stored product */
-    fo_rows *rows; /* sorted by id; may be NULL */
+    char *memory;  /* the allocation of the packed factors and the stored product */
+    fo_rows *rows; /* the rows that are added, in ascending order; may be NULL */
 } fo_outer;
 
 /* outer.c. Packs the factors in this precision, or stores their product. Returns false if there is

@@ -1,11 +1,12 @@
-/* What the factors show of an outer gradient: a bound on its elements, and its norm. */
+/* A bound on an outer gradient's elements, and its norm, found from the factors alone. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "gradients/outer.h"
 #include "product/matmul.h"
 
-/* Terms have cancelled if the sum of squares is below this share of that of the terms. */
+/* The product is a sum of one term for each row of the batch. Those terms count as cancelling if
+ * the product's sum of squares is below this share of the sum of theirs. */
 static const double CANCELLED = 0x1p-12;
 
 typedef struct {
@@ -39,15 +40,6 @@ static magnitudes measure(fo_matrix x, ptrdiff_t rows, ptrdiff_t columns, bool s
     return m;
 }
 
-static double largest_in_rows(const fo_rows *rows, fo_format format)
-{
-    double sum = 0; /* A norm is a bound too, and takes every format. */
-    for (const fo_row *row = rows->rows; row < rows->rows + rows->count; row++)
-        sum += fo_current_kernels()->sum_squares(row->gradient, row->summed ? FO_FLOAT64 : format,
-                                                 rows->width, 1);
-    return sqrt(sum);
-}
-
 int fo_outer_exponent(const fo_source *source)
 {
     const fo_outer *outer = source->data;
@@ -58,12 +50,12 @@ int fo_outer_exponent(const fo_source *source)
                        : measure(p->a, p->depth, p->rows, false).largest *
                              measure(p->b, p->depth, p->columns, false).largest * p->depth;
     if (outer->rows)
-        bound += largest_in_rows(outer->rows, source->tensor->gradient.row_values.format);
-    /* Rounding errors cannot double it. */
+        bound += ldexp(1, fo_rows_exponent(outer->rows, source->threads));
+    /* One more bit than the bound needs covers the product's rounding errors. */
     return !isfinite(bound) ? FO_ANY_FINITE + 2 : bound > 0 ? ilogb(bound) + 2 : -FO_ANY_FINITE;
 }
 
-/* The inner products of a factor's rows. */
+/* A factor's Gram matrix: the inner products of its rows with each other. */
 static fo_product gram_of(fo_matrix x, ptrdiff_t depth, ptrdiff_t columns)
 {
     const fo_matrix t = {x.data, x.column_step, x.row_step, x.format};
@@ -96,13 +88,14 @@ double fo_outer_sum_squares(const fo_source *source)
     for (ptrdiff_t i = 0; i < depth * depth; i += depth + 1)
         terms += x[i] * y[i];
     free(x);
-    /* Squares of float64 factors may have left the range, and those of float32 factors cannot. */
+    /* Squares of float64 factors may have underflowed. Those of float32 factors fit in a double. */
     const bool in_range =
         (p->a.format == FO_FLOAT32 && p->b.format == FO_FLOAT32) || terms > 0x1p-500;
     return in_range && sum >= CANCELLED * terms && sum < INFINITY ? sum : NAN;
 }
 
-/* Where terms cancel, a float32 product is mostly rounding error. */
+/* Switches to float64 if the terms cancel, since a float32 product is then mostly rounding error.
+ */
 bool fo_sharpen_outer(fo_source *source, double sum_squares, fo_result *result)
 {
     const fo_product *p = &((const fo_outer *)source->data)->product;

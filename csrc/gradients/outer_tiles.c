@@ -1,5 +1,6 @@
-/* Forms an outer gradient a tile at a time, and visits each tile while it is in the
- * cache. Tiles are grouped in regions, which threads share out. */
+/* Forms an outer gradient A^T B a tile at a time, and visits each tile while it is in the cache.
+ * Tiles are grouped in regions, which threads share out. The product's depth is its batch: a
+ * shallow one is limited by memory, and a deep one by its multiply-adds. */
 #include <string.h>
 
 #include "gradients/outer.h"
@@ -8,7 +9,7 @@ enum {
     REGION_COLUMNS = 4096,
     DEEP_REGION_TILES = 4,
     FEWEST_DEEP_REGIONS = 8,
-    TILE_ROW_BYTES = 16384, /* at most */
+    TILE_ROW_BYTES = 16384, /* the longest row that a tile may have */
     CACHED_FACTOR = 65536,  /* elements of B that stay in the second-level cache */
     FEW_COLUMNS = 128       /* rows with fewer columns are joined into one run */
 };
@@ -18,7 +19,7 @@ _Static_assert(FO_TILE_BYTES / FO_MICRO_ROWS >= TILE_ROW_BYTES, "the tile is too
 typedef struct {
     const fo_outer *outer;
     const fo_walker *walker;
-    fo_array dense; /* the dense term, with both strides in `dense_steps` */
+    fo_array dense; /* the array that is added to the product; its strides are `dense_steps` */
     ptrdiff_t dense_steps[2];
     fo_view view; /* the other operands, with the product's shape */
     ptrdiff_t shape[2], rows_per_segment;
@@ -63,7 +64,8 @@ static void visit(tiling *t, char *values, ptrdiff_t row, ptrdiff_t column, ptrd
     fo_walk(&t->relay, &part, 0, length);
 }
 
-/* The usual case, in which the walker would cost a tenth of a shallow product's step. */
+/* Makes each row of the tile a run, without the walker, which would add a tenth to the step of a
+ * shallow product. It serves the usual case: flat operands in C order. */
 static void visit_rows_directly(const tiling *t, const fo_tile *tile)
 {
     const ptrdiff_t first = tile->row * t->shape[1] + tile->column;
@@ -130,17 +132,15 @@ static void add_dense_term(const tiling *t, const fo_tile *tile)
     fo_walk(&adder, &both, 0, both.size);
 }
 
-static void add_rows(const fo_outer *outer, fo_format row_format, const fo_tile *tile)
+static void add_rows(const tiling *t, const fo_tile *tile)
 {
-    const fo_row *row = outer->rows->rows, *const end = row + outer->rows->count;
-    for (ptrdiff_t count = end - row; count > 1; count -= count / 2)
-        row += row[count / 2].id <= tile->row ? count / 2 : 0;
-    for (; row < end && row->id < tile->row + tile->rows; row++) {
-        const fo_format format = row->summed ? FO_FLOAT64 : row_format;
-        if (row->id >= tile->row)
-            outer->product.kernels->add(tile->data + (row->id - tile->row) * tile->row_step,
-                                        row->gradient + tile->column * fo_format_size(format),
-                                        format, tile->columns);
+    const fo_rows *rows = t->outer->rows;
+    for (ptrdiff_t k = fo_first_row_from(rows, tile->row);
+         k < rows->count && rows->ids[k] < tile->row + tile->rows; k++) {
+        const fo_row_block block = {k, 1, tile->column, tile->columns};
+        t->outer->product.kernels->add(tile->data + (rows->ids[k] - tile->row) * tile->row_step,
+                                       fo_read_rows(rows, block, t->walker->scratch), rows->format,
+                                       tile->columns);
     }
 }
 
@@ -169,7 +169,8 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
     t->relay.in_c_order &= !t->flat;
 }
 
-/* Rows that share int8 blocks stay in one tile. They are so short that it still fits. */
+/* Raises a tile's height so that rows which share a block of int8 state are not split between
+ * tiles. Such rows are narrow, so the taller tile still fits its buffer. */
 static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
 {
     ptrdiff_t multiple = rows;
@@ -178,7 +179,8 @@ static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
     return multiple;
 }
 
-/* Wide tiles give the update long streams, as far as their part of B stays in the cache. */
+/* A tile is as wide as it can be while its columns of B stay in the cache, because the update is
+ * quicker on long runs. */
 static ptrdiff_t tile_columns(const fo_product *p)
 {
     ptrdiff_t columns = TILE_ROW_BYTES / fo_format_size(p->precision);
@@ -187,9 +189,10 @@ static ptrdiff_t tile_columns(const fo_product *p)
     return columns;
 }
 
-/* A shallow product waits on memory, so its tiles are one micro-tile high, and go along the rows. A
- * deep one goes down the columns, to use each part of B while it is in the cache. */
-static void walk_region(tiling *t, const fo_source *source, fo_tile region)
+/* A shallow product's tiles are one micro-tile high and are taken from left to right, so that the
+ * weights are read in order. A deep one's are taken from top to bottom, so that they reuse the same
+ * columns of B while those are in the cache. */
+static void walk_region(tiling *t, fo_tile region)
 {
     const fo_product *p = &t->outer->product;
     const bool tall = !t->shallow || p->columns < FEW_COLUMNS;
@@ -210,7 +213,7 @@ static void walk_region(tiling *t, const fo_source *source, fo_tile region)
         if (t->dense.data)
             add_dense_term(t, &tile);
         if (t->outer->rows)
-            add_rows(t->outer, source->tensor->gradient.row_values.format, &tile);
+            add_rows(t, &tile);
         visit_tile(t, &tile);
     }
 }
@@ -221,7 +224,7 @@ static fo_tile region_size(const tiling *t, const fo_source *source)
     const fo_product *p = &t->outer->product;
     const bool narrow = p->columns < FEW_COLUMNS;
     if (!t->shallow && !narrow && !source->in_c_order) {
-        /* One column of tiles, whose part of B then stays in the cache. */
+        /* A region is one tile wide, so that all its tiles use the same columns of B. */
         const ptrdiff_t tiles = p->rows / FO_TILE_ROWS * divide_up(p->columns, FO_TILE_COLUMNS);
         const ptrdiff_t down = larger(1, smaller(DEEP_REGION_TILES, tiles / FEWEST_DEEP_REGIONS));
         return (fo_tile){.rows = down * FO_TILE_ROWS, .columns = FO_TILE_COLUMNS};
@@ -255,6 +258,6 @@ void fo_walk_outer(const fo_source *source, const fo_view *view, const fo_walker
         fo_tile region = {.row = k / across * rows, .column = k % across * columns};
         region.rows = smaller(rows, p->rows - region.row);
         region.columns = smaller(columns, p->columns - region.column);
-        walk_region(&t, source, region);
+        walk_region(&t, region);
     }
 }

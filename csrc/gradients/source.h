@@ -16,18 +16,18 @@ typedef void fo_walk_source(const fo_source *source, const fo_view *view, const 
                             ptrdiff_t begin, ptrdiff_t end);
 
 typedef struct {
-    /* Does all that can fail, and fills in the source. On failure it sets the outcome, and holds
-     * nothing. */
+    /* Allocates and checks all that the later functions need, and fills in the source. If it fails,
+     * it sets the outcome and frees what it took. */
     bool (*open)(fo_source *source, fo_result *result);
     fo_walk_source *walk;
     /* The functions below may be NULL. */
     void (*close)(fo_source *source);
-    /* The sum of squares, if there is a quicker way to it than a walk, and else NaN. */
+    /* The gradient's sum of squares, or NaN if there is no quicker way to it than a walk. */
     double (*sum_squares)(const fo_source *source);
-    /* Given the sum of squares that a walk found, it may turn to more precise arithmetic. It then
-     * returns true, and is walked again, unless it has set an outcome. */
+    /* Judges from the sum of squares that a walk found whether the gradient needs more precise
+     * arithmetic. If so, it switches to that and returns true, and the step walks it again. It sets
+     * an outcome if the switch fails. */
     bool (*sharpen)(fo_source *source, double sum_squares, fo_result *result);
-    bool covers_all_rows;
 } fo_source_type;
 
 struct fo_source {
@@ -35,17 +35,22 @@ struct fo_source {
     const fo_source_type *type;
     const fo_tensor *tensor;
     const fo_threads *threads;
-    bool in_c_order;   /* whether a walker may ask for it */
-    bool walked_again; /* whether the step walks it more than once, apart from its check */
+    bool covers_all_rows;  /* whether it must supply zeros for rows without a gradient */
+    bool in_c_order;       /* whether the gradient may be requested in C order */
+    bool needs_whole_rows; /* whether a run must not cut a row of up to FO_CHUNK elements */
+    bool walked_again;     /* whether the step walks it more than once, apart from its check */
+    bool wants_exponent;   /* whether knowing `exponent` would spare the check a walk */
 
+    /* Set by `open`. */
     ptrdiff_t size;    /* the number of elements that it covers */
-    double extra_work; /* that of supplying them, counted in updates of one element */
-    /* If not FO_NO_EXPONENT: the gradient less its FO_GRADIENT operand is below 2 to this power. */
+    double extra_work; /* the cost of supplying them, counted in updates of one element */
+    /* The gradient is below 2 to this power, not counting a dense term; or FO_NO_EXPONENT. */
     int exponent;
-    bool is_one_run; /* whether the tensor's view, as it is, is a run; passes then need no walk */
+    bool has_dense_term;    /* whether it adds the FO_GRADIENT operand to what it computes */
+    bool is_one_run;        /* whether the tensor's view is already a run, so passes need no walk */
     bool needs_scratch;     /* whether its walkers must have scratch space */
     bool has_float64_range; /* whether the squares of its values may leave a double's range */
-    void *data;             /* the type's own */
+    void *data;             /* whatever the type keeps between `open` and `close` */
 };
 
 enum { FO_NO_EXPONENT = 1 << 16 };

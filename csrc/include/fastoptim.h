@@ -84,8 +84,8 @@ typedef struct {
 
 typedef enum {
     FO_DENSE, /* the view's FO_GRADIENT operand */
-    FO_ROWS,  /* that operand holds `row_count` C-contiguous rows, in a loadable format */
-    FO_OUTER  /* a^T b for a 2-D weight, plus that operand and `row_values` if they are there */
+    FO_ROWS, /* that operand holds C-contiguous rows in a loadable format, one for each id or bag */
+    FO_OUTER /* a^T b for a 2-D weight, plus that operand and `row_values` if they are there */
 } fo_gradient_kind;
 
 typedef struct {
@@ -94,10 +94,23 @@ typedef struct {
     uint8_t format;                  /* float32 or float64 */
 } fo_matrix;
 
+/* Consecutive ids that share one row of values, as the ids of a pooled lookup do. */
+typedef struct {
+    const int64_t *offsets; /* count + 1, rising from 0 to the number of ids; NULL: no bags */
+    ptrdiff_t count;
+    fo_array weights; /* each id's factor, contiguous float32 or float64; may be absent */
+} fo_bags;
+
+enum { FO_MAX_ROW_IDS = 0x7fffffff }; /* More ids or bags in one gradient give FO_NO_MEMORY. */
+
 typedef struct {
     fo_gradient_kind kind;
     const int64_t *row_ids; /* NULL if there are no rows */
-    ptrdiff_t row_count;
+    ptrdiff_t row_count;    /* the number of ids */
+    fo_bags bags;
+    /* For FO_ROWS: the other rows are stepped too, with a gradient of zero. A rule that must move
+     * every row does so without this flag. */
+    bool as_dense;
     /* For FO_OUTER. Each factor has `batch` rows. */
     fo_array row_values;
     fo_matrix a, b;

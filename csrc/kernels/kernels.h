@@ -44,10 +44,6 @@ typedef double fo_sum_squares_kernel(const char *x, fo_format format, ptrdiff_t 
 typedef bool fo_all_below_kernel(const char *x, fo_format format, ptrdiff_t length, int exponent);
 enum { FO_ANY_FINITE = 1024 }; /* an exponent that admits every finite number */
 
-/* sums = x if `first`, and else sums += x. */
-typedef void fo_add_row_kernel(double *sums, const char *x, fo_format format, ptrdiff_t length,
-                               bool first);
-
 /* Copies columns that are contiguous into rows that are. `size` is 4 or 8, and the tile is a whole
  * number of strips, whose sides are given in bytes. */
 enum { FO_STRIP_WIDTH = 32, FO_STRIP_HEIGHT = 16 };
@@ -83,7 +79,7 @@ typedef struct {
     fo_precision_kernels float32, float64;
     fo_sum_squares_kernel *sum_squares;
     fo_all_below_kernel *all_below;
-    fo_add_row_kernel *add_row;
+    const struct fo_row_kernels *rows; /* see kernels/rows.h */
     fo_transpose_kernel *transpose;
     fo_decode_int8_kernel *decode_int8;
     fo_encode_int8_kernel *encode_int8;

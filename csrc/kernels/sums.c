@@ -49,31 +49,3 @@ double FO_FOR_ISA(fo_sum_squares)(const char *x, fo_format format, ptrdiff_t len
         return sum_squares(x, FO_FLOAT32, length, 1);
     return sum_squares(x, format, length, factor);
 }
-
-FO_INLINE void add_row(double *sums, const char *x, fo_format format, ptrdiff_t length, bool first)
-{
-    const int size = fo_format_size(format);
-    ptrdiff_t at = 0;
-    for (; at + LANES <= length; at += LANES) {
-        vec value = vec_load(x, at, format);
-        if (!first)
-            value += vec_load((const char *)sums, at, FO_FLOAT64);
-        memcpy(sums + at, &value, sizeof value);
-    }
-    if (at < length) {
-        vec_tail tail;
-        tail_read(&tail, x + at * size, (length - at) * size);
-        const vec value = vec_load(tail.bytes, 0, format);
-        for (int lane = 0; at + lane < length; lane++)
-            sums[at + lane] = first ? value[lane] : sums[at + lane] + value[lane];
-    }
-}
-
-void FO_FOR_ISA(fo_add_row)(double *sums, const char *x, fo_format format, ptrdiff_t length,
-                            bool first)
-{
-    if (format == FO_FLOAT32)
-        add_row(sums, x, FO_FLOAT32, length, first);
-    else
-        add_row(sums, x, format, length, first);
-}

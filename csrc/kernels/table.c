@@ -1,5 +1,6 @@
 /* Gathers one instruction set's kernels. */
 #include "kernels/kernels.h"
+#include "kernels/rows.h"
 #include "simd.h"
 
 #define STRING_(x) #x
@@ -11,7 +12,7 @@ extern const fo_product_kernels FO_FOR_ISA(fo_product_kernels_32),
     FO_FOR_ISA(fo_product_kernels_64);
 fo_sum_squares_kernel FO_FOR_ISA(fo_sum_squares);
 fo_all_below_kernel FO_FOR_ISA(fo_all_below);
-fo_add_row_kernel FO_FOR_ISA(fo_add_row);
+extern const fo_row_kernels FO_FOR_ISA(fo_row_kernels);
 fo_transpose_kernel FO_FOR_ISA(fo_transpose);
 fo_decode_int8_kernel FO_FOR_ISA(fo_decode_int8);
 fo_encode_int8_kernel FO_FOR_ISA(fo_encode_int8);
@@ -24,7 +25,7 @@ const fo_kernels FO_FOR_ISA(fo_kernels) = {
                 &FO_FOR_ISA(fo_product_kernels_64)},
     .sum_squares = FO_FOR_ISA(fo_sum_squares),
     .all_below = FO_FOR_ISA(fo_all_below),
-    .add_row = FO_FOR_ISA(fo_add_row),
+    .rows = &FO_FOR_ISA(fo_row_kernels),
     .decode_int8 = FO_FOR_ISA(fo_decode_int8),
     .encode_int8 = FO_FOR_ISA(fo_encode_int8),
     .transpose = FO_FOR_ISA(fo_transpose)};

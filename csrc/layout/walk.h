@@ -16,6 +16,7 @@ typedef struct {
     /* The runs must come in C order. With two axes or more, a range then takes the whole rows of
      * axis 0 that start in it. */
     bool in_c_order;
+    bool skips_zeros;   /* A source may leave out elements whose gradient it knows to be zero. */
     ptrdiff_t position; /* of the view's first element in its tensor */
 } fo_walker;
 

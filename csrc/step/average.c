@@ -86,7 +86,7 @@ void fo_catch_up_averages(fo_step *step)
         any_late |= is_late_as_a_whole(tensor);
         if (!tensor->average.row_until || !tensor->view.arrays[FO_AVERAGE].data)
             continue;
-        if (item->source.type->covers_all_rows)
+        if (item->source.covers_all_rows)
             catch_up_rows(tensor, &step->threads, NULL, tensor->view.shape[0]);
         else
             catch_up_rows(tensor, &step->threads, tensor->gradient.row_ids,

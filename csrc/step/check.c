@@ -53,7 +53,7 @@ static void flag_unless_below(const fo_part *part, int exponent)
     const int half = (exponent < in_range ? exponent : in_range) - 1;
     if (source->exponent >= half) {
         fo_read_part(part, 0, check_run, &c);
-    } else if (view->arrays[FO_GRADIENT].data) {
+    } else if (source->has_dense_term) {
         /* The gradient is a stored array plus a product. The product is known to be under half the
          * limit, so check the array against the other half. */
         const fo_view stored = fo_select_operands(view, 1 << FO_GRADIENT);

@@ -56,10 +56,11 @@ void fo_run_pass(fo_step *step, fo_pass pass)
         pass.task_size *= size / (pass.task_size * FO_MOST_SUMMED_TASKS) + 1;
     job j = pass.only ? (job){step, pass, pass.only, 1, pass.only->start}
                       : (job){step, pass, step->items, step->item_count, 0};
-    const fo_threads threads = fo_threads_for_work(
+    const ptrdiff_t tasks = size <= pass.task_size ? size > 0 : divide_up(size, pass.task_size);
+    fo_threads threads = fo_threads_for_work(
         &step->threads, pass.only ? size + pass.only->source.extra_work : step->work);
-    fo_run_tasks(&threads, size <= pass.task_size ? size > 0 : divide_up(size, pass.task_size),
-                 pass.backwards, run_task, &j);
+    threads = fo_at_most(&threads, tasks);
+    fo_run_tasks(&threads, tasks, pass.backwards, run_task, &j);
     for (ptrdiff_t i = 0; i < j.item_count && pass.sums; i++)
         add_up_parts(&j, &j.items[i]);
 }
@@ -83,5 +84,6 @@ void fo_read_part(const fo_part *part, unsigned operands,
         return;
     }
     const fo_view view = fo_select_operands(&part->item->tensor->view, operands | 1 << FO_GRADIENT);
-    fo_walk_part(part, (fo_walker){.visit = visit, .context = context}, &view);
+    const fo_walker walker = {.visit = visit, .context = context, .skips_zeros = !operands};
+    fo_walk_part(part, walker, &view);
 }

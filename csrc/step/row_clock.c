@@ -52,7 +52,7 @@ static void run_task(void *context, ptrdiff_t task, int thread_index)
     const int count = claim(r, begin, smaller(begin + r->rows_per_task, r->count), rows);
     for (int k = 0, ahead = 0; k < count; k++) {
         for (; r->ids && ahead < count && ahead <= k + PREFETCHED_ROWS; ahead++)
-            fo_prefetch_row(job->view, rows[ahead].id, r->width);
+            fo_prefetch_rows(job->view, &rows[ahead].id, 1, r->width);
         job->handler(job->context, rows[k].id, rows[k].since, scratch);
     }
 }

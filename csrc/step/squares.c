@@ -1,6 +1,8 @@
-#include "step/squares.h"
+#include <string.h>
+
 #include "integers.h"
 #include "kernels/kernels.h"
+#include "step/squares.h"
 
 enum { CONVERTED_LENGTH = 128 };
 
@@ -10,7 +12,9 @@ static double sum_finite_squares(const char *x, fo_format format, ptrdiff_t leng
     double sum = 0, values[CONVERTED_LENGTH];
     for (ptrdiff_t at = 0; at < length; at += CONVERTED_LENGTH) {
         const ptrdiff_t count = smaller(CONVERTED_LENGTH, length - at);
-        kernels->add_row(values, x + at * fo_format_size(format), format, count, true);
+        memset(values, 0, sizeof values);
+        kernels->float64.product->add((char *)values, x + at * fo_format_size(format), format,
+                                      count);
         for (ptrdiff_t i = 0; i < count; i++)
             values[i] = fabs(values[i]) == INFINITY ? 0 : values[i];
         sum += kernels->sum_squares((const char *)values, FO_FLOAT64, count, factor);

@@ -3,11 +3,18 @@
 #include <string.h>
 
 #include "integers.h"
+#include "rules/descriptions.h"
 #include "step/step.h"
 
 static bool measures_norm(const fo_step_options *options)
 {
     return options->clip_norm || options->nonfinite == FO_SKIP || options->reports;
+}
+
+static bool moves_every_row(const fo_item *item)
+{
+    return item->whole_rule ? !item->whole_rule->takes_rows
+                            : fo_own_average_of(item->tensor->settings->rule) != NULL;
 }
 
 static bool open_sources(fo_step *step, const fo_whole_rule *const *whole_rules, fo_result *result)
@@ -27,6 +34,11 @@ static bool open_sources(fo_step *step, const fo_whole_rule *const *whole_rules,
         item->source.exponent = FO_NO_EXPONENT;
         item->source.walked_again = item->whole_rule || measures_norm(step->options);
         item->source.in_c_order = item->whole_rule && item->whole_rule->in_c_order;
+        item->source.covers_all_rows =
+            tensor->gradient.kind != FO_ROWS || tensor->gradient.as_dense || moves_every_row(item);
+        item->source.needs_whole_rows = item->whole_rule && item->whole_rule->takes_rows;
+        item->source.wants_exponent =
+            step->options->nonfinite != FO_PROPAGATE && !measures_norm(step->options);
         if (!item->source.type->open(&item->source, result)) {
             result->tensor = i;
             return false;

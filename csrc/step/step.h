@@ -129,7 +129,8 @@ void fo_run_pass(fo_step *step, fo_pass pass);
 /* Walks the part over the operands of `view`. This fills in the walker's `scratch` and `key`. */
 void fo_walk_part(const fo_part *part, fo_walker walker, const fo_view *view);
 
-/* Visits the part's gradient, with the other operands whose bits are set. It writes nothing. */
+/* Visits the part's gradient, with the other operands whose bits are set. It writes nothing.
+ * Without other operands, zeros may be left out. */
 void fo_read_part(const fo_part *part, unsigned operands,
                   void (*visit)(void *context, const fo_run *run), void *context);
 

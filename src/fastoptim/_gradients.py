@@ -1,16 +1,45 @@
 """Gradients that are not stored whole: some rows, a product of two factors, and their sums."""
 
-from typing import Any, Literal
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, Self
 
 import numpy as np
 
+from fastoptim import _row_lists
+from fastoptim._row_lists import RowList, flattened, is_sparse, joined, plain_array, sum_dtype
+from fastoptim._tensors import is_tensor, is_truncated
 from fastoptim._types import Array
 
 
 class _Term:
-    """What can be added to an array or to another term, without forming either."""
+    """What can be scaled, and added to an array or to another term, without forming either."""
 
     __slots__ = ()
+
+    def _mapped(self, scale: Callable[[Any], Array]) -> Self:
+        """The term that results from applying a linear function to its values."""
+        raise NotImplementedError
+
+    def _scaled(self, operation: Callable[[Any, Any], Any], number: Any) -> Any:
+        if isinstance(number, np.generic | np.ndarray) and not number.ndim:
+            number = number.item()  # A NumPy float64 would widen float32 values.
+        if not isinstance(number, int | float | complex):
+            return NotImplemented
+        with _naming_the_gradient():
+            return self._mapped(lambda values: operation(_widened(values), number))
+
+    def __mul__(self, number: Any) -> Any:
+        return self._scaled(operator.mul, number)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, number: Any) -> Any:
+        return self._scaled(operator.truediv, number)
+
+    def __neg__(self) -> Any:
+        return self * -1
 
     def __add__(self, other: Any) -> Any:
         return _add(self, other)
@@ -18,13 +47,28 @@ class _Term:
     def __radd__(self, other: Any) -> Any:
         return _add(other, self)
 
+    def __sub__(self, other: Any) -> Any:
+        return _add(self, -1.0 * other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return _add(other, -self)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """NumPy calls this for `array + term`, `array += term` and its other operations."""
-        if ufunc is np.add and method == "__call__" and not options:
-            return _add(*inputs)
-        if ufunc is np.add and method == "__call__" and isinstance(inputs[1], Rows):
-            out = np.positive(inputs[0], **options)
-            return inputs[1]._add_to(out)
+        is_call, first, last = method == "__call__", inputs[0], inputs[-1]
+        if is_call and not options:
+            if ufunc is np.add:
+                return _add(first, last)
+            if ufunc is np.multiply:
+                product = self._scaled(operator.mul, last if first is self else first)
+                if product is not NotImplemented:
+                    return product
+        if is_call and ufunc in (np.add, np.subtract) and not isinstance(first, _Term):
+            with _naming_the_gradient():
+                rows = as_rows(last)
+            if rows is not None:
+                rows = rows if ufunc is np.add else -rows
+                return rows._add_to(np.positive(first, **options)) if options else first + rows
         if any(isinstance(x, Rows) for x in inputs) or any(
             x is self for x in options.get("out", ())
         ):
@@ -38,12 +82,14 @@ class Rows(_Term):
 
     `values[i]` is the gradient of row `ids[i]`, and repeated ids are summed. `ids` is an integer
     array of any shape, and `values` has the shape `ids.shape + parameter.shape[1:]`. The other
-    rows keep their weights and state, and get no weight decay.
+    rows keep their weights and state, and get no weight decay. A rule that must move every row
+    gives them a gradient of zero.
 
     It keeps read-only copies of its arguments, so you may refill them. With `copy=False` it borrows
     them, and they must stay as they are until the step.
 
-    `Rows + Rows` is `Rows`. Added to an array or an `Outer`, it gives a gradient for every row.
+    `Rows + Rows` is `Rows`, and so is its product with a number. Added to an array or a dense
+    `Outer`, it gives a gradient for every row.
 
     ```python
     table, tokens, d_embeddings = np.zeros((1000, 8)), [7, 3, 7], np.ones((3, 8))
@@ -51,48 +97,69 @@ class Rows(_Term):
     ```
     """
 
-    __slots__ = ("ids", "values")
+    # `_tree` is a RowList, or a tuple of trees. A sum only pairs two trees, so it copies nothing.
+    __slots__ = ("_as_dense", "_tree")
 
     def __init__(self, ids: Any, values: Any, *, copy: bool = True) -> None:
-        self.ids = _snapshot(ids, "C") if copy else ids
-        self.values = _snapshot(values, "C") if copy else values
+        if copy:
+            ids, values = _snapshot(ids, "C"), _snapshot(values, "C")
+        self._tree: Any = RowList(ids, values)
+        self._as_dense = False
+
+    @property
+    def ids(self) -> Any:
+        """The ids. Those of a sum have one axis."""
+        return self._tree.ids if self._is_as_given() else self._joined().ids
+
+    @property
+    def values(self) -> Any:
+        """The gradient of each id."""
+        return self._tree.values if self._is_as_given() else _row_lists.values_by_id(self._joined())
 
     def __repr__(self) -> str:
         return f"Rows({self.ids!r}, {self.values!r})"
 
-    def _flat(self) -> tuple[Array, Array]:
-        """One axis of ids, and their values."""
-        ids, values = _plain(self.ids), _plain(self.values)
-        if ids.size and ids.dtype.kind not in "iu":
-            raise TypeError(f"Rows has ids of dtype {ids.dtype} (they must be plain integers)")
-        if values.shape[: ids.ndim] != ids.shape:
-            raise ValueError(
-                f"Rows has ids of shape {ids.shape} but values of shape {values.shape}"
-            )
-        return ids.astype(np.int64).ravel(), values.reshape(ids.size, *values.shape[ids.ndim :])
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rows_of, (tuple(leaves(self._tree)), self._as_dense)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        raise TypeError(
+            "Rows does not know how many rows its parameter has, so it has no array (add it to "
+            "np.zeros_like(parameter) for the dense gradient)"
+        )
+
+    def _is_as_given(self) -> bool:
+        return type(self._tree) is RowList and self._tree.offsets is None
+
+    def _joined(self) -> RowList:
+        with _naming_the_gradient():
+            return joined([flattened(part) for part in leaves(self._tree)])
+
+    def _mapped(self, scale: Callable[[Any], Array]) -> Any:
+        parts = [part._replace(values=scale(part.values)) for part in leaves(self._tree)]
+        return rows_of(tuple(parts) if len(parts) > 1 else parts[0], self._as_dense)
 
     def _add_to(self, dense: Array) -> Array:
-        ids, values = self._flat()
-        if not dense.ndim or values.shape[1:] != dense.shape[1:]:
-            raise ValueError(
-                f"cannot add rows of shape {values.shape[1:]} to an array of shape {dense.shape}"
-            )
-        if (bad := ids[(ids < 0) | (ids >= len(dense))]).size:
-            raise IndexError(f"Rows has row id {bad[0]} but the array has {len(dense)} rows")
-        np.add.at(dense, ids, values)
-        return dense
+        rows = self._joined()
+        with _naming_the_gradient():
+            return _row_lists.add_to(dense, rows)
 
 
 class Outer(_Term):
     """The gradient `a.T @ b`, which the step forms a tile at a time and never stores.
 
-    `a` is `(batch, m)`, `b` is `(batch, n)`, and the parameter is `(m, n)`. Leading axes are all
-    batch, and two vectors are a batch of one. The factors may have any layout and real dtype.
+    `a` is `(batch, m)`, `b` is `(batch, n)`, and the parameter is `(m, n)`. If `b` is `(batch,)`,
+    the parameter is `(m,)`. Leading axes are all batch, and two vectors are a batch of one. The
+    factors may have any layout and real dtype.
+
+    If `a` is a `scipy.sparse` matrix, the gradient is the `Rows` of the columns in which it stores
+    an element. That serves a linear model on CSR batches, and pooled bags of embeddings.
 
     It keeps read-only copies of the factors, so you may refill them. With `copy=False` it borrows
     them: they must then stay as they are until the step ends, and cannot be its parameters.
 
-    `+` adds another `Outer`, `Rows` or an array, and `np.asarray` gives the product.
+    `+` adds another `Outer`, `Rows` or an array, `*` and `/` take a number, and `np.asarray` gives
+    the product.
 
     ```python
     W, x, delta = np.zeros((3, 2)), np.ones((4, 3)), np.ones((4, 2))
@@ -112,38 +179,118 @@ class Outer(_Term):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an Outer has no array to share: its product must be computed")
-        a, b = (x.astype(_sum_dtype(x), copy=False) for x in map(_plain, (self.a, self.b)))
-        if not a.ndim or not b.ndim or a.shape[:-1] != b.shape[:-1]:
+        with _naming_the_gradient():
+            if is_sparse(self.a):
+                rows = flattened(_row_lists.product_rows(self.a, self.b))
+                shape = (self.a.shape[-1], *rows.values.shape[1:])
+                zeros = np.zeros(shape, sum_dtype(rows.values, rows.weights))
+                return np.asarray(_row_lists.add_to(zeros, rows), dtype)
+            a, b = _widened(self.a), _widened(self.b)
+        if not a.ndim or not b.ndim or a.shape[:-1] not in (b.shape[:-1], b.shape):
             raise ValueError(
                 f"Outer has factors of shapes {a.shape} and {b.shape}, whose batches differ"
             )
         batch = list(range(a.ndim - 1))
         return np.asarray(np.tensordot(a, b, (batch, batch)), dtype)
 
+    def _mapped(self, scale: Callable[[Any], Array]) -> Any:
+        return Outer(self.a, scale(self.b), copy=False)
+
 
 class Sum(_Term):
-    """What `+` gives where a term is an `Outer`."""
+    """What `+` gives where a term is an `Outer` with dense factors. It borrows its arguments."""
 
-    __slots__ = ("dense", "outers", "rows")
+    # `_tree` is a tuple of products and of such tuples, so that a sum takes constant time.
+    __slots__ = ("_tree", "dense", "rows")
 
-    def __init__(self, outers: tuple[Outer, ...], rows: Rows | None, dense: Any) -> None:
-        self.outers, self.rows, self.dense = outers, rows, dense
+    def __init__(self, outers: tuple[Any, ...], rows: Rows | None, dense: Any) -> None:
+        self._tree, self.rows, self.dense = outers, rows, dense
+
+    @property
+    def outers(self) -> list[Outer]:
+        return leaves(self._tree)
 
     def __repr__(self) -> str:
         return " + ".join(repr(x) for x in (*self.outers, self.rows, self.dense) if x is not None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sum, (tuple(self.outers), self.rows, self.dense)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        total = self.outers[0].__array__(copy=copy)
-        for term in (*self.outers[1:], self.dense):
+        first, *others = self.outers
+        total = first.__array__(copy=copy)
+        for term in (*others, self.dense):
             if term is not None:
-                total = _add_arrays(total, np.asarray(term))
+                total = _add_arrays(total, term)
         return np.asarray(total if self.rows is None else _add(total, self.rows), dtype)
+
+    def _mapped(self, scale: Callable[[Any], Array]) -> Any:
+        return Sum(
+            tuple(outer._mapped(scale) for outer in self.outers),
+            self.rows and self.rows._mapped(scale),
+            None if self.dense is None else scale(self.dense),
+        )
+
+
+def leaves(tree: Any) -> list[Any]:
+    """What nested tuples hold, in order. A long sum nests too deeply for recursion."""
+    found, pending = [], [tree]
+    while pending:
+        node = pending.pop()
+        if type(node) is tuple:
+            pending += node[::-1]
+        else:
+            found.append(node)
+    return found
+
+
+def rows_of(tree: Any, as_dense: bool = False) -> Rows:
+    """Borrows a `RowList`, or nested tuples of them."""
+    rows = object.__new__(Rows)
+    rows._tree, rows._as_dense = tree, as_dense
+    return rows
+
+
+def pooled_rows(ids: Any, offsets: Any, values: Any, weights: Any = None) -> Rows:
+    """The gradient of a pooled lookup. It borrows its arguments, which may be torch tensors.
+
+    Bag `k` holds `ids[offsets[k] : offsets[k + 1]]`, and each of them gets the gradient `values[k]`
+    times its entry in `weights`.
+    """
+    return rows_of(RowList(ids, values, offsets, weights))
+
+
+def as_dense(rows: Rows) -> Rows:
+    """The same rows, standing for the dense gradient that is zero elsewhere. So does any sum that
+    has them as a term. The step moves every row, and stores no such gradient."""
+    return rows_of(rows._tree, as_dense=True)
+
+
+def as_rows(gradient: Any) -> Rows | None:
+    """Any kind of sparse gradient as `Rows`, and None for others. An error ends a sentence."""
+    if isinstance(gradient, Rows):
+        return gradient
+    if isinstance(gradient, Outer):
+        a, b = gradient.a, gradient.b
+        return rows_of(_row_lists.product_rows(a, b)) if is_sparse(a) else None
+    return rows_of(_row_lists.stored_rows(gradient)) if is_sparse(gradient) else None
+
+
+@contextlib.contextmanager
+def _naming_the_gradient() -> Iterator[None]:
+    """Outside a step, a gradient has no name with which to begin the message of an error."""
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        if str(error).startswith(("has ", "is ", "adds ", "cannot be ")):
+            error.args = (f"the gradient {error}",)
+        raise
 
 
 def _snapshot(value: Any, order: Literal["C", "K"]) -> Any:
     """A read-only copy. Anything but an array is returned as it is, for the step to refuse."""
     if type(value) is np.ndarray:
-        if not value.flags.c_contiguous and 0 in value.strides:
+        if 0 in value.strides and not value.flags.c_contiguous:
             # A broadcast array repeats its elements without storing them, and so does its copy.
             stored = value[tuple(slice(None) if step else slice(1) for step in value.strides)]
             return np.broadcast_to(stored.copy(order), value.shape)
@@ -152,70 +299,64 @@ def _snapshot(value: Any, order: Literal["C", "K"]) -> Any:
         return value
     else:
         try:
-            if hasattr(value, "untyped_storage"):  # torch's, whose dtype NumPy may lack
-                # as_strided refuses a storage that has shrunk, which clone would read past.
-                return value.detach().as_strided(value.shape, value.stride()).clone()
+            if is_tensor(value):  # NumPy may lack its dtype.
+                return value if is_truncated(value) else value.detach().clone()
+            if is_sparse(value):
+                return _row_lists.copy_of_sparse(value)
             array = np.asanyarray(value).copy(order)
         except (TypeError, ValueError, RuntimeError):
             return value
         if array.dtype == object:
             return value
-    array.setflags(write=False)
+    array.setflags(False)
     return array
 
 
-def _plain(value: Any) -> Array:
-    if np.ma.is_masked(value):
-        raise TypeError("a gradient has masked elements (fill them, as with .filled(0))")
-    return np.asarray(value)
-
-
-def _sum_dtype(*arrays: Array) -> np.dtype[Any]:
-    """At least float32. Each is widened first, since bfloat16 and float16 have no common type."""
-    return np.result_type(*(np.promote_types(x.dtype, np.float32) for x in arrays))
+def _widened(value: Any) -> Array:
+    array = plain_array(value)
+    return array.astype(sum_dtype(array), copy=False)
 
 
 def _add_arrays(x: Any, y: Any) -> Array:
-    x, y = _plain(x), _plain(y)
+    with _naming_the_gradient():
+        x, y = plain_array(x), plain_array(y)
     if x.shape != y.shape:
         raise ValueError(f"cannot add gradients of shapes {x.shape} and {y.shape}")
-    total: Array = np.add(x, y, dtype=_sum_dtype(x, y))
+    total: Array = np.add(x, y, dtype=sum_dtype(x, y))
     return total
 
 
 def _add_rows(x: Rows, y: Rows) -> Rows:
-    parts = [part for part in (x._flat(), y._flat()) if part[0].size]
-    if len({values.shape[1:] for _, values in parts}) > 1:
-        raise ValueError(
-            f"cannot add rows of shapes {parts[0][1].shape[1:]} and {parts[1][1].shape[1:]}"
-        )
-    return Rows(*map(np.concatenate, zip(*parts, strict=True)), copy=False) if parts else x
+    return rows_of((x._tree, y._tree), x._as_dense or y._as_dense)
 
 
 def _as_sum(x: Any) -> Sum:
     if isinstance(x, Sum):
         return x
-    if isinstance(x, Outer):
-        return Sum((x,), None, None)
-    return Sum((), x, None) if isinstance(x, Rows) else Sum((), None, x)
+    if (rows := as_rows(x)) is not None:
+        return Sum((), rows, None)
+    return Sum((x,), None, None) if isinstance(x, Outer) else Sum((), None, x)
 
 
 def _add(first: Any, second: Any) -> Any:
+    if isinstance(first, Rows) and isinstance(second, Rows):
+        return _add_rows(first, second)
     for zero, other in ((first, second), (second, first)):
         if isinstance(zero, int | float) and zero == 0:  # as `sum` starts with
             return other
     if first is None or second is None:
         return NotImplemented
-    x, y = _as_sum(first), _as_sum(second)
-    rows = _add_rows(x.rows, y.rows) if x.rows and y.rows else x.rows or y.rows
-    dense = y.dense if x.dense is None else x.dense
-    if x.dense is not None and y.dense is not None:
-        dense = _add_arrays(x.dense, y.dense)
-    elif (x.outers or y.outers) and (dense is first or dense is second):
-        dense = _snapshot(dense, "K")
-    if x.outers or y.outers:
-        return Sum(x.outers + y.outers, rows, dense)
-    if rows is None or dense is None:
-        return rows
-    dense = _plain(dense)
-    return rows._add_to(dense.astype(_sum_dtype(dense, rows._flat()[1])))
+    with _naming_the_gradient():
+        x, y = _as_sum(first), _as_sum(second)
+        rows = _add_rows(x.rows, y.rows) if x.rows and y.rows else x.rows or y.rows
+        dense = y.dense if x.dense is None else x.dense
+        if x.dense is not None and y.dense is not None:
+            dense = _add_arrays(x.dense, y.dense)
+        if x._tree or y._tree:
+            is_callers = dense is first or dense is second
+            return Sum((x._tree, y._tree), rows, _snapshot(dense, "K") if is_callers else dense)
+        if rows is None or dense is None:
+            return rows
+        dense, added = plain_array(dense), rows._joined()
+        inputs = [x for x in (dense, added.values, added.weights) if x is not None]
+        return _row_lists.add_to(dense.astype(sum_dtype(*inputs)), added)

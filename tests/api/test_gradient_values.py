@@ -1,5 +1,7 @@
 """`Rows`, `Outer` and their sums are values, as arrays that NumPy computes are."""
 
+import copy
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -71,3 +73,72 @@ def test_the_copy_of_a_broadcast_array_repeats_nothing():
     tracemalloc.stop()
     assert rows.values.shape == (10, 1000, 1000)
     assert peak < 2 * values.nbytes
+
+
+ROWS = fo.Rows([[2], [0], [2]], np.int8([[[1, 2]], [[3, 4]], [[5, 120]]]))
+OUTER = fo.Outer(np.float16([1, 0, 2]), np.float16([1, 6e4]))
+DENSE = np.arange(6.0).reshape(3, 2)
+
+
+@pytest.mark.parametrize("gradient", [ROWS, ROWS + ROWS, OUTER, OUTER + ROWS + DENSE + OUTER])
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda g: g * 3,
+        lambda g: 0.5 * g,
+        lambda g: np.float64(3) * g,
+        lambda g: g * np.array(3),
+        lambda g: g / 4,
+        lambda g: g / np.float32(4),
+        lambda g: -g,
+        lambda g: g - 2 * g,
+    ],
+)
+def test_arithmetic_is_that_of_the_dense_gradient(gradient, operation):
+    dense = as_stepped(gradient, (3, 2))
+    result = operation(gradient)
+    assert not isinstance(result, np.ndarray)
+    assert isinstance(result, fo.Rows) == isinstance(gradient, fo.Rows)
+    np.testing.assert_array_equal(as_stepped(result, (3, 2)), operation(dense))
+    np.testing.assert_array_equal(as_stepped(gradient, (3, 2)), dense)
+
+
+def test_scaling_keeps_float32():
+    assert (fo.Rows([0], np.float32([1])) * np.float64(0.1)).values.dtype == np.float32
+
+
+def test_subtracting_from_an_array():
+    w = view = DENSE.copy()
+    w -= 0.5 * ROWS
+    assert w is view
+    np.testing.assert_array_equal(w, DENSE - 0.5 * as_stepped(ROWS, (3, 2)))
+    np.testing.assert_array_equal(DENSE - ROWS / 2, w)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [np.asarray, lambda g: g * DENSE, lambda g: DENSE * g, lambda g: 1 / g, lambda g: g * g],
+)
+def test_rows_are_not_an_array(misuse):
+    with pytest.raises(TypeError):
+        misuse(ROWS)
+
+
+@pytest.mark.parametrize("term", [ROWS, OUTER])
+def test_a_long_sum_copies_no_earlier_term_and_nests_no_call(term):
+    left = right = term
+    for _ in range(4999):
+        left, right = left + term, term + right
+    tracemalloc.start()
+    left = left + term
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5000
+    expected = 5000 * as_stepped(term, (3, 2))
+    for total in (right, copy.deepcopy(right), pickle.loads(pickle.dumps(right))):
+        np.testing.assert_array_equal(as_stepped(total, (3, 2)), expected)
+
+
+def test_a_sum_lists_its_terms_in_order():
+    total = fo.Rows([[4, 1]], [[1, 2]]) + fo.Rows([], []) + fo.Rows(np.uint64([0]), np.float16([3]))
+    assert (total.ids.tolist(), total.values.tolist()) == ([4, 1, 0], [1, 2, 3])

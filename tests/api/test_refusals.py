@@ -107,14 +107,6 @@ def test_a_0d_parameter_has_no_rows():
         fo.SGD(p).step(fo.Rows([0], [1.0]))
 
 
-def test_scipy_sparse_gradients_are_refused_by_name():
-    from scipy.sparse import csr_array
-
-    p = np.ones((2, 2))
-    with refused(TypeError, "the gradient is a csr_array", p):
-        fo.SGD(p).step(csr_array(np.eye(2)))
-
-
 @pytest.mark.parametrize("scale", [np.nan, np.inf, 1j, "2", None, np.ones(4), 10**400])
 def test_grad_scale_must_be_a_finite_number(run, scale):
     params, opt = run

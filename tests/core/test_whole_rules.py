@@ -87,15 +87,6 @@ def test_narrow_formats_follow_float32(variant, dtype, state_dtype, tolerance):
         assert np.linalg.norm(q - p) < tolerance * np.linalg.norm(p - first)
 
 
-@each_of(FULLEST, lambda v: not v.takes_rows)
-@pytest.mark.parametrize("action", ["step", "accumulate"])
-def test_rows_are_refused_by_a_rule_that_moves_every_row(variant, action):
-    params = {"bias": np.ones(2), "table": np.ones((3, 2))}
-    opt = variant.build(params)
-    with refused(ValueError, "'table' has a gradient for some rows only", opt, params):
-        getattr(opt, action)({"bias": np.ones(2), "table": fo.Rows([1], np.ones((1, 2)))})
-
-
 def with_singular_values(rng, shape, values):
     u, v = (np.linalg.qr(rng.normal(size=(side, len(values))))[0] for side in shape)
     return u * values @ v.T

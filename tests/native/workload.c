@@ -6,7 +6,7 @@
 
 #include "fastoptim.h"
 
-enum { TENSORS = 3, STEPS = 6, MOST_ROWS = 40 };
+enum { TENSORS = 3, STEPS = 6, MOST_ROWS = 40, MOST_LARGE_ROWS = 3000 };
 typedef enum { C_ORDER, FORTRAN, SLICED, REVERSED, BROADCAST } layout;
 
 /* Allocated to the byte, so that AddressSanitizer sees any access beyond it. */
@@ -18,8 +18,7 @@ typedef struct {
 typedef struct {
     ptrdiff_t shape[2];
     buffer buffers[FO_OPERANDS];
-    int64_t row_ids[MOST_ROWS];
-    buffer factors[2], reduced[FO_MAX_SLOTS];
+    buffer row_ids, bag_offsets, id_weights, factors[2], reduced[FO_MAX_SLOTS];
     bool sparse;
 } storage;
 
@@ -178,7 +177,7 @@ static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain
     }
     fill(&s->buffers[FO_WEIGHT], &t.view.arrays[FO_WEIGHT], rng);
     add_reduced_slots(&t, s, fo_rule_name(settings->rule), full);
-    s->sparse = !plain && !below(rng, 5);
+    s->sparse = !plain && !below(rng, 3);
     if (s->sparse && settings->ema)
         REQUIRE(t.average.row_until = calloc(s->shape[0], sizeof(int64_t)));
     return t;
@@ -210,6 +209,48 @@ static void add_product(fo_tensor *t, storage *s, bool keeps_gradient, bool fuse
     g->b = make_factor(&s->factors[1], g->batch, s->shape[1], fused, rng);
 }
 
+static int64_t *make_integers(buffer *b, ptrdiff_t count)
+{
+    return (int64_t *)make_array(b, (ptrdiff_t[]){1, count}, FO_INT64, C_ORDER).data;
+}
+
+/* The first bag has an id and a weight that is not zero, so a planted infinity reaches the sums. */
+static void make_bags(fo_gradient *g, storage *s, uint64_t *rng)
+{
+    g->bags.count = 1 + below(rng, (int)g->row_count);
+    int64_t *offsets = make_integers(&s->bag_offsets, g->bags.count + 1);
+    for (ptrdiff_t k = 1; k < g->bags.count; k++) {
+        const int64_t end = offsets[k - 1] + (k == 1) + below(rng, 4);
+        offsets[k] = end < g->row_count ? end : g->row_count;
+    }
+    offsets[g->bags.count] = g->row_count;
+    g->bags.offsets = offsets;
+    if (below(rng, 2)) {
+        const fo_format format = below(rng, FO_FLOAT64 + 1);
+        g->bags.weights =
+            make_array(&s->id_weights, (ptrdiff_t[]){1, g->row_count}, format, C_ORDER);
+        fill(&s->id_weights, &g->bags.weights, rng);
+    }
+}
+
+/* Few or many ids, spread evenly or crowded at the first rows, and plain or in bags. */
+static void make_rows(fo_tensor *t, storage *s, uint64_t *rng)
+{
+    const int most = t->view.size > 10000 && below(rng, 2) ? MOST_LARGE_ROWS : MOST_ROWS;
+    const ptrdiff_t count = 1 + below(rng, most);
+    const bool skewed = below(rng, 2);
+    int64_t *ids = make_integers(&s->row_ids, count);
+    for (ptrdiff_t i = 0; i < count; i++)
+        ids[i] = below(rng, skewed ? 1 + below(rng, (int)s->shape[0]) : (int)s->shape[0]);
+    fo_gradient *g = &t->gradient;
+    *g = (fo_gradient){FO_ROWS, ids, count, .as_dense = !below(rng, 3)};
+    if (below(rng, 2))
+        make_bags(g, s, rng);
+    const ptrdiff_t shape[] = {g->bags.offsets ? g->bags.count : count, s->shape[1]};
+    t->view.arrays[FO_GRADIENT] =
+        make_array(&s->buffers[FO_GRADIENT], shape, below(rng, FO_FLOAT16 + 1), C_ORDER);
+}
+
 /* Returns whether it planted an infinity. */
 static bool make_gradient(fo_tensor *t, storage *s, bool plain, bool may_spoil, uint64_t *rng)
 {
@@ -217,11 +258,7 @@ static bool make_gradient(fo_tensor *t, storage *s, bool plain, bool may_spoil, 
     buffer *b = &s->buffers[FO_GRADIENT];
     t->gradient = (fo_gradient){.kind = FO_DENSE};
     if (s->sparse && below(rng, 4)) {
-        t->gradient = (fo_gradient){FO_ROWS, s->row_ids, .row_count = 1 + below(rng, MOST_ROWS)};
-        for (ptrdiff_t i = 0; i < t->gradient.row_count; i++)
-            s->row_ids[i] = below(rng, (int)s->shape[0]);
-        const fo_format format = below(rng, FO_FLOAT16 + 1);
-        *g = make_array(b, (ptrdiff_t[]){t->gradient.row_count, s->shape[1]}, format, C_ORDER);
+        make_rows(t, s, rng);
     } else if (plain) {
         *g = make_array(b, s->shape, t->view.arrays[FO_WEIGHT].format, C_ORDER);
     } else {
@@ -292,6 +329,8 @@ uint64_t run_scenario(int number, bool fused)
             stores[i].shape[0] *= 30;
             stores[i].shape[1] /= 30;
         }
+        if (!large && i == 2) /* rows that are merged without lists */
+            stores[i].shape[1] = 1 + stores[i].shape[1] % 5;
         plain[i] = largest || !below(&rng, 4);
         tensors[i] = make_tensor(&stores[i], &settings, plain[i], &rng);
     }
@@ -335,6 +374,9 @@ uint64_t run_scenario(int number, bool fused)
             free(stores[i].buffers[operand].base);
         for (int k = 0; k < FO_MAX_SLOTS; k++)
             free(stores[i].reduced[k].base);
+        free(stores[i].row_ids.base);
+        free(stores[i].bag_offsets.base);
+        free(stores[i].id_weights.base);
         free(stores[i].factors[0].base);
         free(stores[i].factors[1].base);
         free(tensors[i].average.row_until);

@@ -117,7 +117,7 @@ class Variant:
         return None if self.cls is fo.ScheduleFreeAdamW else ema
 
     def gradient(self, g, shape):
-        """`g`, made dense if it is `Rows` that the rule would refuse."""
+        """`g`, made dense if it is `Rows` that the rule takes as dense."""
         return np.zeros(shape) + g if isinstance(g, fo.Rows) and not self.takes_rows else g
 
     def fresh_slots(self, shape):

@@ -109,5 +109,5 @@ cdef class Accumulator(Engine):
             if sums[i] is None:
                 sums[i] = rows
             elif rows is not None:
-                np.add.at(sums[i], rows.ids, rows.values)
+                rows.add_to(sums[i])
         return sums

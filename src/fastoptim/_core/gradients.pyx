@@ -5,16 +5,16 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from fastoptim._core cimport library as lib
-from fastoptim._core.arrays cimport (ArrayInfo, as_tuple, is_loadable, is_masked, read_ndarray,
-                                     same_values)
+from fastoptim._core.arrays cimport ArrayInfo, as_tuple, is_loadable, read_ndarray, same_values
 from fastoptim._core.tree cimport a_kind
 
 import math
 
 import numpy as np
 
-from fastoptim._gradients import Outer, Rows, Sum
-from fastoptim._tensors import as_ndarray, is_tensor
+from fastoptim import _row_lists
+from fastoptim._gradients import Outer, Rows, Sum, as_rows, leaves, rows_of
+from fastoptim._row_lists import RowList, flattened, integers, joined, plain_array, values_by_id
 
 cnp.import_array()
 
@@ -23,8 +23,9 @@ cdef readable_gradient(gradient):
     """Returns a NumPy array or `Terms`. It may run any Python code."""
     if is_readable(gradient):
         return gradient
-    if isinstance(gradient, Rows):
-        return row_terms(gradient)
+    rows = gradient if type(gradient) is Rows else as_rows(gradient)
+    if rows is not None:
+        return row_terms(rows)
     if isinstance(gradient, Outer):
         return outer_terms((gradient,), None, None)
     if isinstance(gradient, Sum):
@@ -47,17 +48,6 @@ cdef cnp.ndarray readable_array(value):
     raise TypeError(f"{kind} (it must be an array of real numbers)")
 
 
-cdef plain_array(value):
-    if is_tensor(value):
-        return as_ndarray(value)
-    if is_masked(value) and np.ma.is_masked(value):
-        raise TypeError("has masked elements (fill them, as with .filled(0))")
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"is not an array ({error})") from error
-
-
 cdef class Terms:
     """A gradient that is not one array of its parameter's shape."""
 
@@ -76,32 +66,67 @@ cdef class Terms:
 cdef class RowTerms(Terms):
     cdef ptrdiff_t describe(self, lib.fo_tensor *tensor, ArrayInfo *values) except -1:
         cdef ArrayInfo ids
-        cdef int row_ndim = tensor.view.ndim - 1
+        cdef const lib.fo_view *view = &tensor.view
+        cdef int row_ndim = view.ndim - 1
         if row_ndim < 0:
             raise ValueError("is Rows but its parameter is 0-d")
         read_ndarray(self.values, values)
         read_ndarray(self.ids, &ids)
-        if (values.strides != NULL or values.swapped or not is_loadable(values.format)
-                or ids.strides != NULL or ids.itemsize != 8):
+        if not (is_packed(values) and is_int64(&ids)):
             raise TypeError("has rows that cannot be read")
-        if not (values.ndim == ids.ndim + row_ndim
-                and same_values(values.shape, ids.shape, ids.ndim)
-                and same_values(values.shape + ids.ndim, tensor.view.shape + 1, row_ndim)):
-            wanted = as_tuple(ids.shape, ids.ndim) + as_tuple(tensor.view.shape + 1, row_ndim)
-            raise ValueError(f"has values of shape {as_tuple(values.shape, values.ndim)} but "
-                             f"its ids and its parameter need shape {wanted}")
         tensor.gradient.kind = lib.FO_ROWS
+        tensor.gradient.as_dense = self.as_dense
         tensor.gradient.row_ids = <const int64_t *>ids.data
         tensor.gradient.row_count = cnp.PyArray_SIZE(self.ids)
+        if tensor.gradient.row_count > lib.FO_MAX_ROW_IDS:
+            raise ValueError(f"has more than {lib.FO_MAX_ROW_IDS} ids")
+        self.describe_bags(&tensor.gradient)
+
+        if self.offsets is not None:  # The values have a row for each bag.
+            ids.shape, ids.ndim = &tensor.gradient.bags.count, 1
+        if self.height is not None and not (
+                self.height == view.shape[0] and values.ndim == view.ndim
+                and same_values(values.shape + 1, view.shape + 1, row_ndim)):
+            shape = (self.height,) + as_tuple(values.shape + 1, values.ndim - 1)
+            raise ValueError(f"has shape {shape} but its parameter has shape "
+                             f"{as_tuple(view.shape, view.ndim)}")
+        if not (values.ndim == ids.ndim + row_ndim
+                and same_values(values.shape, ids.shape, ids.ndim)
+                and same_values(values.shape + ids.ndim, view.shape + 1, row_ndim)):
+            wanted = as_tuple(ids.shape, ids.ndim) + as_tuple(view.shape + 1, row_ndim)
+            raise ValueError(f"has values of shape {as_tuple(values.shape, values.ndim)} but "
+                             f"its ids and its parameter need shape {wanted}")
         return cnp.PyArray_SIZE(self.values)
+
+    cdef int describe_bags(self, lib.fo_gradient *gradient) except -1:
+        """The arrays were checked when they were converted, but may have been reshaped since."""
+        cdef ArrayInfo info
+        gradient.bags = lib.fo_bags(NULL, 0, lib.fo_array(NULL, NULL, 0, False))
+        if self.offsets is None:
+            return 0
+        read_ndarray(self.offsets, &info)
+        gradient.bags.offsets = <const int64_t *>info.data
+        gradient.bags.count = cnp.PyArray_SIZE(self.offsets) - 1
+        if not is_int64(&info) or gradient.bags.count < (gradient.row_count > 0):
+            raise ValueError("has offsets that have changed")
+        if self.weights is not None:
+            read_ndarray(self.weights, &info)
+            gradient.bags.weights = lib.fo_array(info.data, NULL, info.format, False)
+            if not (is_packed(&info) and info.itemsize >= 4
+                    and cnp.PyArray_SIZE(self.weights) == gradient.row_count):
+                raise ValueError("has weights that have changed")
+        return 0
+
+    cdef as_list(self):
+        return RowList(self.ids, self.values, self.offsets, self.weights, self.height)
 
     cdef RowTerms copied(self, int type_number):
         """A copy with values of that dtype, to keep while the caller refills its arrays."""
-        cdef RowTerms rows = RowTerms()
-        rows.ids = self.ids.copy()
         with np.errstate(over="ignore"):
-            rows.values = self.values.astype(cnp.PyArray_DescrFromType(type_number))
-        return rows
+            values = self.values.astype(cnp.PyArray_DescrFromType(type_number))
+        offsets = None if self.offsets is None else self.offsets.copy()
+        weights = None if self.weights is None else self.weights.copy()
+        return terms_of(self.ids.copy(), values, offsets, weights, self.height, self.as_dense)
 
     cdef int flatten(self, const lib.fo_view *view) except -1:
         """Checks the ids of a copy that `describe` has accepted, and gives them one axis."""
@@ -110,38 +135,81 @@ cdef class RowTerms(Terms):
         for k in range(count):
             if not 0 <= ids[k] < height:
                 raise IndexError(f"has row id {ids[k]} but its parameter has {height} rows")
-        self.ids = self.ids.ravel()
-        self.values = self.values.reshape((count,) + as_tuple(view.shape + 1, view.ndim - 1))
+        self.height = None  # The parameter may grow while the rows are kept.
+        if self.offsets is None:
+            self.ids = self.ids.ravel()
+            self.values = self.values.reshape((count,) + as_tuple(view.shape + 1, view.ndim - 1))
         return 0
+
+    cdef tuple plain(self):
+        """The ids of flattened rows, and a row of values for each."""
+        values = values_by_id(self.as_list())
+        return self.ids, values.astype(self.values.dtype, copy=False)
+
+    cdef add_to(self, dense):
+        """Adds flattened rows to an array."""
+        _row_lists.add_to(dense, self.as_list())
+
+
+cdef inline bint is_packed(const ArrayInfo *array) noexcept:
+    """Whether the kernels can read it as one run."""
+    return array.strides == NULL and not array.swapped and is_loadable(array.format)
+
+
+cdef inline bint is_int64(const ArrayInfo *array) noexcept:
+    return array.format == lib.FO_INT64 and array.strides == NULL and array.aligned
+
+
+cdef cnp.ndarray packed_integers(value):
+    if not (cnp.PyArray_CheckExact(value) and cnp.PyArray_ISINTEGER(value)):
+        value = integers(value, "ids")
+    return cnp.PyArray_FROM_OTF(
+        value, cnp.NPY_INT64, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
+
+
+cdef cnp.ndarray packed_floats(value, int least_itemsize):
+    cdef ArrayInfo info
+    cdef cnp.ndarray array = readable_array(value)
+    read_ndarray(array, &info)
+    if info.swapped or not is_loadable(info.format) or info.itemsize < least_itemsize:
+        return array.astype(np.float32 if np.can_cast(array.dtype, np.float32) else np.float64, "C")
+    return array if info.strides == NULL else array.copy()
+
+
+cdef RowTerms terms_of(ids, values, offsets, weights, height, bint as_dense):
+    cdef RowTerms rows = RowTerms.__new__(RowTerms)
+    rows.ids, rows.values = packed_integers(ids), packed_floats(values, 2)
+    rows.offsets = None if offsets is None else packed_integers(offsets)
+    rows.weights = None if weights is None else packed_floats(weights, 4)
+    rows.height, rows.as_dense = height, as_dense
+    return rows
 
 
 cdef RowTerms row_terms(rows):
-    cdef RowTerms result = RowTerms()
-    cdef ArrayInfo info
-    cdef cnp.ndarray ids = cnp.PyArray_FROM_O(rows.ids)
-    if is_masked(ids) or not cnp.PyArray_ISINTEGER(ids) and cnp.PyArray_SIZE(ids):
-        raise TypeError(f"has ids of dtype {ids.dtype} (they must be plain integers)")
-    result.ids = cnp.PyArray_FROM_OTF(
-        ids, cnp.NPY_INT64, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
+    tree = rows._tree
+    if type(tree) is RowList and is_simple(<tuple>tree):
+        return terms_of((<tuple>tree)[0], (<tuple>tree)[1], None, None, (<tuple>tree)[4],
+                        rows._as_dense)
+    parts = [flattened(part) for part in leaves(tree)]
+    ids, values, offsets, weights, height = parts[0] if len(parts) == 1 else joined(parts)
+    return terms_of(ids, values, offsets, weights, height, rows._as_dense)
 
-    values = rows.values
+
+cdef bint is_simple(tuple row_list) except -1:
+    """Whether it needs no flattening: it has no bags, and its values are not broadcast."""
+    values = row_list[1]
+    if cnp.PyArray_CheckExact(values):
+        return row_list[2] is None and cnp.PyArray_IS_C_CONTIGUOUS(values)
     if isinstance(values, (Rows, Outer, Sum)):
         raise TypeError(f"has {type(values).__name__} as its values (they must be an array)")
-    result.values = readable_array(values)
-    read_ndarray(result.values, &info)
-    if info.swapped or not is_loadable(info.format):
-        result.values = result.values.astype(np.float64, order="C")
-    elif info.strides != NULL:
-        result.values = result.values.copy()
-    return result
+    return row_list[2] is None
 
 
 cdef RowTerms joined_rows(list parts):
     """The sum of flattened rows."""
-    cdef RowTerms rows, joined = RowTerms()
-    joined.ids = cnp.PyArray_Concatenate([rows.ids for rows in parts], 0)
-    joined.values = cnp.PyArray_Concatenate([rows.values for rows in parts], 0)
-    return joined
+    cdef RowTerms rows
+    ids, values, offsets, weights, height = joined([rows.as_list() for rows in parts])
+    return terms_of(ids, values, offsets, weights, height, any([rows.as_dense for rows in parts]))
 
 
 # Products
@@ -193,7 +261,7 @@ cdef cnp.ndarray as_factor(cnp.ndarray array):
     return array.reshape(math.prod(shape[:-1]), shape[-1])
 
 
-cdef OuterTerms outer_terms(outers, rows, dense):
+cdef outer_terms(outers, rows, dense):
     """Several products become one, whose batch is all of theirs."""
     cdef OuterTerms result = OuterTerms()
     cdef cnp.ndarray a, b
@@ -201,6 +269,9 @@ cdef OuterTerms outer_terms(outers, rows, dense):
     result.borrowed = []
     for outer in outers:
         a, b = readable_array(outer.a), readable_array(outer.b)
+        if b.ndim and a.ndim == b.ndim + 1 and np.shape(a)[:-1] == np.shape(b):
+            # The gradient of a vector is no larger than a row of `a`, so it is stored.
+            return readable_array(np.asarray(Sum(tuple(outers), rows, dense)))
         if not (a.ndim and a.ndim == b.ndim and same_values(
                 <const ptrdiff_t *>a.shape, <const ptrdiff_t *>b.shape, a.ndim - 1)):
             raise ValueError(f"has factors of shapes {np.shape(a)} and {np.shape(b)} (all but "
@@ -254,10 +325,13 @@ cdef complex_array(value):
 
 cdef gradient_as_pairs(gradient, tuple shape):
     """The gradient of a complex parameter of that shape. It may run any Python code."""
-    if isinstance(gradient, Rows):
+    rows = as_rows(gradient)
+    if rows is not None:
         if not shape:
             raise ValueError("is Rows but its parameter is 0-d")
-        return Rows(gradient.ids, as_pairs(complex_array(gradient.values)), copy=False)
+        flat = joined([flattened(part) for part in leaves(rows._tree)])
+        values = as_pairs(complex_array(values_by_id(flat)))
+        return rows_of(RowList(flat.ids, values, height=flat.height), rows._as_dense)
     array = complex_array(gradient)
     if array.shape != shape:
         raise ValueError(f"has shape {array.shape} but its parameter has shape {shape}")

@@ -80,10 +80,19 @@ cdef extern from "fastoptim.h" nogil:
         ptrdiff_t row_step, column_step
         uint8_t format
 
+    enum: FO_MAX_ROW_IDS
+
+    ctypedef struct fo_bags:
+        const int64_t *offsets
+        ptrdiff_t count
+        fo_array weights
+
     ctypedef struct fo_gradient:
         fo_gradient_kind kind
         const int64_t *row_ids
         ptrdiff_t row_count
+        fo_bags bags
+        bint as_dense
         fo_array row_values
         fo_matrix a, b
         ptrdiff_t batch

@@ -414,7 +414,7 @@ cdef class TreeEngine(Engine):
             return None, None, None
         cdef RowTerms rows = self.accumulator.joined_rows(i)
         dense = self.accumulator.dense[i]
-        return (dense, None, None) if rows is None else (dense, rows.ids, rows.values)
+        return (dense, None, None) if rows is None else (dense, *rows.plain())
 
     def set_accumulated(self, Py_ssize_t i, dense, ids, values):
         """Takes what `accumulated` gives. It may keep the arrays."""
