@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 import fastoptim.torch as ft
 
 INPUTS, OUTPUTS = 1031, 1020  # just large enough to be deferred
+ROWS, WIDTH = 8200, 32  # likewise, for a table
 
 
 @functools.cache
@@ -21,6 +22,21 @@ def _network():
 
 def network():
     return copy.deepcopy(_network())
+
+
+@functools.cache
+def _rows():
+    return torch.randn(ROWS, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+def table(kind=nn.Embedding, **options):
+    return kind(ROWS, WIDTH, _weight=_rows().clone(), **options)
+
+
+def ids_of(seed, shape=(4, 5)):
+    """Half are among the first five rows, so that ids repeat."""
+    ids = torch.randint(ROWS, shape, generator=torch.Generator().manual_seed(seed))
+    return torch.where(ids % 2 == 0, ids % 5, ids)
 
 
 def batch(seed=0, shape=(3,), dtype=torch.float64):

@@ -57,6 +57,7 @@ def test_no_gradient_is_stored(dtype, set_to_none):
         optimizer.zero_grad(set_to_none)
         backward(model)
         backward(nn.Sequential(model, model), 1, (2, 2))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
 
     iteration()

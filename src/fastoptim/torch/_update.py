@@ -136,7 +136,9 @@ class Update:
         """The gradient as the engine reads it, and the tensors that it writes for that one."""
         grad = self.grad
         if hasattr(type(grad), "for_step"):
-            return grad.for_step(), written  # type: ignore[attr-defined]
+            grad = grad.for_step()  # type: ignore[attr-defined]
+            if not isinstance(grad, Tensor):
+                return grad, written
         if is_zero_tensor(grad):
             return as_plain(torch.zeros(grad.shape, dtype=grad.dtype, device="cpu")), written
         if not grad.is_sparse:

@@ -1,28 +1,32 @@
-"""A tensor that holds a gradient as its factors, and forms it when anything reads or writes it."""
+"""A tensor that holds a gradient as its terms, and forms it when anything needs its values."""
 
+import math
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from fastoptim._gradients import Outer, Rows, Sum
+from fastoptim._gradients import Rows, Sum
 from fastoptim.torch._private import sparse_indices, sparse_values
 from fastoptim.torch.defer import _private
+from fastoptim.torch.defer._terms import Lookup, Terms
 
-LARGEST_BATCH = 256
-_WEIGHTS_PER_FACTOR_ELEMENT = 4
+DTYPES = (torch.float32, torch.float64, torch.bfloat16)  # of the weights that may be deferred
 
 _aten = torch.ops.aten
 
 # The calls that leave a gradient deferred. They are those that the step and `zero_grad` make.
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_sparse")
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cpu", "requires_grad", "grad_fn")
 _NEEDS_NO_VALUES = {
-    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "requires_grad", "grad_fn")),
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.requires_grad_, Tensor.zero_),
     _private.foreach_zero,
 }
+
+# The calls of `clip_grad_norm_`. They go on to `_ON_TERMS`, which forms the gradient if it must.
+_CLIPPING = {torch.linalg.vector_norm, torch.norm, Tensor.norm, Tensor.mul_}
 
 # The calls that are given a plain tensor, because they refuse a subclass or record its name.
 _NEEDS_PLAIN_TENSOR = {
@@ -31,94 +35,68 @@ _NEEDS_PLAIN_TENSOR = {
 }
 
 
-def is_worth_deferring(batch: float, shape: torch.Size) -> bool:
-    """Whether a step from factors is faster than torch's product and a dense step, and smaller."""
-    rows, columns = shape
-    is_small = _WEIGHTS_PER_FACTOR_ELEMENT * batch * (rows + columns) <= rows * columns
-    return batch <= LARGEST_BATCH and is_small
-
-
-class Terms(NamedTuple):
-    """A gradient as a sum: `a.T @ b` for each pair in `products`, plus the sparse `rows`.
-
-    The tensors are private copies, which nothing changes.
-    """
-
-    products: tuple[tuple[Tensor, Tensor], ...] = ()
-    rows: tuple[Tensor, ...] = ()
-
-    def plus(self, other: "Terms") -> "Terms":
-        return Terms(self.products + other.products, self.rows + other.rows)
-
-    def are_worth_keeping(self, shape: torch.Size) -> bool:
-        row_count = sum(len(sparse_values(part)) for part in self.rows)
-        batch = sum(len(a) for a, _ in self.products)
-        has_few_rows = _WEIGHTS_PER_FACTOR_ELEMENT * row_count <= shape[0]
-        return has_few_rows and is_worth_deferring(batch, shape)
-
-    def add_to(self, dense: Tensor, beta: int = 1) -> Tensor:
-        """Adds the sum to `dense`, or with `beta=0` overwrites it.
-
-        It uses only in-place operations, because autocast would lower the precision of others.
-        """
-        if self.products:
-            a, b = map(torch.cat, zip(*self.products, strict=True))
-            dense.addmm_(a.T, b, beta=beta)
-        elif not beta:
-            dense.zero_()
-        for part in self.rows:
-            dense.add_(part)
-        return dense
-
-
 class DeferredGradient(Tensor):
     """A gradient that is kept as `terms`, without storage, until something needs its values.
 
-    It is then formed: it gets storage, `terms` becomes None, and it acts as an ordinary tensor.
+    It is then formed, and `terms` becomes None. A dense gradient gets storage, and acts as an
+    ordinary tensor. A sparse one cannot, so it makes a sparse tensor and passes every call to that.
 
     Calls from Python come to `__torch_function__`, which forms it unless they need no values.
     Calls from C++ come to `__torch_dispatch__`, where autograd's sums keep it as terms.
     """
 
     terms: Terms | None
-    _is_stored: bool  # whether autograd has put it in a `.grad`
+    _sparse: Tensor | None = None
+    _is_stored = False  # whether autograd has put it in a `.grad`
     _lock: threading.RLock
 
     @staticmethod
     def of(terms: Terms, shape: torch.Size, dtype: torch.dtype) -> "DeferredGradient":
-        self = _private.tensor_without_storage(DeferredGradient, shape, dtype, _form_all)
-        self.terms, self._is_stored, self._lock = terms, False, threading.RLock()
+        self = _private.tensor_without_storage(DeferredGradient, shape, dtype, _form_with_storage)
+        self.terms, self._lock = terms, threading.RLock()
         return self
 
-    def for_step(self) -> Sum | Tensor:
+    @property
+    def is_sparse(self) -> bool:  # type: ignore[override]
+        terms = self.terms
+        return self._sparse is not None if terms is None else terms.is_sparse
+
+    @property
+    def layout(self) -> torch.layout:  # type: ignore[override]
+        return torch.sparse_coo if self.is_sparse else torch.strided
+
+    def sparse_dim(self) -> int:
+        return self.plain().sparse_dim() if self.terms is None else int(self.terms.is_sparse)
+
+    def for_step(self) -> Rows | Sum | Tensor:
         """The gradient as the engine reads it. The optimizers know this class by this method."""
         terms = self.terms
         if terms is None:
             return self.plain()
-        rows = None
-        if terms.rows:
-            ids = torch.cat([sparse_indices(part)[0] for part in terms.rows])
-            rows = Rows(ids.numpy(), torch.cat([*map(sparse_values, terms.rows)]), copy=False)
-        products = terms.products or [[torch.empty(0, n, device="cpu") for n in self.shape]]
-        return Sum(tuple(Outer(a, b, copy=False) for a, b in products), rows, None)
+        with _private.without_subclass_functions():
+            return terms.for_step(self.shape)
 
     def plain(self) -> Tensor:
         """A plain tensor over the same memory."""
         self._form()
+        if self._sparse is not None:
+            return self._sparse
         with _private.without_subclass_functions(), _private.without_subclass_dispatch():
             return self.detach()
 
     def _form(self) -> None:
         with self._lock:
-            if self.terms is None:
+            if (terms := self.terms) is None:
                 return
             with (
                 torch.inference_mode(False),
                 _private.without_subclass_functions(),
                 _private.without_subclass_dispatch(),
             ):
-                dense = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-                self.data = self.terms.add_to(dense, beta=0)
+                if terms.is_sparse:
+                    self._sparse = terms.as_sparse(self.shape, self.dtype)
+                else:
+                    self.data = _dense(terms, self)
             self.terms = None
 
     @classmethod
@@ -126,11 +104,15 @@ class DeferredGradient(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _NEEDS_PLAIN_TENSOR:
-            args = [x.plain() if isinstance(x, cls) else x for x in args]
-        elif func not in _NEEDS_NO_VALUES:
+        if func in _NEEDS_NO_VALUES:
+            needs_plain = getattr(args[0], "_sparse", None) is not None
+        elif func in _CLIPPING and args and type(args[0]) is cls and not args[0].is_sparse:
+            needs_plain = False
+        else:
             _form_all(args, kwargs)
-        if len(types) > 1 and any(kind not in (cls, Tensor) for kind in types):
+            args, kwargs = _private.map_instances(cls, _sparse_or_same, (args, kwargs))
+            needs_plain = func in _NEEDS_PLAIN_TENSOR
+        if needs_plain or (len(types) > 1 and any(kind not in (cls, Tensor) for kind in types)):
             args, kwargs = _private.map_instances(cls, cls.plain, (args, kwargs))
             return func(*args, **kwargs or {})
         with _private.without_subclass_functions():
@@ -145,34 +127,54 @@ class DeferredGradient(Tensor):
             args, kwargs = _private.map_instances(cls, cls.plain, (args, kwargs))
             return func(*args, **kwargs or {})
         with _private.without_subclass_functions():
-            if func in _ON_TERMS and not kwargs:
-                result = _ON_TERMS[func](*args)
+            if not kwargs and (on_terms := _ON_TERMS.get(func)):
+                result = on_terms(*args)
                 if result is not NotImplemented:
                     return result
             _form_all(args, kwargs)
+            args, kwargs = _private.map_instances(cls, _sparse_or_same, (args, kwargs))
             with _private.without_subclass_dispatch():
                 return func(*args, **kwargs or {})
+
+
+def _dense(terms: Terms, like: Tensor) -> Tensor:
+    return terms.add_to(torch.empty(like.shape, dtype=like.dtype, device="cpu"), beta=0)
 
 
 def _form_all(*arguments: Any) -> None:
     _private.map_instances(DeferredGradient, DeferredGradient._form, arguments)
 
 
+def _form_with_storage(x: Tensor) -> bool:
+    """Whether `x` has storage for another tensor to take."""
+    _form_all(x)
+    return not x.is_sparse
+
+
+def _sparse_or_same(x: DeferredGradient) -> Tensor:
+    return x if x._sparse is None else x._sparse
+
+
 def _held_terms(x: Any) -> Terms | None:
-    return x.terms if isinstance(x, DeferredGradient) else None
+    return x.terms if type(x) is DeferredGradient else None
 
 
 def _as_terms(x: Tensor) -> Terms | None:
-    if x.is_sparse and x.sparse_dim() == 1:
-        return Terms(rows=(x.detach().clone(),))
-    return _held_terms(x)
+    """None for a tensor that is dense, or sparse in more than its rows."""
+    if (terms := _held_terms(x)) is not None or not x.is_sparse:
+        return terms
+    x = x.plain() if isinstance(x, DeferredGradient) else x.detach()
+    if x.sparse_dim() != 1:
+        return None
+    lookup = Lookup(sparse_indices(x)[0].clone(), sparse_values(x).clone())
+    return Terms(lookups=(lookup,), is_sparse=True)
 
 
 def _are_alike(x: Any, y: Any) -> bool:
     return (
         isinstance(x, Tensor)
         and isinstance(y, Tensor)
-        and (x.shape, x.dtype, x.device) == (y.shape, y.dtype, y.device)
+        and (x.shape, x.dtype, x.is_cpu) == (y.shape, y.dtype, y.is_cpu)
     )
 
 
@@ -198,40 +200,66 @@ def _add(x: Any, y: Any) -> Any:
         return NotImplemented
     if (others := _as_terms(x)) is None:
         return terms.add_to(x.clone()) if x.layout is torch.strided else NotImplemented
-    total = others.plus(terms)
-    if total.are_worth_keeping(y.shape):
-        result = DeferredGradient.of(total, y.shape, y.dtype)
-        result._is_stored = _private.is_storing_gradient()  # The sum replaces a sparse `.grad`.
-        return result
-    return total.add_to(torch.empty(y.shape, dtype=y.dtype, device="cpu"), beta=0)
+    total, shape = others.plus(terms), y.shape
+    if not total.are_worth_keeping(shape):
+        return _dense(total, y)
+    result = DeferredGradient.of(total, shape, y.dtype)
+    result._is_stored = _private.is_storing_gradient()  # The sum replaces a sparse `.grad`.
+    return result
 
 
 def _accumulate(x: Tensor, y: Any) -> Any:
     """Autograd adds a micro-batch to `.grad`."""
-    if not _are_alike(x, y) or x.layout is not torch.strided or x is y:
+    if not _are_alike(x, y) or x is y:
         return NotImplemented
     if isinstance(x, DeferredGradient):
         with x._lock:
-            if x.terms is not None and (terms := _as_terms(y)) is not None:
-                x.terms = x.terms.plus(terms)
-                if not x.terms.are_worth_keeping(x.shape):
-                    x._form()
-                return x
+            if x.terms is not None or x.is_sparse:
+                held, terms = _as_terms(x), _as_terms(y)
+                if held is not None:
+                    # Adding a dense gradient to a sparse one makes it dense, as in autograd.
+                    x.terms, x._sparse = held.plus(terms or Terms(is_sparse=y.is_sparse)), None
+                    if terms is not None:
+                        if not x.terms.are_worth_keeping(x.shape):
+                            x._form()
+                        return x
     terms = _held_terms(y)
-    return NotImplemented if terms is None else terms.add_to(x)
+    return NotImplemented if terms is None or x.layout is not torch.strided else terms.add_to(x)
 
 
 def _zero(x: DeferredGradient) -> Any:
     with x._lock:
         if x.terms is None:
             return NotImplemented
-        x.terms = Terms()
+        x.terms = x.terms._replace(products=(), lookups=())
         return x
 
 
 def _zero_each(tensors: list[Tensor]) -> None:
     for tensor in tensors:
         tensor.zero_()
+
+
+def _norm(x: DeferredGradient, order: float = 2, *axes: Any) -> Any:
+    terms = x.terms
+    if terms is None or terms.is_sparse or order != 2 or axes not in ((), (None,)):
+        return NotImplemented
+    return terms.norm(x.dtype)
+
+
+def _scale(x: Any, factor: Any) -> Any:
+    if isinstance(factor, Tensor) and not (factor.ndim or factor.requires_grad):
+        factor = factor.item()
+    # A factor that is not finite would also change the zeros, which the terms leave out.
+    if not (isinstance(factor, int | float) and math.isfinite(factor)):
+        return NotImplemented
+    if not isinstance(x, DeferredGradient):
+        return NotImplemented
+    with x._lock:
+        if (terms := x.terms) is None:
+            return NotImplemented
+        x.terms = terms if factor == 1 else terms.times(factor)
+        return x
 
 
 _ON_TERMS = cast(
@@ -242,5 +270,7 @@ _ON_TERMS = cast(
         _aten.add_.Tensor: _accumulate,
         _aten.zero_.default: _zero,
         _private.foreach_zero_operator: _zero_each,
+        _aten.linalg_vector_norm.default: _norm,
+        _aten.mul_.Tensor: _scale,
     },
 )

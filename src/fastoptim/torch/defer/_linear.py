@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fastoptim.torch.defer import _private
-from fastoptim.torch.defer._gradient import DeferredGradient, Terms, is_worth_deferring
+from fastoptim.torch.defer._gradient import DTYPES, DeferredGradient
+from fastoptim.torch.defer._terms import Terms, are_factors_worth_keeping
 
 SMALLEST_LAYER = 1 << 20  # weights; below this, the Python calls cost more than the gradient
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 _LINEAR_FORWARD = nn.Linear.forward
 
 
@@ -49,14 +49,14 @@ def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
         and type(x) is Tensor
         and weight.requires_grad
         and weight.is_cpu
-        and weight.dtype in _DTYPES
+        and weight.dtype in DTYPES
         and x.dtype is weight.dtype is output.dtype  # They differ under autocast.
         and x.layout is weight.layout is torch.strided
         and not x.is_nested
         and weight.ndim == 2
         and weight.numel() >= SMALLEST_LAYER
         and weight.is_contiguous()
-        and is_worth_deferring(x.numel() / weight.shape[1], weight.shape)
+        and are_factors_worth_keeping(x.numel() / weight.shape[1], weight.shape)
         and getattr(layer.forward, "__func__", None) is _LINEAR_FORWARD
         and _private.sees_output_first(layer, defer_output)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,8 @@ without_subclass_dispatch = torch._C._DisableTorchDispatch
 
 
 @cache
-def _watch_data_assignments(callback: Callable[[Tensor], None]) -> tuple[Any, Any]:
-    """Arranges for `callback(tensor)` to run before `other.data = tensor`.
+def _watch_data_assignments(callback: Callable[[Tensor], bool]) -> tuple[Any, Any]:
+    """Arranges for `callback(tensor)` to run before `other.data = tensor`, and say if it may go on.
 
     That assignment takes the tensor's storage without calling any method of its subclass. It does
     dispatch one operator, which checks that the two are compatible. We register our own version of
@@ -35,9 +35,9 @@ def _watch_data_assignments(callback: Callable[[Tensor], None]) -> tuple[Any, An
     check = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def checked(target: Tensor, source: Tensor) -> Any:
-        callback(source)
+        has_storage = callback(source)
         with without_subclass_functions():
-            return check.decompose(target, source)
+            return has_storage and check.decompose(target, source)
 
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     library.impl(check, checked, "VmapMode")  # type: ignore[no-untyped-call]
@@ -46,7 +46,7 @@ def _watch_data_assignments(callback: Callable[[Tensor], None]) -> tuple[Any, An
 
 
 def tensor_without_storage(
-    kind: type[Subclass], shape: torch.Size, dtype: torch.dtype, form: Callable[[Tensor], None]
+    kind: type[Subclass], shape: torch.Size, dtype: torch.dtype, form: Callable[[Tensor], bool]
 ) -> Subclass:
     """A CPU tensor of class `kind` that has a shape but no memory.
 
@@ -94,6 +94,11 @@ def sees_output_first(module: nn.Module, hook: Callable[..., Any]) -> bool:
     )
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether a hook sees the tensor's gradient during the backward pass."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def is_plain_autograd() -> bool:
     """Whether nothing traces, transforms or replaces torch's operations, or hooks saved tensors.
 
@@ -122,3 +127,63 @@ def use_of_gradient(leaf_node: Any) -> Literal["accumulated", "returned"] | None
         return "accumulated" if torch._C._will_engine_execute_node(leaf_node) else None
     except RuntimeError:  # torch raises for a leaf that is an input of `torch.autograd.grad`.
         return "returned"
+
+
+# Lookups in a table
+
+_ROWS_NODE = torch._C._functions.EmbeddingBackward0  # type: ignore[attr-defined]
+_BAGS_NODE = torch._C._functions.EmbeddingBagBackward0  # type: ignore[attr-defined]
+
+
+class Recorded(NamedTuple):
+    """What autograd recorded of a call of `embedding`, or with `offsets` of `embedding_bag`."""
+
+    shape: torch.Size  # the table's
+    ids: Tensor
+    padding: int  # the row that gets no gradient, or -1
+    scales_by_frequency: bool
+    is_sparse: bool
+    offsets: Any = None
+    mode: int = 0
+    weights: Tensor | None = None  # one for each id
+    bag_of_id: Any = None
+    bag_sizes: Any = None
+    largest: Any = None  # for each element of the output of mode "max", the row that it came from
+
+
+def table_behind(output: Tensor) -> Any:
+    """The leaf tensor that `output` was directly looked up in, or None."""
+    node: Any = output.grad_fn
+    if type(node) is not _ROWS_NODE and type(node) is not _BAGS_NODE:
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
+def recorded_lookup(output: Tensor, table: Tensor) -> Recorded:
+    node: Any = output.grad_fn
+    shape, padding = table.shape, node._saved_padding_idx
+    padding = padding if padding < shape[0] else -1  # The node gives -1 as an unsigned number.
+    common = shape, node._saved_indices, padding, node._saved_scale_grad_by_freq, node._saved_sparse
+    if type(node) is _ROWS_NODE:
+        return Recorded(*common)
+    arguments = node._saved_offsets, node._saved_mode, node._saved_per_sample_weights
+    results = (x.detach() for x in (node._saved_result1, node._saved_result2, node._saved_result3))
+    return Recorded(*common, *arguments, *results)
+
+
+def gradient_of_table(call: Recorded, grad: Tensor) -> Any:
+    """torch's own backward pass."""
+    rows, scales, aten = call.shape[0], call.scales_by_frequency, torch.ops.aten
+    if call.offsets is None:
+        return aten.embedding_backward(grad, call.ids, rows, call.padding, scales, call.is_sparse)
+    saved = call.ids, call.offsets, call.bag_of_id, call.bag_sizes, call.largest
+    return aten._embedding_bag_backward(
+        grad, *saved, rows, scales, call.mode, call.is_sparse, call.weights, call.padding
+    )
+
+
+def gradient_of_weights(call: Recorded, grad: Tensor, table: Tensor) -> Any:
+    """torch's own backward pass for a bag's `per_sample_weights`. It reads only the rows used."""
+    return torch.ops.aten._embedding_bag_per_sample_weights_backward(
+        grad, table, call.ids, call.offsets, call.bag_of_id, call.mode, call.padding
+    )

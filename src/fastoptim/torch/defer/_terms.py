@@ -1,0 +1,131 @@
+"""A weight's gradient as a sum of products and of rows, with the arithmetic that keeps it so."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastoptim._gradients import Outer, Rows, Sum, as_dense, pooled_rows
+
+LARGEST_BATCH = 256
+_WEIGHTS_PER_FACTOR_ELEMENT = 4
+
+
+def are_factors_worth_keeping(batch: float, shape: torch.Size) -> bool:
+    """Whether a step from factors is faster than torch's product and a dense step, and smaller."""
+    rows, columns = shape
+    is_small = _WEIGHTS_PER_FACTOR_ELEMENT * batch * (rows + columns) <= rows * columns
+    return batch <= LARGEST_BATCH and is_small
+
+
+def are_rows_worth_keeping(count: int, shape: torch.Size) -> bool:
+    """Whether `count` rows of gradient are no larger than the dense gradient."""
+    return count <= shape[0]
+
+
+class Lookup(NamedTuple):
+    """The gradient of one lookup in a table: `values[i]` is added to row `ids[i]`.
+
+    With `bounds` the lookup was of bags, and `values[k]` is added to each row in
+    `ids[bounds[k]:bounds[k + 1]]`, times that id's element of `weights` if there are any.
+    """
+
+    ids: Tensor
+    values: Tensor
+    bounds: Tensor | None = None
+    weights: Tensor | None = None
+
+    def values_by_id(self) -> Tensor:
+        if self.bounds is None:
+            return self.values
+        values = self.values.repeat_interleave(self.bounds.diff(), 0)
+        return values if self.weights is None else values.mul_(self.weights[:, None])
+
+    def for_step(self) -> Rows:
+        if self.bounds is None:
+            return Rows(self.ids, self.values, copy=False)
+        return pooled_rows(self.ids, self.bounds, self.values, self.weights)
+
+
+class Terms(NamedTuple):
+    """A gradient as a sum: `a.T @ b` for each pair in `products`, plus the `lookups`.
+
+    The tensors are private copies, which nothing changes.
+    """
+
+    products: tuple[tuple[Tensor, Tensor], ...] = ()
+    lookups: tuple[Lookup, ...] = ()
+    is_sparse: bool = False  # whether torch's gradient would be a sparse tensor
+    is_lazy: bool = False  # whether it came from a layer whose rows may wait
+
+    def plus(self, other: "Terms") -> "Terms":
+        return Terms(
+            self.products + other.products,
+            self.lookups + other.lookups,
+            self.is_sparse and other.is_sparse,
+            self.is_lazy or other.is_lazy,
+        )
+
+    def times(self, factor: float) -> "Terms":
+        return self._replace(
+            products=tuple((a * factor, b) for a, b in self.products),
+            lookups=tuple(part._replace(values=part.values * factor) for part in self.lookups),
+        )
+
+    def are_worth_keeping(self, shape: torch.Size) -> bool:
+        batch = sum([a.shape[0] for a, _ in self.products])
+        if not are_factors_worth_keeping(batch, shape):
+            return False
+        row_count = sum([part.values.shape[0] for part in self.lookups])
+        return self.is_sparse or are_rows_worth_keeping(row_count, shape)
+
+    def for_step(self, shape: torch.Size) -> Rows | Sum:
+        """The sum as the engine reads it, over the same memory."""
+        rows = None
+        for part in self.lookups:
+            rows = part.for_step() if rows is None else rows + part.for_step()
+        if self.products:
+            return Sum(tuple(Outer(a, b, copy=False) for a, b in self.products), rows, None)
+        if rows is None:
+            rows = _no_rows(shape, torch.float32).for_step()
+        return rows if self.is_sparse else as_dense(rows)
+
+    def add_to(self, dense: Tensor, beta: int = 1) -> Tensor:
+        """Adds the sum to `dense`, or with `beta=0` overwrites it.
+
+        It multiplies in place, because autocast would lower the precision of a new product.
+        """
+        if self.products:
+            a, b = map(torch.cat, zip(*self.products, strict=True))
+            dense.addmm_(a.T, b, beta=beta)
+        elif not beta:
+            dense.zero_()
+        for part in self.lookups:
+            dense.index_add_(0, part.ids, part.values_by_id())
+        return dense
+
+    def as_sparse(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """The lookups as torch's sparse tensor, which is not coalesced."""
+        parts = self.lookups or [_no_rows(shape, dtype)]
+        ids = torch.cat([part.ids for part in parts]).long()
+        values = torch.cat([part.values_by_id() for part in parts])
+        return torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=True)
+
+    def norm(self, dtype: torch.dtype) -> Any:
+        """The Euclidean norm, or NotImplemented if there are both products and lookups."""
+        if self.products and self.lookups:
+            return NotImplemented
+        if self.products:
+            a, b = (torch.cat(factors).double() for factors in zip(*self.products, strict=True))
+            return (a @ a.T * (b @ b.T)).sum().clamp_(min=0).sqrt_().to(dtype)
+        if not self.lookups:
+            return torch.zeros((), dtype=dtype, device="cpu")
+        ids, places = torch.cat([part.ids for part in self.lookups]).unique(return_inverse=True)
+        values = torch.cat([part.values_by_id() for part in self.lookups])
+        merged = values.new_zeros(len(ids), values.shape[1]).index_add_(0, places, values)
+        return torch.linalg.vector_norm(merged)
+
+
+def _no_rows(shape: torch.Size, dtype: torch.dtype) -> Lookup:
+    ids = torch.empty(0, dtype=torch.int64, device="cpu")
+    return Lookup(ids, torch.empty(0, shape[1], dtype=dtype, device="cpu"))
