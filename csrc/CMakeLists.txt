@@ -44,12 +44,13 @@ add_library(fastoptim_core
   gradients/dense.c gradients/dense_rows.c gradients/rows.c
   gradients/distinct_ids.c gradients/merge_rows.c gradients/narrow_sums.c
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
+  history/history.c
   kernels/dispatch.c
   layout/axes.c layout/gather.c layout/int8.c layout/walk.c
   product/matmul.c product/product.c
   rules/descriptions.c
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
-  step/rounding_key.c step/row_clock.c step/squares.c step/step.c
+  step/rounding_key.c step/row_clock.c step/squares.c step/step.c step/waiting.c
   threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c
   whole_rules/adafactor.c whole_rules/lamb.c whole_rules/muon.c whole_rules/newton_schulz.c
   whole_rules/rowwise_adagrad.c whole_rules/sum.c whole_rules/whole_rule.c)
@@ -75,6 +76,7 @@ function(add_instruction_set isa)
   foreach(bits 32 64)
     set(target kernels_${isa}_float${bits})
     add_library(${target} OBJECT kernels/catch_up.c kernels/loop.c kernels/multiply.c
+      history/history_kernels.c
       whole_rules/adafactor_kernels.c whole_rules/chunk_kernels.c whole_rules/lamb_kernels.c
       whole_rules/rowwise_adagrad_kernels.c)
     target_include_directories(${target} PRIVATE include .)

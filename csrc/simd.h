@@ -109,6 +109,17 @@ FO_INLINE vec multiply_add(vec a, vec b, vec c)
 
 FO_INLINE vec_mask vec_is_finite(vec x) { return (vec_mask)(vec_abs(x) <= REAL_MAX); }
 
+FO_INLINE bool vec_any(vec_mask mask)
+{
+#if VECTOR_BYTES == 64
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(X86)
+    return X86(movemask)((vec)mask);
+#else
+    return vmaxvq_u32((uint32x4_t)mask);
+#endif
+}
+
 /* The compilers' own conversions split wide vectors, hence the intrinsics. */
 FO_INLINE vec_u32 widen_u16(vec_u16 x)
 {

@@ -2,6 +2,7 @@
  * caller's afterwards. The work is done in other files, so that the compiler cannot move arithmetic
  * across a change of mode. */
 #include "api/rules.h"
+#include "fastoptim_waiting.h"
 
 fo_step *fo_begin(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_options *options,
                   fo_result *result)
@@ -41,6 +42,14 @@ fo_result fo_run_step(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_
     }
     set_fp_mode(user_mode);
     return result;
+}
+
+void fo_catch_up_rows(fo_history *history, const int64_t *ids, ptrdiff_t count,
+                      const fo_executor *executor)
+{
+    const fo_threads threads = {executor, executor->size, enter_kernel_mode(), .scratch = NULL};
+    fo_catch_up_waiting_rows(history, ids, count, &threads);
+    set_fp_mode(threads.user_mode);
 }
 
 /* Enters the kernels' mode, with scratch space for the calling thread alone. */

@@ -117,6 +117,8 @@ typedef struct {
     ptrdiff_t batch;
 } fo_gradient;
 
+typedef struct fo_history fo_history; /* see fastoptim_waiting.h */
+
 /* The rule's slot k is the operand FO_STATE + k if it is per element, and else reduced[k]. */
 typedef struct {
     fo_view view;
@@ -129,6 +131,7 @@ typedef struct {
     uint64_t key;                /* gives this tensor other random bits than the rest */
     int replicas;                /* how many processes hold a copy, if over 1; see fo_apply */
     fo_average_clock average;
+    fo_history *history; /* NULL unless its rows may wait */
     fo_gradient gradient;
 } fo_tensor;
 

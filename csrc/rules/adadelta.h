@@ -20,3 +20,11 @@ FO_INLINE vec adadelta_update(const adadelta_coefficients *c, element *e)
     e->state[1] = average_in_square(c->rho, e->state[1], delta);
     return c->rate * delta;
 }
+
+static inline fo_idle_rule adadelta_idle(const void *coefficients)
+{
+    const adadelta_coefficients *c = coefficients;
+    return (fo_idle_rule){.keep = {c->rho.keep, c->rho.keep, 1}};
+}
+
+static const rule_traits adadelta_traits = {.idle = adadelta_idle};

@@ -18,3 +18,11 @@ FO_INLINE vec adagrad_update(const adagrad_coefficients *c, element *e)
     const vec s = e->state[0] += e->g * e->g;
     return c->rate * (e->g / guarded_root(c->eps, s));
 }
+
+static inline fo_idle_rule adagrad_idle(const void *coefficients)
+{
+    (void)coefficients;
+    return (fo_idle_rule){.keep = {1, 1, 1}};
+}
+
+static const rule_traits adagrad_traits = {.idle = adagrad_idle};

@@ -32,3 +32,14 @@ FO_INLINE vec adam_update(const adam_coefficients *c, element *e)
         v = e->state[2] = vec_max(e->state[2], v);
     return c->rate * (m / guarded_root(c->eps, v));
 }
+
+static inline fo_idle_rule adam_idle(const void *coefficients)
+{
+    const adam_coefficients *c = coefficients;
+    fo_idle_rule idle = fo_idle_like_adam(c->beta1.keep, c->beta2.keep, c->rate, c->eps.outside);
+    idle.eps_inside = c->eps.inside;
+    idle.has_peak = c->amsgrad;
+    return idle;
+}
+
+static const rule_traits adam_traits = {.idle = adam_idle};

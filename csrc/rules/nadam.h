@@ -49,3 +49,11 @@ FO_INLINE vec nadam_update(const nadam_coefficients *c, element *e)
     const vec v = e->state[1] = average_in_square(c->beta2, e->state[1], e->g);
     return (c->gradient_rate * e->g + c->momentum_rate * m) / (vec_sqrt(v) + c->eps);
 }
+
+static inline fo_idle_rule nadam_idle(const void *coefficients)
+{
+    const nadam_coefficients *c = coefficients;
+    return fo_idle_like_adam(c->beta1.keep, c->beta2.keep, c->momentum_rate, c->eps);
+}
+
+static const rule_traits nadam_traits = {.idle = nadam_idle};

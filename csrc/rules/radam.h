@@ -27,3 +27,13 @@ FO_INLINE vec radam_update(const radam_coefficients *c, element *e)
     const vec v = e->state[1] = average_in_square(c->beta2, e->state[1], e->g);
     return c->rate * (c->adaptive ? m / (vec_sqrt(v) + c->eps) : m);
 }
+
+static inline fo_idle_rule radam_idle(const void *coefficients)
+{
+    const radam_coefficients *c = coefficients;
+    fo_idle_rule idle = fo_idle_like_adam(c->beta1.keep, c->beta2.keep, c->rate, c->eps);
+    idle.divides = c->adaptive;
+    return idle;
+}
+
+static const rule_traits radam_traits = {.idle = radam_idle};

@@ -35,3 +35,14 @@ FO_INLINE vec rmsprop_update(const rmsprop_coefficients *c, element *e)
         direction = e->state[1] = c->momentum * e->state[1] + direction;
     return c->rate * direction;
 }
+
+static inline fo_idle_rule rmsprop_idle(const void *coefficients)
+{
+    const rmsprop_coefficients *c = coefficients;
+    return (fo_idle_rule){
+        .keep = {c->alpha.keep, c->has_momentum ? c->momentum : 1, c->centered ? c->alpha.keep : 1},
+        .momentum = 1,
+        .rate = (double)c->rate * c->momentum};
+}
+
+static const rule_traits rmsprop_traits = {.idle = rmsprop_idle};

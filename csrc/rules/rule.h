@@ -15,6 +15,7 @@
 #include <math.h>
 
 #include "fastoptim.h"
+#include "idle.h"
 #include "powers.h"
 #include "simd.h"
 
@@ -26,6 +27,9 @@ typedef struct {
      */
     double (*average_share)(const void *options);
     int average_slot;
+    /* Given a step's coefficients, describes that step for a zero gradient. Without this, the rows
+     * of a table cannot wait. */
+    fo_idle_rule (*idle)(const void *coefficients);
 } rule_traits;
 
 #define FO_RULE(name, usual, most, ...)                                                            \

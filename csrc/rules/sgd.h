@@ -28,3 +28,19 @@ FO_INLINE vec sgd_update(const sgd_coefficients *c, element *e)
     }
     return c->rate * direction;
 }
+
+static inline fo_idle_rule sgd_idle(const void *coefficients)
+{
+    const sgd_coefficients *c = coefficients;
+    const double keep = c->has_momentum ? c->momentum : 1, rate = c->rate;
+    /* The direction is this share of the new buffer, and under Nesterov also the gradient. */
+    const double share = c->has_momentum && !c->nesterov ? 1 : c->momentum;
+    return (fo_idle_rule){.keep = {keep, 1, 1},
+                          .rate = rate * share * keep,
+                          .is_linear = true,
+                          .gradient_gain = c->has_momentum ? c->gain : 0,
+                          .gradient_rate =
+                              rate * c->gain * (share + (c->nesterov || !c->has_momentum))};
+}
+
+static const rule_traits sgd_traits = {.idle = sgd_idle};

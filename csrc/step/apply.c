@@ -103,7 +103,7 @@ static ptrdiff_t task_size(const fo_step *step)
     return costly ? size / 4 : size;
 }
 
-static void advance_counts(fo_step *step)
+static void advance_counts(fo_step *step, fo_scale scale)
 {
     for (ptrdiff_t i = 0; i < step->tensor_count; i++)
         if (step->tensors[i].view.arrays[FO_AVERAGE].data)
@@ -113,6 +113,8 @@ static void advance_counts(fo_step *step)
         item->tensor->average.until = item->tensor->average.steps;
         if (!item->whole_rule)
             fo_store_scalars(item);
+        if (item->rows_wait)
+            fo_note_waiting_step(item, scale);
     }
 }
 
@@ -137,5 +139,5 @@ void fo_update_items(fo_step *step, fo_norm norm)
         if (reports)
             report(step, item);
     }
-    advance_counts(step);
+    advance_counts(step, scale);
 }

@@ -24,13 +24,16 @@ typedef struct {
 static int claim(const late_rows *r, ptrdiff_t begin, ptrdiff_t end, late_row *claimed)
 {
     int64_t *const clock = r->job->clock;
-    const int64_t now = r->job->now;
+    const int64_t now = r->job->now, height = r->job->view->shape[0];
     const bool contended = r->ids && r->threads->count > 1;
     for (ptrdiff_t k = begin; k < end && r->ids; k++)
-        __builtin_prefetch(&clock[r->ids[k]], 1);
+        __builtin_prefetch((const void *)((uintptr_t)clock + r->ids[k] * sizeof *clock), 1);
     int count = 0;
     for (ptrdiff_t k = begin; k < end; k++) {
-        const int64_t id = r->ids ? r->ids[k] : k;
+        int64_t id = r->ids ? r->ids[k] : k;
+        id += id < 0 ? height : 0;
+        if (id < 0 || id >= height)
+            continue;
         int64_t since = __atomic_load_n(&clock[id], __ATOMIC_RELAXED);
         if (!contended)
             clock[id] = now;

@@ -18,7 +18,8 @@ typedef struct {
 } fo_catch_up_job;
 
 /* Calls the handler once for each of these rows whose clock is not at `now`, and sets that clock to
- * `now`. The ids must be valid, and may repeat. NULL stands for the ids from 0 to count - 1. */
+ * `now`. Ids may repeat, those below zero count from the end, and those out of range are ignored.
+ * NULL stands for the ids from 0 to count - 1. */
 void fo_catch_up_late_rows(const fo_threads *threads, const fo_catch_up_job *job,
                            const int64_t *ids, ptrdiff_t count);
 

@@ -34,8 +34,9 @@ static bool open_sources(fo_step *step, const fo_whole_rule *const *whole_rules,
         item->source.exponent = FO_NO_EXPONENT;
         item->source.walked_again = item->whole_rule || measures_norm(step->options);
         item->source.in_c_order = item->whole_rule && item->whole_rule->in_c_order;
-        item->source.covers_all_rows =
-            tensor->gradient.kind != FO_ROWS || tensor->gradient.as_dense || moves_every_row(item);
+        item->rows_wait = tensor->history && fo_let_rows_wait(step, item);
+        item->source.covers_all_rows = tensor->gradient.kind != FO_ROWS || moves_every_row(item) ||
+                                       (tensor->gradient.as_dense && !item->rows_wait);
         item->source.needs_whole_rows = item->whole_rule && item->whole_rule->takes_rows;
         item->source.wants_exponent =
             step->options->nonfinite != FO_PROPAGATE && !measures_norm(step->options);

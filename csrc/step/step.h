@@ -33,6 +33,7 @@ typedef struct {
     const fo_whole_rule *whole_rule; /* NULL for an elementwise rule */
     const fo_plan *plan;             /* that of an elementwise rule */
     uint64_t rounding_key;
+    bool rows_wait;           /* those without a gradient */
     double sums[FO_SUMS];     /* of the last summing pass */
     double known_sum_squares; /* of the gradient, if the source needs no walk for it; else NaN */
     atomic_bool flagged;      /* The check found a gradient that is not ordinary. */
@@ -167,6 +168,17 @@ void fo_catch_up_averages(fo_step *step);
 /* The work of fo_catch_up_average, and of fo_copy_averages_to_weights for one tensor. */
 void fo_catch_up_whole_average(fo_tensor *tensor, const fo_threads *threads);
 void fo_copy_average(const fo_tensor *tensor, char *scratch);
+
+/* waiting.c */
+
+/* For an item that has a history, before its source opens. Catches up the rows that the step will
+ * need. Returns true if those are the gradient's rows alone, and the others wait. */
+bool fo_let_rows_wait(fo_step *step, const fo_item *item);
+/* Records the step in that item's history, once it has been written. */
+void fo_note_waiting_step(const fo_item *item, fo_scale scale);
+/* The work of fo_catch_up_rows. */
+void fo_catch_up_waiting_rows(fo_history *history, const int64_t *ids, ptrdiff_t count,
+                              const fo_threads *threads);
 
 /* apply.c */
 

@@ -130,6 +130,23 @@ static uint64_t mix_ewma(uint64_t hash)
     return hash;
 }
 
+static uint64_t mix_tables(uint64_t digest)
+{
+    for (int number = 0; number < TABLE_SCENARIOS; number++) {
+        uint64_t hash = 0;
+        for (int isa = 0; isa < fo_isa_count(); isa++) {
+            fo_set_isa(isa);
+            fastoptim_set_num_threads(1);
+            hash = isa ? hash : run_table_scenario(number);
+            fastoptim_set_num_threads(3);
+            if (isa || !number)
+                REQUIRE(run_table_scenario(number) == hash);
+        }
+        digest = mix(digest, hash);
+    }
+    return digest;
+}
+
 /* Some small scenarios and the large ones, whose digest must not depend on the threads. */
 static uint64_t fused_digest(int threads)
 {
@@ -162,7 +179,7 @@ static void check_fused_products(void)
 
 int main(void)
 {
-    uint64_t digest = mix_ewma(0);
+    uint64_t digest = mix_tables(mix_ewma(0));
     fo_set_isa(0);
     fastoptim_set_num_threads(1);
     for (int number = 0; number < SCENARIOS; number++)

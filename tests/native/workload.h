@@ -22,4 +22,8 @@ const char *scenario_rule(int number);
 
 uint64_t mix(uint64_t hash, uint64_t value);
 
+/* The same for a table whose rows wait. Only the first scenario uses several threads. */
+enum { TABLE_SCENARIOS = 8 };
+uint64_t run_table_scenario(int number);
+
 #endif
