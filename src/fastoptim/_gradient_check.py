@@ -50,7 +50,10 @@ def check_gradient(loss_and_grads: Callable[..., Any], params: ArrayTree) -> Non
         raise ValueError(f"the loss is {loss}, so its gradient cannot be checked")
     # A step of size 1 from zero turns every kind of gradient into an array.
     dense = [np.zeros(leaf.shape, complex if np.iscomplexobj(leaf) else float) for leaf in leaves]
-    SGD(tree.rebuild(dense), lr=1, maximize=True).step(grads)
+    SGD(tree.rebuild(dense), lr=1, maximize=True, nonfinite="propagate").step(grads)
+    for name, gradient in zip(tree.names, dense, strict=True):
+        if not np.isfinite(gradient).all():
+            raise ValueError(f"{subject('gradient', name)} holds a NaN or an infinity")
     is_double = all(np.asarray(x).real.itemsize >= 8 for x in (given_loss, *leaves))
     eps = float(np.finfo(np.float64 if is_double else np.float32).eps)
     if not abs(float(evaluate()[0]) - loss) <= 100 * eps * abs(loss):

@@ -119,6 +119,7 @@ def test_a_function_of_another_copy_of_the_weights_fails():
         (lambda x: (2 * x, x @ x), np.ones(2), "must return a pair"),
         (lambda x: ([x[0], x[1]], 1.0), [np.ones(2), np.ones(3)], "must return a pair"),
         (lambda x: (np.nan, x), np.ones(2), "the loss is nan"),
+        (lambda x: (1.0, np.nan * x), np.ones(2), "^the gradient holds a NaN"),
         (lambda x: (1.0, np.ones(3)), np.ones(2), "shape"),
         (lambda x: (np.random.default_rng().random(), x), np.ones(2), "two different losses"),
         (lambda x: (np.sqrt(-x @ x), x), np.zeros(2), "right beside these weights"),

@@ -356,3 +356,22 @@ def test_loss_along_a_line():
 
 def test_loss_along_ends_exactly_at_the_given_weights():
     assert curvature.loss_along(float, 1e20, 0.1, points=2).tolist() == [1e20, 0.1]
+
+
+@pytest.mark.parametrize("n", [1, 5, 300, 2000])
+@pytest.mark.parametrize(("dtype", "large"), [(np.float32, 1e6), (np.float64, 1e13)])
+@pytest.mark.parametrize("only_the_first", [False, True])
+def test_a_gradient_that_has_lost_its_digits_is_not_called_flat(n, dtype, large, only_the_first):
+    offset = np.full(n, large, dtype)
+    offset[1:] *= not only_the_first
+    for question in (curvature.extreme_eigenvalues, curvature.optimal_step):
+        with pytest.raises(ConvergenceError, match="flat between jumps"):
+            question(lambda x: (x + offset) - offset, np.linspace(0.3, 1, n, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "flat", [lambda x: np.sign(x + 0.1), lambda x: x - np.clip(x, -0.02, 0.02)], ids=["abs", "zone"]
+)
+def test_a_gradient_that_is_truly_flat_has_no_curvature(flat):
+    lowest, highest = curvature.extreme_eigenvalues(lambda x: [flat(x[0]), x[1]], [0.01, 1.0])
+    assert_allclose([lowest, highest], [0, 1], atol=1e-6)

@@ -91,7 +91,28 @@ class Gradient:
                 "grad_fn gave two different gradients for the same weights; "
                 "fix its batch and its dropout, and do not accumulate"
             )
-        self._argument_checked = False
+        self._function_checked = False
+
+    def _refuse_staircase(self) -> None:
+        """A gradient that has cancelled most of its digits is flat between jumps, so differences
+        would find no curvature. Unlike that of `abs`, it rises evenly over long steps."""
+        move = np.random.default_rng(4).uniform(0.75, 1, self.x.size) * np.maximum(abs(self.x), 1)
+        short = self.weights.eps ** (1 / 3) / _RUNG * move
+        flat = self.at(self.x + short) == self.g
+        if not flat.any():
+            return
+        move *= flat
+        ends = {t: self.at(self.x + t * move) for t in (-2, -0.9, -0.4, 0.4, 0.9, 2)}
+        rise = (ends[2] - ends[-2]) / 4
+        flat &= self.at(self.x + 2 * move + short) == ends[2]
+        flat &= abs(rise) > 1e3 * self.weights.eps * abs(self.g)  # else it is g's own last digits
+        for t, end in ends.items():
+            flat &= abs((end - self.g) / t - rise) < 0.3 * abs(rise)
+        if flat.any():
+            raise ConvergenceError(
+                "the curvature cannot be resolved: the gradient is flat between jumps, though it "
+                f"rises over long steps. It may have lost its digits to cancellation{self.remedy}"
+            )
 
     def at(self, point: Array) -> Array:
         if self._progress:
@@ -199,14 +220,16 @@ class Gradient:
 
     def best_difference(self, unit: Array) -> Difference:
         """Searches the ladder for the step with the least error."""
+        if not self._function_checked:
+            self._refuse_staircase()
         size = norm(self.x * (unit != 0))
         best = self._lengthened(unit, size, self._shortened(unit, size))
         if best.error == math.inf:
             raise ConvergenceError("the gradient is NaN or infinite right beside these weights")
-        if not self._argument_checked and not best.value.any() and self._far_change[0] == 0:
+        if not self._function_checked and not best.value.any() and self._far_change[0] == 0:
             self.weights.refuse_if_read_directly("grad_fn", lambda: self.at(self.x))
             warn_constant("grad_fn")
-        self._argument_checked = True
+        self._function_checked = True
         return best
 
     def product(self, v: Array) -> tuple[Array, float]:
