@@ -37,7 +37,7 @@ def draw_gradient(draw, rng, p):
         rng.choice(["f4", "f8"]),
         order=rng.choice(["C", "F"]),
     )
-    return values if ids is None else fo.Rows(ids, values)
+    return values if ids is None else fo.Rows(ids, values, copy=False)
 
 
 def spoil(grads, rng, value):

@@ -73,7 +73,9 @@ def params_of(optimizer):
 def give_gradients(optimizer, seed):
     generator = torch.Generator().manual_seed(seed + 1)
     for p in params_of(optimizer):
-        p.grad = torch.randn(p.shape, dtype=p.dtype, generator=generator)
+        # Releases of torch draw different bfloat16 numbers, and the same float32 ones.
+        drawn = torch.promote_types(p.dtype, torch.float32)
+        p.grad = torch.randn(p.shape, dtype=drawn, generator=generator).to(p.dtype)
         if isinstance(optimizer, torch.optim.SparseAdam):
             p.grad = p.grad.relu().to_sparse(min(p.ndim, 1))
 

@@ -67,13 +67,21 @@ def test_late_and_missing_gradients(name):
 
 @pytest.mark.parametrize("name", ["Adam", "Adagrad", "SGD"])
 def test_groups_are_read_afresh_and_can_be_added(name):
+    def start_new_sums():
+        """The Adagrad of torch 2.10 makes state only in its constructor."""
+        for p in params_of(pair.theirs) if name == "Adagrad" else ():
+            start = {"step": torch.tensor(0.0), "sum": torch.zeros_like(p)}
+            pair.theirs.state.setdefault(p, start)
+
     pair = Pair(name).run(2)
     for optimizer in pair:
         optimizer.add_param_group({"params": parameters([(4,)]), "lr": 0.3, "weight_decay": 0.2})
+    start_new_sums()
     pair.run(2)
     for optimizer in pair:
         optimizer.param_groups[0].update(lr=0.05, maximize=True, weight_decay=np.float32(0.5))
         optimizer.param_groups[1]["params"] += parameters([(2, 2)])
+    start_new_sums()
     pair.run(2).check()
 
 

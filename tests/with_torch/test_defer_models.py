@@ -232,17 +232,19 @@ def test_function_transforms_and_forward_mode():
     check_twins(scenario)
 
 
+COMPILERS = {
+    "compile": partial(torch.compile, backend="aot_eager", fullgraph=True),
+    "fx": torch.fx.symbolic_trace,
+}
+if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
+    COMPILERS |= {
+        "script": torch.jit.script,
+        "trace": partial(torch.jit.trace, example_inputs=batch()),
+    }
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize(
-    "convert",
-    [
-        partial(torch.compile, backend="aot_eager", fullgraph=True),
-        torch.jit.script,
-        partial(torch.jit.trace, example_inputs=batch()),
-        torch.fx.symbolic_trace,
-    ],
-    ids=["compile", "script", "trace", "fx"],
-)
+@pytest.mark.parametrize("convert", COMPILERS.values(), ids=COMPILERS)
 def test_compilers(convert):
     def scenario(model, _):
         backward(model, 1)

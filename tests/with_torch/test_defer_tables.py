@@ -268,7 +268,8 @@ def test_a_parametrized_table():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    ("make", "compiler"), [(table, "compile"), (bags, "compile"), (table, "script")]
+    ("make", "compiler"),
+    [(table, "compile"), (bags, "compile")] + [(table, "script")] * hasattr(torch.jit, "script"),
 )
 def test_compilers(make, compiler):
     def scenario(model, _):
