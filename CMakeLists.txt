@@ -9,7 +9,7 @@ add_subdirectory(csrc)
 install(TARGETS fastoptim_core LIBRARY DESTINATION fastoptim/_core RUNTIME DESTINATION fastoptim/_core)
 
 string(REPLACE -O3 -O2 CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}") # no slower, and half the time
-set(modules engine ewma gradients int8 runtime tree)
+set(modules engine ewma gradients int8 quasi_newton runtime tree)
 
 foreach(module ${modules})
   set(source "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_core/${module}.pyx")

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc src -type f -not -name '*.pyc')
-DOCUMENTED := fastoptim fastoptim.sklearn fastoptim.torch
+DOCUMENTED := fastoptim fastoptim.quasi_newton fastoptim.scipy fastoptim.sklearn fastoptim.torch
 export PATH := $(BIN):$(PATH)
 # Packages are installed without bytecode, so each new process would compile all of torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -40,7 +40,7 @@ docs: $(VENV)/fastoptim $(VENV)/group-docs $(VENV)/group-torch
 	@echo "The API reference is in docs/api/index.html"
 
 figures: $(VENV)/fastoptim $(VENV)/group-test
-	for name in paths loss_curves averages diagnosis factorization; do \
+	for name in paths loss_curves averages diagnosis factorization deblurring; do \
 	  "$(BIN)/python" examples/$$name.py docs/images/$$name.png || exit 1; \
 	done
 

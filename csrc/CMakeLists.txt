@@ -48,6 +48,8 @@ add_library(fastoptim_core
   kernels/dispatch.c
   layout/axes.c layout/gather.c layout/int8.c layout/walk.c
   product/matmul.c product/product.c
+  quasi_newton/bounds.c quasi_newton/dense.c quasi_newton/limited.c quasi_newton/line_search.c
+  quasi_newton/memory.c quasi_newton/passes.c quasi_newton/solver.c
   rules/descriptions.c
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
   step/rounding_key.c step/row_clock.c step/squares.c step/step.c step/waiting.c
@@ -76,7 +78,7 @@ function(add_instruction_set isa)
   foreach(bits 32 64)
     set(target kernels_${isa}_float${bits})
     add_library(${target} OBJECT kernels/catch_up.c kernels/loop.c kernels/multiply.c
-      history/history_kernels.c
+      history/history_kernels.c quasi_newton/vectors.c
       whole_rules/adafactor_kernels.c whole_rules/chunk_kernels.c whole_rules/lamb_kernels.c
       whole_rules/rowwise_adagrad_kernels.c)
     target_include_directories(${target} PRIVATE include .)

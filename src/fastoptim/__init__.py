@@ -17,10 +17,13 @@ from fastoptim._gradients import Outer, Rows
 from fastoptim._runtime import get_num_threads, info, set_num_threads
 from fastoptim.optimizers import *  # noqa: F403
 from fastoptim.optimizers.groups import Group
+from fastoptim.quasi_newton import BFGS, LBFGS
 
 __version__ = _core_runtime.VERSION
 __all__ = [
+    "BFGS",
     "EMA",
+    "LBFGS",
     "Group",
     "Outer",
     "Rows",

@@ -25,7 +25,7 @@ def keywords(cls):
 def test_each_class_has_a_kernel_a_reference_and_a_row():
     names = {cls.__name__.lower() for cls in CLASSES}
     assert set(fo.kernels.__all__) == names
-    assert set(reference.__all__) == names
+    assert set(reference.__all__) == names | {"lbfgs_direction", "bfgs_update"}
     assert set(OPTIONS) == set(CLASSES)
 
 

@@ -85,3 +85,11 @@ def test_factorization(run):
     peer = NMF(found["PARTS"], max_iter=1000, tol=1e-3, random_state=0).fit(images[:known])
     best = np.linalg.norm(peer.transform(images) @ peer.components_ - images)
     assert np.linalg.norm(params["strengths"] @ params["parts"] - images) < 1.03 * best
+
+
+def test_deblurring(run):
+    found = run("deblurring")
+    errors = [np.linalg.norm(image - found["stars"]) for image in found["images"].values()]
+    assert errors[2] < 0.3 * min(errors[:2])
+    ours, *adams = map(min, found["curves"].values())
+    assert ours < min(adams)

@@ -177,9 +177,22 @@ static void check_fused_products(void)
         puts("-");
 }
 
+static uint64_t check_solvers(void)
+{
+    fo_set_isa(0);
+    fastoptim_set_num_threads(1);
+    const uint64_t digest = run_solvers();
+    for (int isa = 0; isa < fo_isa_count(); isa++) {
+        fo_set_isa(isa);
+        fastoptim_set_num_threads(3 + isa);
+        REQUIRE(run_solvers() == digest);
+    }
+    return digest;
+}
+
 int main(void)
 {
-    uint64_t digest = mix_tables(mix_ewma(0));
+    uint64_t digest = mix_tables(mix_ewma(check_solvers()));
     fo_set_isa(0);
     fastoptim_set_num_threads(1);
     for (int number = 0; number < SCENARIOS; number++)

@@ -20,6 +20,9 @@ uint64_t run_scenario(int number, bool fused);
 
 const char *scenario_rule(int number);
 
+/* A hash of where several runs of the quasi-Newton solver ended. */
+uint64_t run_solvers(void);
+
 uint64_t mix(uint64_t hash, uint64_t value);
 
 /* The same for a table whose rows wait. Only the first scenario uses several threads. */

@@ -10,7 +10,7 @@ import sys
 import joblib
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from observing import run_python
 from scipy import sparse
 from sklearn import neural_network
@@ -147,8 +147,9 @@ def test_lbfgs_is_scikit_learns_even_after_another_solver(task):
     ours, theirs, y = pair(task)
     for model in (ours, theirs):
         model.fit(X, y).set_params(solver="lbfgs").fit(X, y, WEIGHTS)
-    assert ours.loss_ == theirs.loss_
-    assert_array_equal(ours.coefs_[0], theirs.coefs_[0])
+    assert ours.n_iter_ == theirs.n_iter_
+    assert_allclose(ours.loss_, theirs.loss_)
+    assert_allclose(ours.coefs_[0], theirs.coefs_[0], atol=1e-9)
 
 
 def through_joblib(model):

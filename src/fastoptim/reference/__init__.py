@@ -2,7 +2,7 @@
 
 These functions are written from the formulas and share no code with the rest of the package, which
 is tested against them. They update `p` and the state in place, compute in the dtype of `p`, and
-do not check their arguments.
+do not check their arguments. The two quasi-Newton functions have no twin, and return their result.
 """
 
 from fastoptim.reference._elementwise import (
@@ -19,6 +19,7 @@ from fastoptim.reference._elementwise import (
     schedulefreeadamw,
     sgd,
 )
+from fastoptim.reference._quasi_newton import bfgs_update, lbfgs_direction
 from fastoptim.reference._whole import adafactor, lamb, muon
 
 __all__ = [
@@ -28,7 +29,9 @@ __all__ = [
     "adam",
     "adamax",
     "adamw",
+    "bfgs_update",
     "lamb",
+    "lbfgs_direction",
     "lion",
     "momentum",
     "muon",

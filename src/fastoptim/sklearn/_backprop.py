@@ -13,6 +13,7 @@ from sklearn.neural_network import _multilayer_perceptron as mlp
 
 from fastoptim import Outer
 from fastoptim._types import Array
+from fastoptim.sklearn._lbfgs import fit_lbfgs
 from fastoptim.sklearn._solvers import Gradient, adopt, is_defined_in
 
 # Outer saves a pass over the weights. That shows in a large layer whose product is cheap.
@@ -96,21 +97,33 @@ def _loss_and_gradients(
     return loss, coef_grads[::-1], intercept_grads[::-1]
 
 
+def _as_arrays(model: Any, loss: Any, coefs: list[Gradient], intercepts: list[Gradient]) -> Any:
+    pairs = zip(coefs, model.coefs_, strict=True)
+    penalized = [g.scale * np.asarray(g.value) + g.decay * weights for g, weights in pairs]
+    return loss, penalized, [g.scale * g.value for g in intercepts]
+
+
 class FusedStep:
     def _backprop(self: Any, *arguments: Any, **keywords: Any) -> Any:
         """Returns the batch's loss, and the gradients of `coefs_` and of `intercepts_`."""
         theirs = super()._backprop  # type: ignore[misc]
         if (
-            self.solver != "lbfgs"
-            and getattr(self._backprop, "__func__", None) is _FUSED_BACKPROP
+            getattr(self._backprop, "__func__", None) is _FUSED_BACKPROP
             and is_defined_in(theirs, mlp)
             and all(is_defined_in(getattr(self, hook), mlp) for hook in _HOOKS)
-            and adopt(self._optimizer, self.coefs_ + self.intercepts_)
+            and (self.solver == "lbfgs" or adopt(self._optimizer, self.coefs_ + self.intercepts_))
         ):
             result = _loss_and_gradients(self, *arguments[:3])
             if result is not None:
-                return result
+                return _as_arrays(self, *result) if self.solver == "lbfgs" else result
         return theirs(*arguments, **keywords)
+
+    def _fit_lbfgs(self: Any, *arguments: Any) -> None:
+        theirs = super()._fit_lbfgs  # type: ignore[misc]
+        if is_defined_in(theirs, mlp):
+            fit_lbfgs(self, *arguments[:-1])
+        else:
+            theirs(*arguments)
 
 
 _FUSED_BACKPROP = FusedStep._backprop

@@ -23,11 +23,12 @@ else:
 
 
 class MLPClassifier(FusedStep, neural_network.MLPClassifier):  # type: ignore[misc]
-    """`sklearn.neural_network.MLPClassifier`, with a compiled step for `"adam"` and `"sgd"`.
+    """`sklearn.neural_network.MLPClassifier`, with compiled solvers.
 
     The arguments, attributes and methods are scikit-learn's, and so are the losses, to rounding.
     The solvers are `fastoptim.Adam(eps_mode="uncorrected")` and
-    `fastoptim.SGD(lr_in_velocity=True)`, with a weight decay of `alpha/batch_size` on `coefs_`.
+    `fastoptim.SGD(lr_in_velocity=True)`, with a weight decay of `alpha/batch_size` on `coefs_`, and
+    `fastoptim.scipy.lbfgs`, whose line search may take another path to a minimum.
 
     ```python
     model = MLPClassifier(hidden_layer_sizes=(512, 512)).fit(X.astype(np.float32), labels)

@@ -54,6 +54,7 @@ from fastoptim.torch._optimizers import (
     RMSprop,
     SparseAdam,
 )
+from fastoptim.torch._quasi_newton import BFGS, LBFGS
 from fastoptim.torch._schedule_free import ScheduleFreeAdamW
 
 if TYPE_CHECKING:
@@ -70,7 +71,9 @@ else:
 
 
 __all__ = [
+    "BFGS",
     "LAMB",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adafactor",
