@@ -23,7 +23,15 @@ bool fo_rule_needs_whole_tensors(int rule)
     return fo_whole_rules[rule] && !fo_whole_rules[rule]->takes_shards;
 }
 
-bool fo_rule_averages(int rule) { return fo_own_average_of(rule); }
+bool fo_rule_averages(int rule)
+{
+    return !fo_whole_rules[rule] && fo_rule_descriptions[rule].traits->averages;
+}
+
+bool fo_steps_every_row(const fo_tensor *tensor)
+{
+    return fo_covers_all_rows(tensor, fo_whole_rules[tensor->settings->rule]);
+}
 
 const char *fo_why_unfit(const fo_tensor *tensor)
 {

@@ -138,6 +138,8 @@ typedef struct {
 /* NULL if the tensor's rule can step it. Otherwise the reason, worded to follow the tensor's name.
  */
 const char *fo_why_unfit(const fo_tensor *tensor);
+/* False if a step leaves out the rows that have no gradient. The tensor must have settings. */
+bool fo_steps_every_row(const fo_tensor *tensor);
 
 /* The step */
 
@@ -197,9 +199,8 @@ void fo_end(fo_step *step);
 
 /* Averages */
 
-/* For each tensor that has settings, overwrites the weights with their average, rounded to nearest.
- * That is the rule's own average if it keeps one, and otherwise the moving average. Returns false,
- * with nothing written, if there is no memory. */
+/* For each tensor that has settings, overwrites the weights with their moving average, rounded to
+ * nearest. Returns false, with nothing written, if there is no memory. */
 bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count);
 
 /* Brings up to date the average of a tensor that has settings. The caller must then drop its

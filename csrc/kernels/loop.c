@@ -333,6 +333,7 @@ void FO_FOR_PRECISION(fo_plan)(fo_plan *plan, const fo_plan_request *request)
                       .low = settings->low,
                       .high = settings->high,
                       .state_spacing = state->stochastic ? 1.0 / (1 << state->mantissa_bits) : 0,
+                      .weight_format = request->weight_format,
                       .scalars = plan->scalars,
                       .inertia = 1};
 #define PREPARE(name)                                                                              \

@@ -13,11 +13,4 @@ typedef struct {
 /* By the rule's number, which must be below RULE_COUNT. */
 extern const fo_rule_description fo_rule_descriptions[RULE_COUNT];
 
-/* The traits of the rule if it keeps an average of its own, and otherwise NULL. */
-static inline const rule_traits *fo_own_average_of(int rule)
-{
-    const rule_traits *traits = rule < RULE_COUNT ? fo_rule_descriptions[rule].traits : NULL;
-    return traits && traits->average_share ? traits : NULL;
-}
-
 #endif

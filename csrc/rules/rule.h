@@ -22,11 +22,7 @@
 /* What only some rules have. FO_RULE declares `x_traits`, which is all zeros unless the rule's file
  * goes on to define it. */
 typedef struct {
-    /* For a rule that keeps an average of its own. The average lies on the line from the slot
-     * `average_slot` to the weights, and this gives how far along: 0 at the slot, 1 at the weights.
-     */
-    double (*average_share)(const void *options);
-    int average_slot;
+    bool averages; /* it keeps an average of the weights, and so moves every row at every step */
     /* Given a step's coefficients, describes that step for a zero gradient. Without this, the rows
      * of a table cannot wait. */
     fo_idle_rule (*idle)(const void *coefficients);
@@ -48,6 +44,7 @@ typedef struct {
     double low, high;     /* the bounds, which the loop applies to the weights */
     int64_t t;            /* the number of this update, from 1 */
     double state_spacing; /* the relative spacing of narrow state; 0 at full precision */
+    fo_format weight_format;
     /* The per-tensor slots, by slot number, for the rule to advance. An absent one is NaN. */
     double *scalars;
     /* With momentum that is not normalized, one large gradient goes on moving the weights in later

@@ -1,6 +1,6 @@
 /* While weights have no gradient they stand still, and their average moves towards them. Those
  * steps of the average are not taken one by one, but all at once when it is next needed. */
-#include "rules/descriptions.h"
+#include "rules/powers.h"
 #include "step/row_clock.h"
 #include "step/step.h"
 
@@ -107,25 +107,13 @@ void fo_catch_up_whole_average(fo_tensor *tensor, const fo_threads *threads)
     clock->until = clock->steps;
 }
 
-static void copy_own_average(const fo_tensor *tensor, const rule_traits *rule, char *scratch)
-{
-    fo_view view = fo_select_operands(&tensor->view, 1 << FO_WEIGHT);
-    view.arrays[FO_AVERAGE] = tensor->view.arrays[FO_STATE + rule->average_slot];
-    catch_up c = {.share = rule->average_share(tensor->settings->options), .target = FO_WEIGHT};
-    const fo_walker walker = {catch_up_run, &c, .written = 1 << FO_WEIGHT, .scratch = scratch};
-    fo_walk(&walker, &view, 0, view.size);
-}
-
 void fo_copy_average(const fo_tensor *tensor, char *scratch)
 {
     if (!tensor->settings || !tensor->view.size)
         return;
-    const rule_traits *averaging_rule = fo_own_average_of(tensor->settings->rule);
     const fo_average_clock *clock = &tensor->average;
     const bool has_ema = tensor->view.arrays[FO_AVERAGE].data && clock->steps;
-    if (averaging_rule && tensor->updates)
-        copy_own_average(tensor, averaging_rule, scratch);
-    else if (has_ema && clock->row_until)
+    if (has_ema && clock->row_until)
         for (ptrdiff_t id = 0; id < tensor->view.shape[0]; id++)
             catch_up_row_into(FO_WEIGHT, tensor, id, clock->row_until[id], scratch);
     else if (has_ema)

@@ -11,10 +11,11 @@ static bool measures_norm(const fo_step_options *options)
     return options->clip_norm || options->nonfinite == FO_SKIP || options->reports;
 }
 
-static bool moves_every_row(const fo_item *item)
+bool fo_covers_all_rows(const fo_tensor *tensor, const fo_whole_rule *whole_rule)
 {
-    return item->whole_rule ? !item->whole_rule->takes_rows
-                            : fo_own_average_of(item->tensor->settings->rule) != NULL;
+    return tensor->gradient.kind != FO_ROWS || tensor->gradient.as_dense ||
+           (whole_rule ? !whole_rule->takes_rows
+                       : fo_rule_descriptions[tensor->settings->rule].traits->averages);
 }
 
 static bool open_sources(fo_step *step, const fo_whole_rule *const *whole_rules, fo_result *result)
@@ -35,8 +36,8 @@ static bool open_sources(fo_step *step, const fo_whole_rule *const *whole_rules,
         item->source.walked_again = item->whole_rule || measures_norm(step->options);
         item->source.in_c_order = item->whole_rule && item->whole_rule->in_c_order;
         item->rows_wait = tensor->history && fo_let_rows_wait(step, item);
-        item->source.covers_all_rows = tensor->gradient.kind != FO_ROWS || moves_every_row(item) ||
-                                       (tensor->gradient.as_dense && !item->rows_wait);
+        item->source.covers_all_rows =
+            !item->rows_wait && fo_covers_all_rows(tensor, item->whole_rule);
         item->source.needs_whole_rows = item->whole_rule && item->whole_rule->takes_rows;
         item->source.wants_exponent =
             step->options->nonfinite != FO_PROPAGATE && !measures_norm(step->options);

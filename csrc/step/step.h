@@ -97,6 +97,10 @@ fo_step *fo_open_step(fo_tensor *tensors, ptrdiff_t tensor_count, const fo_step_
                       fo_result *result);
 void fo_measure_items(fo_step *step, fo_result *result);
 
+/* Whether the step reaches every row of a tensor that has settings. `whole_rule` is NULL for an
+ * elementwise rule. */
+bool fo_covers_all_rows(const fo_tensor *tensor, const fo_whole_rule *whole_rule);
+
 /* parts.c */
 
 /* The elements of one item that fall in one task. */

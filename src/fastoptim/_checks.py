@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+MAX_COUNT = 2**53  # of steps; a float64 holds each count up to it
+
 
 def number(name: str, value: Any) -> float:
     """Accepts Python and NumPy numbers and 0-d arrays. NaN passes, and fails every range below."""

@@ -24,11 +24,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastoptim import _checks, optimizers
-from fastoptim._core.engine import update_array
+from fastoptim._checks import MAX_COUNT
+from fastoptim._core.array_step import update_array
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS
+from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS, right_keyword
 from fastoptim.optimizers.spec import step_options
-from fastoptim.optimizers.state import MAX_COUNT
 
 __all__ = []
 
@@ -44,16 +44,16 @@ def _immutable(values: Iterable[Any]) -> bool:
 
 def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
     """Derives the function from the class's signature and spec."""
-    name, spec = optimizer.__name__.lower(), optimizer._spec
+    name, spec = optimizer.__name__.lower(), optimizer._kernel_spec or optimizer._spec
     declared = signature(optimizer).parameters
     default_lr = declared["lr"].default
     defaults = {k: p.default for k, p in declared.items() if p.kind is Parameter.KEYWORD_ONLY}
     defaults |= _SHARED
-    initial_values = {slot.initial for slot in spec.slots}
+    slots = [slot for slot in spec.slots if slot]
+    initial_values = {slot.initial for slot in slots}
     keywords = {k: v for k, v in defaults.items() if k not in initial_values}
-    # The core derives NAdam's product from the number of the update.
-    state = {slot.name: not slot.when for slot in spec.slots if slot.name != "running"}
-    scalars = [i for i, s in enumerate(spec.slots, 2) if s.extent == "tensor" and s.name in state]
+    state = {slot.name: not slot.when for slot in slots}
+    scalars = [i for i, slot in enumerate(slots, 2) if slot.extent == "tensor"]
     by_rank = spec.by_rank
     arrays = {"p": True, "g": True, **state}
     public = Signature(
@@ -69,10 +69,10 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
 
     def prepare(array_count: int, ndim: int, given: dict[str, Any]) -> tuple[Any, ...]:
         config = spec.configure(defaults | given, ndim)
-        unused = [i for i, slot in enumerate(config.slots, 2) if not slot and i < array_count]
-        padding = (None,) * (2 + len(config.slots) - array_count)
-        options = step_options(defaults | given)
-        return config.settings(0.0), options, config.uses_count, unused, padding
+        used = [ours for ours, slot in zip(config.slots, spec.slots, strict=False) if slot]
+        keys = tuple(slot and slot.name for slot in used)
+        unused = [i for i in range(2, array_count) if i - 2 >= len(keys) or not keys[i - 2]]
+        return config.settings(), step_options(defaults | given), config.uses_count, unused, keys
 
     # Checking the keywords takes as long as updating tens of thousands of elements.
     @lru_cache(maxsize=64, typed=True)
@@ -91,6 +91,9 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
         except TypeError:  # An array or a list cannot be a key. Any other cause recurs below.
             prepared = None
         if prepared is None:
+            for key in given.keys() - public.parameters.keys():
+                hint = right_keyword(key, public.parameters)
+                raise TypeError(f"{name}() got an unexpected keyword argument {key!r}; {hint}")
             try:
                 given = public.bind(*args, **given).arguments
             except TypeError as error:
@@ -100,7 +103,7 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
             prepared = (usual and prepare_usual(len(args), ndim, **given)) or prepare(
                 len(args), ndim, given
             )
-        settings, options, uses_count, unused, padding = prepared
+        settings, options, uses_count, unused, keys = prepared
         if type(step) is not int or not 0 < step <= MAX_COUNT:
             if step is None and uses_count:
                 raise TypeError(f"{name}() needs step=, the number of this update, from 1")
@@ -114,8 +117,7 @@ def _kernel(optimizer: type[Optimizer]) -> Callable[..., None]:
                 raise TypeError(f"{name}() needs {list(arrays)[i]}, a 0-d array that starts at 0")
         if type(lr) is not float:
             lr = _checks.number("lr", lr)
-        slots = args[2:] + padding
-        update_array(settings, options, lr, step - 1, grad_scale, args[0], args[1], slots)
+        update_array(settings, options, lr, step - 1, grad_scale, keys, args)
 
     kernel.__name__ = kernel.__qualname__ = name
     kernel.__doc__ = f"One update of `fastoptim.{optimizer.__name__}`, in place."

@@ -11,7 +11,7 @@ from fastoptim._core.runtime import uninterrupted
 from fastoptim._core.tree import Tree, subject
 from fastoptim._gradient_check import check_gradient
 from fastoptim._types import Array, ArrayTree
-from fastoptim.optimizers.copies import refuse_orphans
+from fastoptim.optimizers import copies
 
 __all__ = [
     "EarlyStopping",
@@ -220,26 +220,26 @@ class EarlyStopping:
     @property
     def params(self) -> ArrayTree:
         """The container. Assign one with the same names to watch and restore its arrays."""
-        self._may_hold_orphans = False
         return self._params
 
     @params.setter
     def params(self, params: ArrayTree) -> None:
         self._leaves(params)
-        self._params, self._may_hold_orphans = params, False
+        self._params, self._why_orphaned = params, None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _may_hold_orphans=True)
+    def __getstate__(self) -> tuple[dict[str, Any], ...]:
+        return vars(self), copies.witness(self._names, self._leaves(self._params))
+
+    def __setstate__(self, state: tuple[dict[str, Any], ...]) -> None:
+        vars(self).update(state[0])
+        self._why_orphaned = self._why_orphaned or copies.why_orphaned(state[1])
 
     def _weights(self) -> list[Array]:
-        if self._may_hold_orphans:
-            try:
-                refuse_orphans(self, Tree(self._params), "_params")
-            except RuntimeError:
-                raise RuntimeError(
-                    "this EarlyStopping is a copy, and it alone holds some of its parameters, so "
-                    "it would not follow the model. Assign your model's arrays to its `params`"
-                ) from None
+        if self._why_orphaned:
+            raise RuntimeError(
+                f"this EarlyStopping is a copy, and {self._why_orphaned}, so it may not follow the "
+                "model. Assign your model's arrays to its `params`"
+            )
         return self._leaves(self._params)
 
     def _leaves(self, params: ArrayTree) -> list[Array]:

@@ -253,7 +253,7 @@ def test_what_would_mistake_the_average_for_the_weights_is_refused(run, action, 
     params, opt = run
     opt.save(tmp_path / "run")
     before = bits(run)
-    with opt.averaged(), refused(RuntimeError, "inside `with opt.averaged():`", params, opt):
+    with opt.averaged(), refused(RuntimeError, "inside `with optimizer.averaged():`", params, opt):
         action(opt, tmp_path / "run")
     assert bits(run) == before
 

@@ -156,7 +156,7 @@ def test_schedule_free_evaluates_the_mean_of_its_iterates():
     with opt.averaged():
         assert_close(p, np.mean(iterates, 0))
         for action in (lambda: opt.step(g), lambda: opt.save(io.BytesIO())):
-            with refused(RuntimeError, "inside `with opt.averaged():`", p):
+            with refused(RuntimeError, "inside `with optimizer.averaged():`", p):
                 action()
         snapshot = opt.state_dict()
     assert bits([p, opt]) == bits([p, snapshot]) == before

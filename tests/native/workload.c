@@ -103,6 +103,10 @@ static double any_option(const char *name, uint64_t *rng)
     for (size_t i = 0; i < sizeof switches / sizeof *switches; i++)
         if (!strncmp(name, switches[i], strlen(switches[i])))
             return below(rng, 2);
+    if (!strncmp(name, "layout", 6))
+        return below(rng, 3);
+    if (!strncmp(name, "action", 6))
+        return below(rng, 2) ? 0 : below(rng, 5);
     if (!strncmp(name, "beta2_decay", 11) || !strncmp(name, "ns_coefficient2", 15))
         return between(rng, -1, -0.9);
     return strncmp(name, "eps", 3) ? between(rng, 0.5, 0.999) : 1e-6;
@@ -135,8 +139,8 @@ static void add_reduced_slots(fo_tensor *t, storage *s, const char *rule, fo_for
         int slot;
         fo_extent extent;
     } slots[] = {{"nadam", 2, FO_PER_TENSOR},
-                 {"schedule_free_adamw", 2, FO_PER_TENSOR},
                  {"schedule_free_adamw", 3, FO_PER_TENSOR},
+                 {"schedule_free_adamw", 4, FO_PER_TENSOR},
                  {"rowwise_adagrad", 0, FO_PER_ROW},
                  {"adafactor", 1, FO_PER_MATRIX_ROW},
                  {"adafactor", 2, FO_PER_MATRIX_COLUMN}};
@@ -164,11 +168,10 @@ static fo_tensor make_tensor(storage *s, const fo_settings *settings, bool plain
         plain ? full : (fo_format[]){full, full, FO_BFLOAT16, FO_INT8_BLOCKS}[below(rng, 4)];
     t.view.int8 = fo_int8_layout_of(t.view.size, s->shape[0]);
     for (int operand = FO_WEIGHT; operand < (settings->ema ? FO_OPERANDS : FO_AVERAGE); operand++) {
-        const fo_format format = operand == FO_WEIGHT    ? weight
-                                 : operand == FO_AVERAGE ? full
-                                 : operand == FO_STATE + 1 && fo_rule_averages(settings->rule)
-                                     ? full
-                                     : state;
+        const fo_format format = operand == FO_WEIGHT                                     ? weight
+                                 : operand == FO_AVERAGE                                  ? full
+                                 : operand > FO_STATE && fo_rule_averages(settings->rule) ? full
+                                                                                          : state;
         const layout order = plain ? C_ORDER : any_layout(rng, REVERSED);
         const ptrdiff_t bytes[] = {1, fo_int8_bytes(t.view.int8)};
         t.view.arrays[operand] = format == FO_INT8_BLOCKS

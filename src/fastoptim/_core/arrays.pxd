@@ -116,7 +116,7 @@ cdef inline bint overlaps_itself(const ArrayInfo *array) noexcept:
 
 cdef inline str why_not_writable(const ArrayInfo *array):
     if not array.writable:
-        return "is read-only (use a writable copy, or open the file with mode 'r+')"
+        return "is read-only (copy it with np.array(x), or open the file with mode 'r+')"
     if array.swapped:
         return "is byte-swapped (convert it with .astype(a.dtype.newbyteorder('=')))"
     if not array.aligned:

@@ -108,6 +108,7 @@ cdef extern from "fastoptim.h" nogil:
         fo_reduced_slot reduced[FO_MAX_SLOTS]
 
     const char *fo_why_unfit(const fo_tensor *tensor)
+    bint fo_steps_every_row(const fo_tensor *tensor)
 
     ctypedef enum fo_nonfinite:
         FO_RAISE, FO_SKIP, FO_PROPAGATE

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from fastoptim._checks import non_negative, pair, within
+from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+from fastoptim.optimizers.spec import SharedOptions, Spec
 
 _EPSILON_OF_THE_DTYPE = -1.0
 

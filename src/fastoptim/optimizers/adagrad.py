@@ -4,15 +4,18 @@ from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
 from fastoptim._checks import flag, non_negative, one_of, positive
+from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+from fastoptim.optimizers.spec import SharedOptions, Spec
+
+_SUM = Slot("s", "sum", initial="initial_accumulator_value")
 
 
 def _variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
     if not options["rowwise"] or options["ndim"] < 2:
         return spec
-    by_row = spec.slots[0]._replace(extent="row", format="full")
+    by_row = _SUM._replace(extent="row", format="full")
     return spec._replace(rule="rowwise_adagrad", slots=(by_row,))
 
 
@@ -65,7 +68,7 @@ class Adagrad(Optimizer):
             "eps_mode": one_of("outside", "inside"),
             "rowwise": flag,
         },
-        (Slot("s", "sum", initial="initial_accumulator_value"),),
+        (_SUM,),
         uses_count="lr_decay",
         variant=_variant,
         by_rank=True,

@@ -1,28 +1,31 @@
 """What all optimizer classes share."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
 
 import numpy as np
 
 from fastoptim import _checks
 from fastoptim._checkpoint import archive, files
 from fastoptim._checkpoint.npy import storable
+from fastoptim._core.engine import Engine
 from fastoptim._core.runtime import uninterrupted
+from fastoptim._core.tree_step import TreeStep
+from fastoptim._state import old_formats
 from fastoptim._types import Array, ArrayTree, Norms, Rate
-from fastoptim.optimizers import record, restore
-from fastoptim.optimizers.copies import refuse_orphans
+from fastoptim.optimizers import averaged, copies, records, restore, run_settings
 from fastoptim.optimizers.groups import Group, Grouping
-from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS, Hyperparameters
+from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS, Hyperparameters, right_keyword
 from fastoptim.optimizers.rates import Rates
 from fastoptim.optimizers.restore import Unmatched
 from fastoptim.optimizers.setup import Setup, build
-from fastoptim.optimizers.spec import Slot, Spec
-from fastoptim.optimizers.state import State
+from fastoptim.optimizers.spec import Spec
 
-_REBUILT_IN_A_COPY = ("_engine", "_engine_rates", "_hyperparameters", "_state")
+_REBUILT_IN_A_COPY = ("_tree_step", "_engine", "_engine_rates", "_hyperparameters", "_readers")
+_T = TypeVar("_T")
 
 
 class Optimizer:
@@ -56,39 +59,62 @@ class Optimizer:
     """
 
     _spec: ClassVar[Spec]
+    _kernel_spec: ClassVar[Spec | None] = None  # if the function in `fastoptim.kernels` differs
+    _tree_step: TreeStep
+    _engine: Engine
+    _grouping: Grouping
+    _hyperparameters: Hyperparameters
+    _rates: Rates
+    _why_orphaned: str | None = None  # for a copy that may not hold the model's arrays
+    _needs_a_look = False  # at that, or at state from an old checkpoint, before the next step
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are the `locals()` of a class's constructor."""
         params, shared, kind = arguments["params"], dict(arguments["shared"]), type(self).__name__
         groups = shared.pop("groups", None)
-        if unknown := shared.keys() - SHARED_DEFAULTS.keys():
-            raise TypeError(f"{kind}() got an unexpected keyword {min(unknown)!r}")
         own = {name: arguments[name] for name in (*self._spec.options, "weight_decay")}
+        for unknown in sorted(shared.keys() - SHARED_DEFAULTS.keys()):
+            hint = right_keyword(unknown, ["lr", *own, *SHARED_DEFAULTS, "groups"])
+            raise TypeError(f"{kind}() got an unexpected keyword {unknown!r}; {hint}")
         values, rates = own | SHARED_DEFAULTS | shared, Rates.of(arguments["lr"])
-        self._adopt(build(self._spec, self._kind(), params, groups, values, rates, Grouping()))
-        self._may_hold_orphans = False
+        self._adopt(build(self._spec, self._kind(), params, groups, values, rates))
 
     def _adopt(self, setup: Setup) -> None:
-        self._set_rates(setup.rates)
-        self._params, self._grouping, self._state = setup.params, setup.grouping, setup.state
-        self._hyperparameters = setup.hyperparameters
-        for name, value in setup.hyperparameters.values.items():
-            super().__setattr__(name, value)
-        # A step reads this first, so on another thread it finds the rest no older.
-        self._engine = setup.state.engine
+        """One native call sets every attribute, so that Ctrl-C cannot come between two."""
+        vars(self).update(
+            setup.hyperparameters.values,
+            _tree_step=setup.tree_step,
+            _engine=setup.tree_step.engine,
+            _grouping=setup.grouping,
+            _hyperparameters=setup.hyperparameters,
+            _rates=setup.rates,
+            _engine_rates=setup.rates.for_engine(),
+            _readers=set(),
+        )
 
-    def _rebuilt(
-        self, params: ArrayTree, groups: Any, with_state: Container[str] | None = None
-    ) -> Setup:
-        values, earlier = self._hyperparameters.values, (self._grouping, self._state)
+    def _rebuilt(self, params: ArrayTree, groups: Any, **options: Any) -> Setup:
+        earlier = Setup(self._tree_step, self._grouping, self._hyperparameters, self._rates)
+        values = self._hyperparameters.values
         return build(
-            self._spec, self._kind(), params, groups, values, self._rates, *earlier, with_state
+            self._spec, self._kind(), params, groups, values, self._rates, earlier, **options
         )
 
     def _switch_to(self, setup: Setup) -> None:
-        earlier = self._engine
-        setup.state.engine.replace(earlier)
+        setup.tree_step.engine.take_over(self._engine)
         self._adopt(setup)
+
+    def _locked(self, action: Callable[[], _T], only_reads: bool = False) -> _T:
+        """Runs `action` under the step lock. One that only reads may run inside another, so that a
+        signal handler can save while the code that it interrupts is saving too."""
+        thread, readers = get_ident(), self._readers
+        if only_reads and thread in readers:
+            return action()
+        with self._engine:
+            try:
+                readers.add(thread)
+                return action()
+            finally:
+                readers.clear()
 
     @overload
     def step(
@@ -109,11 +135,10 @@ class Optimizer:
         With `report`, it returns `{name: (gradient, update, weight)}`, the 2-norms of each
         parameter that was updated.
         """
-        if self._may_hold_orphans:
-            self._refuse_orphans()
-        engine, given = self._engine, self._hyperparameters
-        rates, options = self._engine_rates, given.step_options
-        return engine.step(self._params, grads, grad_scale, report, given.settings, rates, options)
+        if self._needs_a_look:
+            self._make_ready()
+        tree_step, given, rates = self._tree_step, self._hyperparameters, self._engine_rates
+        return tree_step.step(grads, grad_scale, report, given.settings, rates, given.step_options)
 
     def accumulate(self, grads: ArrayTree) -> None:
         """Adds a micro-batch to a sum, which the next `step` takes with its own `grads`, or None.
@@ -121,22 +146,36 @@ class Optimizer:
         The sum is float32, or float64 for float64 weights, and `Rows` stay sparse. A step that
         finds it not finite drops it too. Checkpoints keep it.
         """
-        self._engine.accumulate(self._params, grads, self._hyperparameters.settings)
+        self._tree_step.accumulate(grads, self._hyperparameters.settings)
 
     @property
     def params(self) -> ArrayTree:
-        """The container. Assigning one matches its arrays to the present ones by name.
-
-        A kept parameter keeps its state and count, a new one starts fresh, and a dropped one frees
-        its state. An array may grow along axis 0, and its new rows start fresh.
-        """
-        self._may_hold_orphans = False  # The caller reaches the arrays through us.
-        return self._params
+        """The container. Assigning another is `assign(params)`."""
+        return self._tree_step.params
 
     @params.setter
     def params(self, params: ArrayTree) -> None:
-        self._change("params", lambda: self._rebuilt(params, self.groups))
-        self._may_hold_orphans = False
+        self.assign(params)
+
+    def assign(self, params: ArrayTree, rows: Mapping[str, Any] | None = None) -> None:
+        """Takes another container of parameters.
+
+        An array that the optimizer knows keeps its state and count, under any name. Any other takes
+        those of its name, or starts fresh if that is new. A dropped parameter frees its state. An
+        array may have grown along axis 0, and its new rows start fresh.
+
+        `rows` is for parameters whose rows have moved. With `{name: index}`, row `i` takes the
+        state of the old row `index[i]`, and -1 starts it fresh. A mask of the old rows serves too.
+
+        ```python
+        points = np.arange(3.0)
+        opt = fastoptim.Adam({"points": points})
+        points = np.append(points[1:], [7.0, 8.0])
+        opt.assign({"points": points}, rows={"points": [1, 2, -1, -1]})
+        ```
+        """
+        self._change("params", lambda: self._rebuilt(params, self.groups, rows=rows))
+        self._why_orphaned = None
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -145,33 +184,14 @@ class Optimizer:
 
     @groups.setter
     def groups(self, groups: Iterable[Group] | None) -> None:
-        def rebuilt() -> Setup:
-            setup = self._rebuilt(self._params, groups)
-            if self._catch_up_averages(setup.hyperparameters, setup.state):
-                setup = self._rebuilt(self._params, setup.grouping.groups)
-            return setup
-
-        self._change("groups", rebuilt)
-
-    def _catch_up_averages(self, later: Hyperparameters, state: State) -> bool:
-        """Before an `ema` changes, takes the steps put off under it. Returns whether any does."""
-        given = self._hyperparameters
-        changed = [
-            i
-            for i, (name, g) in enumerate(self._state.groups.items())
-            if given.configs[g].ema != later.configs[state.groups[name]].ema
-        ]
-        if changed:
-            self._refuse_while_averaged("assign ema")
-            self._engine.catch_up_averages(self._params, given.settings, changed)
-        return bool(changed)
+        self._change("groups", lambda: self._rebuilt(self.params, groups))
 
     def _change(self, what: str, rebuilt: Callable[[], Setup]) -> None:
         def change() -> None:
-            self._refuse_while_averaged(f"assign {what}")
+            self._engine.refuse_while_averaged(f"assign {what}")
             uninterrupted(partial(self._switch_to, rebuilt()))
 
-        self._state.locked(change)
+        self._locked(change)
 
     @property
     def lr(self) -> float:
@@ -192,7 +212,7 @@ class Optimizer:
         self._set_rates(self._rates.with_scale(scale))
 
     def _set_rates(self, rates: Rates) -> None:
-        self._engine_rates, self._rates = rates.for_engine(), rates
+        vars(self).update(_rates=rates, _engine_rates=rates.for_engine())
 
     @property
     def step_count(self) -> int:
@@ -215,10 +235,25 @@ class Optimizer:
     def averaged(self) -> AbstractContextManager[None]:
         """Puts the averaged weights in the parameters for a `with` block, then the weights back."""
         configs = self._hyperparameters.configs
-        if not self._spec.averages and all(config.ema is None for config in configs):
+        if not self._spec.to_average and all(config.ema is None for config in configs):
             raise RuntimeError("averaged() needs an optimizer built with ema=, such as ema=0.999")
-        self._refuse_orphans()
-        return self._engine.averaged(self._params, self._hyperparameters.settings)
+        self._make_ready()
+        return averaged.block(self._tree_step, self._spec, lambda: self._hyperparameters)
+
+    def _write_weights(self, write: Callable[[], object]) -> None:
+        """Calls `write`, which overwrites the weights, and starts the averages again from there."""
+
+        def write_and_restart() -> None:
+            write()
+            for record in self._tree_step.records:
+                records.restart_averages(record)
+
+        def checked() -> None:
+            self._weights("restore weights")
+            uninterrupted(write_and_restart)
+
+        self._make_ready()
+        self._locked(checked)
 
     def state_dict(self) -> dict[str, Any]:
         """An independent snapshot of the state by parameter name, the counts and the settings."""
@@ -229,18 +264,18 @@ class Optimizer:
                 entry.update({k: v.copy() for k, v in entry.items() if isinstance(v, np.ndarray)})
             return snapshot
 
-        return self._state.locked(copied, only_reads=True)
+        return self._locked(copied, only_reads=True)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Unmatched:
         """Checks all of a snapshot, then copies it in. It is `load` without the weights."""
 
         def load() -> Unmatched:
-            self._refuse_while_averaged("load")
+            self._engine.refuse_while_averaged("load")
             with restore.explaining("the state dict"):
                 commit = self._prepare_load(state_dict, restore.from_memory, None, strict)
             return uninterrupted(commit)
 
-        return self._state.locked(load)
+        return self._locked(load)
 
     def save(self, path: files.File) -> None:
         """Writes the parameters and the state to a binary file, or atomically to exactly `path`."""
@@ -252,7 +287,7 @@ class Optimizer:
             with files.for_writing(path) as file:
                 archive.write(file, snapshot)
 
-        self._state.locked(save, only_reads=True)
+        self._locked(save, only_reads=True)
 
     def load(self, path: files.File, strict: bool = True) -> Unmatched:
         """Restores the parameters and the state in place, from a path or a binary file.
@@ -270,51 +305,55 @@ class Optimizer:
                     commit = self._prepare_load(saved.snapshot, saved.verified, weights, strict)
                 return uninterrupted(commit)
 
-        self._refuse_orphans()
-        return self._state.locked(load)
+        copies.refuse_if_orphaned(self._why_orphaned)
+        return self._locked(load)
 
     def _snapshot(self) -> dict[str, Any]:
         return {
-            "version": restore.VERSION,
+            "version": old_formats.VERSION,
             "optimizer": self._kind(),
             "step_count": self.step_count,
             "skipped_steps": self.skipped_steps,
-            **self._record(self.step_count),
-            "state": self._state.entries(),
+            **self._settings_after(self.step_count),
+            "state": {record.name: records.entry(record) for record in self._tree_step.records},
         }
 
-    def _record(self, k: int) -> dict[str, Any]:
-        return record.record(self._hyperparameters, self._rates, self._state.groups, k)
+    def _settings_after(self, steps: int) -> dict[str, Any]:
+        profiles = {record.name: record.profile for record in self._tree_step.records}
+        return run_settings.described(self._hyperparameters, self._rates, profiles, steps)
 
     def _prepare_load(
         self, saved: Any, source: restore.Source, weights: list[Array] | None, strict: bool
     ) -> Callable[[], Unmatched]:
         """Checks a snapshot, and returns the function that copies it in."""
-        saved = restore.upgraded(saved, self._engine.tree)
+        (saved, version), tree_step = restore.checked(saved, self._tree_step), self._tree_step
         kind, rates, setup = saved["optimizer"], self._rates, None
         same_class = kind == self._kind()
         if _checks.flag("strict", strict):
             if not same_class:
                 raise ValueError(f"it was saved by {kind} but this optimizer is {self._kind()}")
-            restore.require_keys(saved["state"], self._state.groups, "parameter", "the state")
-            record.require_same(saved, self._record(saved["step_count"]))
-            # Whether a frozen parameter has state depends on the run's past.
-            trained = restore.updated(saved["state"])
-            if self._state.frozen - trained != self._state.stateless:
+            names = dict.fromkeys(tree_step.tree.names)
+            restore.require_keys(saved["state"], names, "parameter", "the state")
+            run_settings.require_same(saved, self._settings_after(saved["step_count"]))
+            # A frozen parameter has its rule's state only if the run has updated it.
+            updated = restore.updated(saved["state"])
+            if any(r.frozen and (r.name in updated) != r.has_rule_state for r in tree_step.records):
                 self._weights("load")
-                setup = self._rebuilt(self._params, self.groups, trained)
+                setup = self._rebuilt(self.params, self.groups, updated=updated)
+                tree_step = setup.tree_step
             rates = rates.restored(saved)
-        foreign_slots = None if same_class else _slots_of(kind)
-        state = setup.state if setup else self._state
-        plan = restore.Restore(state, source, strict, foreign_slots)
-        by_name = weights and dict(zip(self._engine.tree.names, weights, strict=True))
-        plan.match(saved["state"], by_name or None)
+        saved = old_formats.with_present_entries(saved, version, tree_step.records)
+        their_spec = self._spec if same_class else _spec_of(kind)
+        configs = (setup.hyperparameters if setup else self._hyperparameters).configs
+        plan = restore.Restore(source, strict, their_spec, same_class)
+        plan.match(saved, tree_step, configs, weights)
 
         def commit() -> Unmatched:
-            plan.apply(partial(state.engine.parameters, self._params))
+            plan.apply()
             if setup:
                 self._switch_to(setup)
             self._set_rates(rates)
+            self._needs_a_look = True
             if same_class and plan.same_parameters:
                 self._engine.step_count = saved["step_count"]
                 self._engine.skipped_steps = saved["skipped_steps"]
@@ -327,34 +366,38 @@ class Optimizer:
         """The class's name, which a user's subclass shares."""
         return next(c.__name__ for c in cls.__mro__ if "_spec" in vars(c))
 
-    def _refuse_while_averaged(self, action: str) -> None:
-        if self._engine.in_averaged:
-            raise RuntimeError(f"cannot {action} inside `with opt.averaged():`")
-
     def _weights(self, action: str) -> list[Array]:
-        self._refuse_while_averaged(action)
-        self._engine.parameters(self._params)
-        return self._engine.tree.leaves(self._params, "parameter")
+        self._engine.refuse_while_averaged(action)
+        return self._tree_step.weights()
 
-    def _refuse_orphans(self) -> None:
-        if self._may_hold_orphans:
-            refuse_orphans(self, self._engine.tree, "_params")
-            self._may_hold_orphans = False
+    def _make_ready(self) -> None:
+        def take_in_weights() -> None:
+            self._weights("step")
+            uninterrupted(lambda: [*map(old_formats.take_in_weights, self._tree_step.records)])
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        self._state.locked(lambda: self._weights("copy or pickle the optimizer"), only_reads=True)
-        attributes = {k: v for k, v in vars(self).items() if k not in _REBUILT_IN_A_COPY}
-        return attributes, self._hyperparameters.values, Optimizer.state_dict(self)
+        copies.refuse_if_orphaned(self._why_orphaned)
+        if any(old_formats.AWAITS_WEIGHTS in record.state for record in self._tree_step.records):
+            self._locked(take_in_weights)
+        self._needs_a_look = False
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        attributes, values, snapshot = state
-        vars(self).update(attributes, _may_hold_orphans=True)
-        given = self._params, self.groups, values, self._rates, self._grouping
-        self._adopt(
-            build(self._spec, self._kind(), *given, with_state=restore.updated(snapshot["state"]))
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        weights = self._locked(lambda: self._weights("copy or pickle it"), only_reads=True)
+        return {
+            "attributes": {k: v for k, v in vars(self).items() if k not in _REBUILT_IN_A_COPY},
+            "params": self.params,
+            "values": self._hyperparameters.values,
+            "snapshot": Optimizer.state_dict(self),
+            "witness": copies.witness(self._tree_step.tree.names, weights),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["attributes"])
+        self._why_orphaned = self._why_orphaned or copies.why_orphaned(state["witness"])
+        given = self._spec, self._kind(), state["params"], self.groups, state["values"], self._rates
+        updated = restore.updated(state["snapshot"]["state"])
+        self._adopt(build(*given, grouping=self._grouping, updated=updated))
         # The settings came along, and a schedule may belong to an object that is not yet restored.
-        Optimizer.load_state_dict(self, snapshot, strict=False)
+        Optimizer.load_state_dict(self, state["snapshot"], strict=False)
 
     if TYPE_CHECKING:
 
@@ -363,27 +406,27 @@ class Optimizer:
     def __setattr__(self, name: str, value: Any) -> None:
         given = getattr(self, "_hyperparameters", None)
         if given and name in given.values:
-            later = given.with_value(name, value)
+            later = given.with_value(name, value, self._tree_step.records)
             if name == "ema":
-                self._state.locked(partial(self._catch_up_averages, later, self._state))
-            self._hyperparameters, value = later, later.values[name]
-        elif (
+                self._engine.refuse_while_averaged("assign ema")
+            vars(self).update({name: later.values[name]}, _hyperparameters=later)
+            return
+        if (
             given
             and "_spec" in vars(type(self))
             and name[:1] != "_"
             and not hasattr(type(self), name)
         ):
             # `opt.learning_rate = x` would do nothing. A user's subclass may keep what it likes.
-            known = ", ".join(["lr", *given.values])
-            raise AttributeError(f"{self._kind()} has no hyperparameter {name!r}; it has {known}")
+            hint = right_keyword(name, ["lr", *given.values])
+            raise AttributeError(f"{self._kind()} has no hyperparameter {name!r}; {hint}")
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        arrays = f"<{len(self._state.groups)} arrays>"
+        arrays = f"<{len(self._tree_step.records)} arrays>"
         return f"{type(self).__name__}({arrays}, lr={self._rates!r}{self._hyperparameters!r})"
 
 
-def _slots_of(kind: Any) -> tuple[Slot, ...]:
-    """The slots of the class with that name, or none if we have no such class."""
-    classes = (c for c in Optimizer.__subclasses__() if c.__name__ == kind)
-    return next((c._spec.slots for c in classes), ())
+def _spec_of(kind: Any) -> Spec | None:
+    """The spec of the class with that name, if we have one."""
+    return next((c._spec for c in Optimizer.__subclasses__() if c.__name__ == kind), None)

@@ -1,35 +1,46 @@
-"""Noticing that a copied optimizer holds arrays which nobody else can reach.
+"""Noticing that a copied optimizer cannot hold the arrays of the copied model.
 
-joblib stores an array anew at each reference to it, and pickle turns views of one buffer into
-separate arrays. Either way the copy would train weights that its model never reads.
+joblib stores an array anew at each reference to it, and every copier turns the parts of one buffer
+into separate arrays. Either way the copy would train weights that its model never reads.
 """
 
-import gc
-import sys
+from collections.abc import Sequence
 from typing import Any
 
-from fastoptim._core.tree import Tree, subject
+import numpy as np
+
+from fastoptim._core.tree import subject
+from fastoptim._types import Array
+
+_PROBE = np.zeros(1)
 
 
-def refuse_orphans(owner: object, tree: Tree, attribute: str) -> None:
-    """Raises if some parameter can be reached only through that attribute of `owner`."""
-    ids = map(id, tree.leaves(getattr(owner, attribute), "parameter"))
-    names = dict(zip(ids, tree.names, strict=True))
-    objects: list[Any] = [getattr(owner, attribute)]
-    while objects := _held_once(objects):
-        if orphans := [names[key] for key in map(id, objects) if key in names]:
-            raise RuntimeError(
-                f"this optimizer is a copy, and it alone holds {subject('parameter', orphans[0])}, "
-                "so updates would be lost. Assign your model's arrays to `opt.params`, or take the "
-                "arrays from there; nothing was updated"
-            )
-        objects = gc.get_referents(*objects)
+def witness(names: Sequence[str], arrays: Sequence[Array]) -> dict[str, Any]:
+    """What to send along with a copy: one tiny array twice, and the name of any partial view."""
+    parts = (name for name, array in zip(names, arrays, strict=True) if _is_part(array))
+    return {"probes": [_PROBE, _PROBE], "part": next(parts, None)}
 
 
-def _held_once(objects: list[Any]) -> list[Any]:
-    """Those with one reference beside the list's."""
-    # One such object shows what count this interpreter reports for them.
-    holder = [object()]
-    objects.append(holder[0])
-    *counts, once = map(sys.getrefcount, objects)
-    return [item for item, count in zip(objects, counts, strict=False) if count <= once]
+def _is_part(array: Array) -> bool:
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    return 0 < array.nbytes < whole.nbytes
+
+
+def why_orphaned(copied_witness: dict[str, Any]) -> str | None:
+    first, second = copied_witness["probes"]
+    if first is not second:
+        return "its copier stores an array anew at each reference"
+    if copied_witness["part"] is not None and first is not _PROBE:  # A shallow copy has the views.
+        return f"{subject('parameter', copied_witness['part'])} was part of a larger array"
+    return None
+
+
+def refuse_if_orphaned(reason: str | None) -> None:
+    if reason:
+        raise RuntimeError(
+            f"this optimizer is a copy, and {reason}, so its arrays may not be your model's. "
+            "Assign your model's arrays to `opt.params`, or write `opt.params = opt.params` to "
+            "keep these; nothing was updated"
+        )

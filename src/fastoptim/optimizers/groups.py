@@ -24,8 +24,9 @@ class Group:
     """Overrides hyperparameters for the parameters that `select` matches.
 
     `select` is a glob on the whole name, in which `*` also matches `/`, or a callable
-    `(name, array)`, which is asked once for each name. Each setting comes from the first matching
-    group that sets it. To change a group, assign new ones to `opt.groups`.
+    `(name, array)`, which is asked whenever `opt.params` or `opt.groups` is assigned. Each setting
+    comes from the first matching group that sets it.
+    To change a group, assign new ones to `opt.groups`.
 
     Any hyperparameter may be overridden except `clip_norm`, `nonfinite`, `seed` and `all_reduce`,
     which apply to a step as a whole. A group also takes:
@@ -85,7 +86,9 @@ class Grouping(NamedTuple):
     groups: tuple[Group, ...] = ()
     answers: tuple[dict[str, bool], ...] = ()
 
-    def applied(self, groups: Iterable[Group] | None, arrays: Mapping[str, Array]) -> Self:
+    def applied(
+        self, groups: Iterable[Group] | None, arrays: Mapping[str, Array], ask_again: bool
+    ) -> Self:
         """The grouping of other groups or parameters. A group that is new must match one."""
         groups = (groups,) if isinstance(groups, Group) else tuple(groups or ())
         earlier, answers = dict(zip(self.groups, self.answers, strict=True)), []
@@ -93,8 +96,10 @@ class Grouping(NamedTuple):
             if not isinstance(group, Group):
                 raise TypeError(f"groups must hold fastoptim.Group objects, not {group!r}")
             known = earlier.get(group, {})
+            if ask_again and group.select is not _left_behind:
+                known = {}
             answer = {n: known[n] if n in known else group._matches(n, arrays[n]) for n in arrays}
-            if not known and not any(answer.values()):
+            if group not in earlier and not any(answer.values()):
                 shown = ", ".join(map(repr, list(arrays)[:8])) + ", ..." * (len(arrays) > 8)
                 raise ValueError(f"{group!r} matches no parameter; the names are {shown}")
             answers.append(answer)

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
 from fastoptim._checks import decay_pair, flag, fraction, integer, one_of, positive, within
+from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.adam import AdamW
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+from fastoptim.optimizers.spec import SharedOptions, Spec
 
 _finite = within(-math.inf, math.inf)
 _adjustment = one_of("original", "match_rms_adamw")

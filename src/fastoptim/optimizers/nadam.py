@@ -3,9 +3,10 @@
 from typing import Unpack
 
 from fastoptim._checks import decay_pair, flag, non_negative, positive
+from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+from fastoptim.optimizers.spec import SharedOptions, Spec
 
 
 class NAdam(Optimizer):
@@ -62,3 +63,5 @@ class NAdam(Optimizer):
         uses_count=True,
         decoupled="decoupled_weight_decay",
     )
+    # Without the product, the C rule derives it from the number of the update.
+    _kernel_spec = _spec._replace(slots=_spec.slots[:2])

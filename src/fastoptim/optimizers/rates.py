@@ -1,10 +1,11 @@
-"""Each group's learning rate: numbers, schedules, `opt.lr_scale` and assignments to `opt.lr`."""
+"""Each profile's learning rate: numbers, schedules, `opt.lr_scale` and assignments to `opt.lr`."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from fastoptim import _checks
+from fastoptim._state import old_formats
 from fastoptim._types import Rate
 
 
@@ -23,9 +24,9 @@ class Rates(NamedTuple):
     """The rates of one optimizer.
 
     Attributes:
-        base: The number or schedule that it had when the groups got their own rates.
-        group_rates: Each group's own `lr`, or None.
-        group_scales: Each group's `lr_scale`.
+        base: The optimizer's number or schedule, from when the groups got their own rates.
+        own_rates: For each profile, the `lr` that its groups set, or None.
+        own_scales: For each profile, the `lr_scale` that its groups set.
         scale: `opt.lr_scale`.
         assigned: The number last assigned to `opt.lr`. It takes the place of `base`, and the
             groups' own rates follow in proportion.
@@ -33,8 +34,8 @@ class Rates(NamedTuple):
     """
 
     base: Rate
-    group_rates: tuple[Rate | None, ...]
-    group_scales: tuple[float, ...]
+    own_rates: tuple[Rate | None, ...]
+    own_scales: tuple[float, ...]
     scale: float = 1.0
     assigned: float | None = None
     assigned_scale: float = 1.0
@@ -43,11 +44,11 @@ class Rates(NamedTuple):
     def of(cls, lr: Any) -> Self:
         return cls(_checked(lr), (None,), (1.0,))
 
-    def with_groups(self, overrides: Sequence[Mapping[str, Any]]) -> Self:
-        """The first group is the optimizer's own, and overrides nothing."""
+    def with_profiles(self, overrides: Sequence[Mapping[str, Any]]) -> Self:
+        """The first profile is the optimizer's own, and overrides nothing."""
         rates = tuple(_checked(o["lr"]) if "lr" in o else None for o in overrides)
         scales = tuple(_checks.non_negative("lr_scale", o.get("lr_scale", 1.0)) for o in overrides)
-        return self._replace(group_rates=rates, group_scales=scales)
+        return self._replace(own_rates=rates, own_scales=scales)
 
     def for_new_group_rates(self, keeps_others: bool) -> Self:
         """An earlier assignment to `opt.lr` must not scale the rates of groups that come later."""
@@ -68,7 +69,7 @@ class Rates(NamedTuple):
 
     @property
     def _anchor(self) -> float:
-        """What an assigned number is in proportion to, or 0 if there is no proportion."""
+        """The `lr` at which the groups have exactly their own rates, or 0 under a schedule."""
         return 0.0 if callable(self.base) else self.base
 
     def lr(self, k: int) -> float:
@@ -77,32 +78,32 @@ class Rates(NamedTuple):
         return self.assigned * (self.scale / self.assigned_scale)
 
     def at(self, k: int) -> tuple[float, ...]:
-        """Each group's rate after `k` steps."""
+        """Each profile's rate after `k` steps."""
         lr = self.lr(k)
-        if len(self.group_rates) == 1:
+        if len(self.own_rates) == 1:
             return (rate_at(lr, k),)
         factor = lr / self._anchor if self.assigned is not None and self._anchor else self.scale
         return tuple(
             _checks.non_negative(
                 "a group's lr", scale * (lr if own is None else factor * rate_at(own, k))
             )
-            for own, scale in zip(self.group_rates, self.group_scales, strict=True)
+            for own, scale in zip(self.own_rates, self.own_scales, strict=True)
         )
 
     def for_engine(self) -> tuple[float, ...] | Callable[[int], tuple[float, ...]]:
-        varies = self.follows_schedule or any(map(callable, self.group_rates))
+        varies = self.follows_schedule or any(map(callable, self.own_rates))
         return self.at if varies else self.at(0)
 
     def with_lr(self, lr: Any) -> Self:
         rate = _checked(lr)
         if callable(rate):
-            return type(self)(rate, self.group_rates, self.group_scales)
+            return type(self)(rate, self.own_rates, self.own_scales)
         if self.follows_schedule:
             raise ValueError(
                 "the rate follows a schedule, so a number cannot be assigned to it. Scale the "
                 "schedule with `opt.lr_scale *= 0.5`, or leave it with `opt.lr = lambda k: x`"
             )
-        if not self._anchor and any(own is not None for own in self.group_rates):
+        if not self._anchor and any(own is not None for own in self.own_rates):
             raise ValueError(
                 "the optimizer's own rate is 0, so the groups with an lr of their own cannot be "
                 "scaled in proportion to it; give them lr_scale instead"
@@ -125,16 +126,15 @@ class Rates(NamedTuple):
     def restored(self, saved: Mapping[str, Any]) -> Self:
         """These rates with the saved numbers. A schedule stays."""
         scale = _checks.non_negative("lr_scale", saved.get("lr_scale", 1.0))
-        fresh = type(self)(self.base, self.group_rates, self.group_scales, scale)
+        fresh = type(self)(self.base, self.own_rates, self.own_scales, scale)
         if saved["lr"] is None and saved["lr_anchor"] is None:
             return fresh
         lr = _checks.non_negative("lr", saved["lr"])
         if saved["lr_anchor"] is None:
             return fresh if callable(self.base) else fresh._replace(base=lr)
         anchor = _checks.non_negative("lr_anchor", saved["lr_anchor"])
-        # In format 1 an assigned number scales a schedule, or replaces one that gave 0.
-        if callable(self.base) and anchor:
-            return fresh.with_scale(lr / anchor)
+        if (old_scale := old_formats.assigned_scale(lr, anchor, callable(self.base))) is not None:
+            return fresh.with_scale(old_scale)
         return fresh._replace(
             base=self.base if callable(self.base) else anchor,
             assigned=lr,

@@ -11,19 +11,23 @@ import numpy as np
 from fastoptim import _checks
 from fastoptim._checkpoint.archive import Fill
 from fastoptim._checkpoint.npy import BFLOAT16_BITS, Header
-from fastoptim._core.tree import Tree, subject
+from fastoptim._checks import MAX_COUNT
+from fastoptim._core.records import CLOCK_KEY
+from fastoptim._core.tree import subject
+from fastoptim._core.tree_step import TreeRecord, TreeStep
+from fastoptim._state import narrow, old_formats
+from fastoptim._state.old_formats import AWAITS_WEIGHTS, VERSION
+from fastoptim._state.slots import AVERAGE, Slot
 from fastoptim._types import Array
-from fastoptim.optimizers import narrow
-from fastoptim.optimizers.spec import AVERAGE, Slot
-from fastoptim.optimizers.state import ACCUMULATED, MAX_COUNT, State
+from fastoptim.optimizers import records, run_settings
+from fastoptim.optimizers.spec import Config, Spec
 
-VERSION = 2
+_KEYS = ("optimizer", "step_count", "skipped_steps", "lr", "lr_anchor", "state")
+_KEYS_FROM_VERSION_2 = ("lr_scale", "lr_scale_anchor", "schedule", "groups")
+_ABOUT_THE_AVERAGE = ("average_count", "averaged_until", "last_ema")
 
-_FIRST_KEYS = ("optimizer", "step_count", "skipped_steps", "lr", "lr_anchor", "state")
-_KEYS = {1: _FIRST_KEYS, 2: (*_FIRST_KEYS, "lr_scale", "lr_scale_anchor", "schedule", "groups")}
-_AVERAGE_COUNTS = ("average_count", "averaged_until")
-
-# Given what a snapshot holds in an array's place and a check of its header, prepares the copy.
+# A source is given what a snapshot holds in an array's place, and a check for that array's header.
+# It returns the function that copies the array in.
 Source: TypeAlias = Callable[[Any, Callable[[Header], None]], Fill]
 
 
@@ -53,26 +57,23 @@ def from_memory(value: Any, check: Callable[[Header], None]) -> Fill:
     return partial(np.copyto, src=saved)
 
 
-def upgraded(snapshot: Any, tree: Tree) -> dict[str, Any]:
-    """Checks a snapshot's version and keys, and gives its parameters their present names."""
+def checked(snapshot: Any, tree_step: TreeStep) -> tuple[dict[str, Any], int]:
+    """Checks a snapshot's keys. Returns it with today's parameter names, and its version."""
     saved = dict(_mapping(snapshot, "it"))
-    version = saved.pop("version", 1)  # A state dict of format 1 has none.
+    version = saved.pop("version", 1)
     if isinstance(version, int) and version > VERSION:
         raise ValueError(f"it has format version {version}, and needs a newer fastoptim")
     if version not in range(1, VERSION + 1):
         raise ValueError(f"it has an unknown format version, {version!r}")
-    require_keys(saved, _KEYS[version], "entry", "it")
+    require_keys(saved, _KEYS + _KEYS_FROM_VERSION_2 * (version > 1), "entry", "it")
     for key in ("step_count", "skipped_steps"):
         saved[key] = _checks.integer(key, saved[key], 0, MAX_COUNT)
-    entries = _mapping(saved["state"], "the state")
-    if version == 1:  # It named a namedtuple's fields by position.
-        names = dict(zip(tree.positional_names, tree.names, strict=True))
-        saved["state"] = {names.get(name, name): entry for name, entry in entries.items()}
-    return saved
+    _mapping(saved["state"], "the state")
+    return old_formats.with_present_names(saved, version, tree_step.tree), version
 
 
 def updated(entries: Mapping[str, Any]) -> set[str]:
-    """The names with a count. `Restore` refuses an entry that is not sound."""
+    """The names with a count above 0. `Restore` refuses an entry that is not sound."""
     counts = {name: e.get("count") for name, e in entries.items() if isinstance(e, Mapping)}
     return {name for name, count in counts.items() if np.any(count)}
 
@@ -107,106 +108,141 @@ def _require_like(header: Header, live: Array, what: str) -> None:
 
 
 class Restore:
-    """The checked copies and counts of one load. Only `apply` writes.
+    """The checked changes of one load. Only `apply` writes.
 
     Args:
-        foreign_slots: The slots of the class that saved the snapshot, unless it is this one.
+        their_spec: That of the class that saved the snapshot, if we have such a class.
     """
 
     def __init__(
-        self, state: State, source: Source, strict: bool, foreign_slots: Sequence[Slot] | None
+        self, source: Source, strict: bool, their_spec: Spec | None, same_class: bool
     ) -> None:
-        self._state, self._source, self._strict = state, source, strict
-        self._foreign_slots = foreign_slots
-        self._copies: list[tuple[Fill, Array]] = []
-        self._progress: list[tuple[int, int, int, Any]] = []
-        self._accumulated: list[tuple[int, Any, Any, Any]] = []
-        self._restarted: list[tuple[int, Array]] = []
+        self._source, self._strict = source, strict
+        self._their_spec, self._same_class = their_spec, same_class
+        self._changes: list[Callable[[], object]] = []
         self.unmatched = Unmatched([], [])
         self.same_parameters = True
 
-    def match(self, entries: Mapping[str, Any], weights: Mapping[str, Array] | None) -> None:
-        left_over = dict.fromkeys(entries)
-        for i, name in enumerate(self._state.engine.tree.names):
-            if name in entries and self._match(i, name, entries[name], weights and weights[name]):
-                del left_over[name]
+    def match(
+        self,
+        saved: Mapping[str, Any],
+        tree_step: TreeStep,
+        configs: Sequence[Config],
+        weights: Sequence[Array] | None,
+    ) -> None:
+        """`configs` are by profile. Without `weights`, the snapshot has only the state."""
+        left_over, theirs = dict(saved["state"]), run_settings.hyperparameters_by_name(saved)
+        for i, record in enumerate(tree_step.records):
+            parameter = subject("parameter", record.name)
+            entry = dict(_mapping(left_over.get(record.name, {}), f"the state of {parameter}"))
+            if record.name in left_over and (
+                weights is None or self._match_weights(entry, weights[i], parameter)
+            ):
+                del left_over[record.name]
+                settings = theirs.get(record.name, {})
+                self._match_state(record, configs[record.profile], entry, settings, bool(weights))
             else:
-                self.unmatched.missing_keys.append(name)
+                self.unmatched.missing_keys.append(record.name)
                 self.same_parameters = False
         self.unmatched.unexpected_keys.extend(left_over)
         self.same_parameters &= not left_over
 
-    def apply(self, reals: Callable[[], list[Array]]) -> None:
-        """`reals` gives the parameters, as the engine has them."""
-        for fill, array in self._copies:
-            fill(array)
-        leaves = reals() if self._restarted else []
-        for i, array in self._restarted:
-            array[...] = leaves[i]
-        for progress in self._progress:
-            self._state.engine.set_progress(*progress)
-        for accumulated in self._accumulated:
-            self._state.engine.set_accumulated(*accumulated)
+    def apply(self) -> None:
+        for change in self._changes:
+            change()
 
-    def _match(self, i: int, name: str, entry: Any, weights: Any) -> bool:
+    def _set(self, record: TreeRecord, **fields: Any) -> None:
+        self._changes += [partial(setattr, record, *field) for field in fields.items()]
+
+    def _set_in_state(self, record: TreeRecord, key: str, value: Any) -> None:
+        """None removes the key."""
+        self._changes.append(partial(record.state.pop, key, None))
+        if value is not None:
+            self._changes.append(partial(record.state.update, {key: value}))
+
+    def _match_weights(self, entry: dict[str, Any], weights: Array, parameter: str) -> bool:
         """Returns False if the entry belongs to a parameter of another shape or dtype."""
-        parameter = subject("parameter", name)
-        entry = dict(_mapping(entry, f"the state of {parameter}"))
-        if weights is not None:
-            if "weights" not in entry:
-                raise ValueError(f"it lacks the weights of {parameter}")
-            if not (fill := self._array(entry.pop("weights"), weights, parameter)):
-                return False
-            self._copies.append((fill, weights))
+        if "weights" not in entry:
+            raise ValueError(f"it lacks the weights of {parameter}")
+        if fill := self._array(entry.pop("weights"), weights, parameter):
+            self._changes.append(partial(fill, weights))
+        return fill is not None
 
-        takes_sums = self._foreign_slots is None and name not in self._state.frozen
-        dense, ids, rows = self._sums(i, entry if takes_sums else {}, parameter)
-        self._accumulated.append((i, dense, ids, rows))
-
-        slots, arrays = self._state.slots[i], self._state.arrays[i]
+    def _match_state(
+        self,
+        record: TreeRecord,
+        config: Config,
+        entry: dict[str, Any],
+        their_settings: Mapping[str, Any],
+        has_weights: bool,
+    ) -> None:
+        parameter, names = subject("parameter", record.name), [s.name for s in record.slots]
+        self._set(record, accumulated=self._sums(record, entry if self._same_class else {}))
         count = _checks.integer(f"the count of {parameter}", entry.pop("count", None), 0, MAX_COUNT)
-        if not count:  # Format 1 has no scalar state until the first update.
-            entry = {slot.name: slot.initial for slot in slots if slot.extent == "tensor"} | entry
+        awaits_weights = entry.pop(AWAITS_WEIGHTS, False)
+        # An average that is behind by all of its steps is the weights, and needs no array.
+        stood_still = type(entry.get("averaged_until")) is int and not entry["averaged_until"]
+        has_shape = self._has_shape(record, entry.pop("shape", None))
         if self._strict:
-            optional = _AVERAGE_COUNTS if AVERAGE.name in arrays else ()
-            require_keys(entry, arrays, "entry", f"the state of {parameter}", optional)
-        fills = {}
-        for slot in slots:
-            if slot.name in entry and self._means_the_same(slot):
-                what = f"{slot.name!r} of {parameter}"
-                if fill := self._slot(i, slot, entry, what):
-                    fills[slot.name] = fill
+            optional = _ABOUT_THE_AVERAGE + (AVERAGE.name,) * stood_still
+            place = f"the state of {parameter}"
+            require_keys(entry, names, "entry", place, optional * (AVERAGE.name in names))
 
+        usable = (s for s in record.slots if s.name in entry and self._means_the_same(s))
+        fills = {s.name: self._slot(record, s, entry) for s in usable if has_shape}
+        fills = {name: fill for name, fill in fills.items() if fill}
         # A rule's state and count go together: a first moment without the second gives wild steps.
-        kept = self._state.engine.progress(i)
-        rule_slots = [slot for slot in slots if slot is not AVERAGE]
-        fits = [slot.name in fills for slot in rule_slots]
-        whole = all(slot.when or slot.name in fills for slot in rule_slots)
-        needs_none = self._foreign_slots is None and name not in self._state.stateless
-        if whole and (any(fits) if fits else needs_none):
-            new_count = count
+        rule_slots = [slot for slot in record.slots if slot is not AVERAGE]
+        is_whole = all(slot.when or slot.name in fills for slot in rule_slots)
+        if rule_slots:
+            is_whole &= any(slot.name in fills for slot in rule_slots)
         else:
-            new_count, fills = kept[0], {k: f for k, f in fills.items() if k == AVERAGE.name}
-        if AVERAGE.name in fills:
-            averaged = self._average_counts(entry, count, arrays[AVERAGE.name], parameter)
+            is_whole = self._same_class and record.has_rule_state
+        if is_whole and (not count or self._has_basis(config, their_settings)):
+            self._set(record, count=count)
+            self._set_in_state(record, AWAITS_WEIGHTS, True if awaits_weights else None)
         else:
-            averaged = kept[1:] if weights is None else (0, 0)
-        self._progress.append((i, new_count, *averaged))
-        self._copies += [(fill, arrays[key]) for key, fill in fills.items()]
+            fills = {name: fill for name, fill in fills.items() if name == AVERAGE.name}
+            if has_weights:
+                self._set_in_state(record, AWAITS_WEIGHTS, None)
 
-        if weights is not None:  # An old iterate or average would bring the old weights back.
-            copies = (s.name for s in slots if s.initial == "weights" or s is AVERAGE)
-            self._restarted += [(i, arrays[key]) for key in copies if key not in fills]
+        if has_weights:  # Any average that is not loaded would bring the old weights back.
+            keys = [s for s in record.slots if s.remembers_weights and s.name not in fills]
+            self._changes += [partial(records.start, record, slot) for slot in keys]
+            self._set(record, average_steps=0)
+            self._set_in_state(record, CLOCK_KEY, None)
+        self._changes += [partial(fill, record.state[name]) for name, fill in fills.items()]  # type: ignore[misc]
+        if AVERAGE.name in fills or (AVERAGE.name in names and stood_still):
+            self._match_average_counts(record, entry, count, their_settings.get("ema"))
+        if has_weights:
+            self._changes.append(partial(old_formats.take_in_weights, record))
 
         if not self._strict:
-            for keys, found in zip(self.unmatched, (arrays, entry), strict=True):
-                unused = (key for key in found if key not in fills and key not in _AVERAGE_COUNTS)
-                keys.extend(f"{name}/{key}" if name else key for key in unused)
-        return True
+            for unmatched, found in zip(self.unmatched, (names, entry), strict=True):
+                unused = (k for k in found if k not in fills and k not in _ABOUT_THE_AVERAGE)
+                unmatched.extend(f"{record.name}/{key}" if record.name else key for key in unused)
 
-    def _sums(self, i: int, entry: dict[str, Any], parameter: str) -> list[Array | None]:
+    def _has_shape(self, record: TreeRecord, saved: Any) -> bool:
+        """int8 state is a vector, so its parameter's shape is saved beside it."""
+        fits = saved is None or tuple(saved) == record.shape
+        if self._strict and not fits:
+            raise ValueError(
+                f"the state of {subject('parameter', record.name)} is for shape {tuple(saved)} but "
+                f"the optimizer's is for shape {record.shape}"
+            )
+        return fits
+
+    def _has_basis(self, config: Config, their_settings: Mapping[str, Any]) -> bool:
+        spec = self._their_spec
+        if not (
+            spec and spec.basis and config.basis and spec.options.keys() <= set(their_settings)
+        ):
+            return True
+        return spec.basis(their_settings) == config.basis
+
+    def _sums(self, record: TreeRecord, entry: dict[str, Any]) -> tuple[Any, Any, Any]:
         """Takes the pending micro-batches out of the entry: a dense sum, row ids and rows."""
-        shape, dtype = self._state.shapes[i], self._state.precisions[i]
+        shape, dtype, parameter = record.shape, record.precision, subject("parameter", record.name)
 
         def read(key: str, shape: tuple[int, ...] | None, dtype: Any) -> Array:
             def check(header: Header) -> None:
@@ -216,7 +252,7 @@ class Restore:
 
             return self._read(entry[key], check)
 
-        dense_key, ids_key, rows_key = ACCUMULATED
+        dense_key, ids_key, rows_key = records.ACCUMULATED
         dense = ids = rows = None
         try:
             if dense_key in entry:
@@ -229,43 +265,46 @@ class Restore:
         except _MisfitError:
             if self._strict:
                 raise
-            return [None, None, None]
-        for key, array in zip(ACCUMULATED, (dense, ids, rows), strict=True):
+            return None, None, None
+        for key, array in zip(records.ACCUMULATED, (dense, ids, rows), strict=True):
             if array is not None:
                 del entry[key]
-        return [dense, ids, rows]
+        return dense, ids, rows
 
     def _means_the_same(self, slot: Slot) -> bool:
-        """Rules reuse letters, as in Adam's `v` and Momentum's. torch's keys tell them apart."""
-        return self._foreign_slots is None or any(
-            (slot.name, slot.torch_key) == (other.name, other.torch_key)
-            for other in (*self._foreign_slots, AVERAGE)
+        """Rules reuse letters, as in Adam's `v` and Momentum's. The long names tell them apart."""
+        theirs = (*(self._their_spec.slots if self._their_spec else ()), AVERAGE)
+        return self._same_class or any(
+            other and (slot.name, slot.long_name) == (other.name, other.long_name)
+            for other in theirs
         )
 
-    def _slot(self, i: int, slot: Slot, entry: Mapping[str, Any], what: str) -> Fill | None:
-        value, live = entry[slot.name], self._state.arrays[i][slot.name]
+    def _slot(self, record: TreeRecord, slot: Slot, entry: Mapping[str, Any]) -> Fill | None:
+        value, live = entry[slot.name], record.state[slot.name]
+        what = f"{slot.name!r} of {subject('parameter', record.name)}"
         if slot.extent != "tensor":
             try:
                 return self._source(value, lambda header: _require_like(header, live, what))
             except _MisfitError:
-                return self._converted(i, slot, entry) or self._array(value, live, what)
+                return self._converted(record, slot, entry) or self._array(value, live, what)
         number = _checks.number(what, value)
         if not math.isfinite(number):
             raise ValueError(f"{what} is not finite")
         return lambda array: array.fill(number)
 
-    def _converted(self, i: int, slot: Slot, entry: Mapping[str, Any]) -> Fill | None:
+    def _converted(self, record: TreeRecord, slot: Slot, entry: Mapping[str, Any]) -> Fill | None:
         """For state of another `state_dtype`. It is converted now, since that takes memory."""
-        shape, dtype = self._state.shapes[i], self._state.arrays[i][slot.name].dtype
+        shape, dtype = record.shape, record.state[slot.name].dtype
 
         def check(header: Header) -> None:
-            fits = header.shape == narrow.stored_shape(shape, header.dtype)
-            if not (fits and narrow.can_convert(header.dtype.newbyteorder("="), dtype)):
+            as_saved = slot._replace(format="int8" if header.dtype == narrow.INT8 else "full")
+            convertible = narrow.can_convert(header.dtype.newbyteorder("="), dtype)
+            if header.shape != as_saved.shape(shape) or not convertible:
                 raise _MisfitError
 
-        if slot is AVERAGE or slot.extent != "element":
+        if slot.remembers_weights or slot.extent != "element":
             return None
-        means = (s.name for s in self._state.slots[i] if s.torch_key == slot.mean)
+        means = (s.name for s in record.slots if s.long_name == slot.mean)
         try:
             saved = self._read(entry[slot.name], check)
             mean = next((self._read(entry[name], check) for name in means if name in entry), None)
@@ -293,16 +332,22 @@ class Restore:
                 raise
             return None
 
-    def _average_counts(
-        self, entry: Mapping[str, Any], count: int, average: Array, parameter: str
-    ) -> tuple[int, Any]:
-        total = entry.get("average_count", count)
-        total = _checks.integer(f"'average_count' of {parameter}", total, 0, MAX_COUNT)
-        until, what = entry.get("averaged_until", total), f"'averaged_until' of {parameter}"
+    def _match_average_counts(
+        self, record: TreeRecord, entry: Mapping[str, Any], count: int, their_ema: Any
+    ) -> None:
+        of = f"of {subject('parameter', record.name)}"
+        steps = entry.get("average_count", count)
+        steps = _checks.integer(f"'average_count' {of}", steps, 0, MAX_COUNT)
+        until, what = entry.get("averaged_until"), f"'averaged_until' {of}"
         if isinstance(until, int):
-            return total, _checks.integer(what, until, 0, total)
-        rows = np.empty(average.shape[:1], np.int64)
-        self._source(until, lambda header: _require_like(header, rows, what))(rows)
-        if ((rows < 0) | (rows > total)).any():
-            raise ValueError(f"{what} lies outside 0 to its count")
-        return total, rows
+            until = _checks.integer(what, until, 0, steps)
+        elif until is not None:
+            rows = np.empty(record.shape[:1], np.int64)
+            self._source(until, lambda header: _require_like(header, rows, what))(rows)
+            if ((rows < 0) | (rows > steps)).any():
+                raise ValueError(f"{what} lies outside 0 to its count")
+            until = rows if rows.ndim else int(rows)
+        last_ema = entry.get("last_ema", their_ema)
+        last_ema = math.nan if last_ema is None else _checks.decay(f"'last_ema' {of}", last_ema)
+        self._set(record, average_steps=steps, last_ema=last_ema)
+        self._set_in_state(record, CLOCK_KEY, until)

@@ -3,9 +3,10 @@
 from typing import Literal, Unpack
 
 from fastoptim._checks import decay, flag, fraction, one_of, positive
+from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+from fastoptim.optimizers.spec import SharedOptions, Spec
 
 
 class RMSprop(Optimizer):

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from fastoptim._checks import decay, flag, fraction
+from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+from fastoptim.optimizers.spec import SharedOptions, Spec
+
+_BUFFER = Slot("b", "momentum_buffer", when="momentum")
 
 
 def _sgd_variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
@@ -17,7 +20,7 @@ def _sgd_variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
         return spec._replace(uses_count=bool(momentum and dampening))
     if dampening:
         raise ValueError("dampening cannot be combined with lr_in_velocity")
-    return spec._replace(slots=(spec.slots[0]._replace(name="v"),))
+    return spec._replace(slots=(_BUFFER._replace(name="v"),))
 
 
 class SGD(Optimizer):
@@ -65,7 +68,7 @@ class SGD(Optimizer):
     _spec = Spec(
         "sgd",
         {"momentum": fraction, "dampening": fraction, "nesterov": flag, "lr_in_velocity": flag},
-        (Slot("b", "momentum_buffer", when="momentum"),),
+        (_BUFFER,),
         variant=_sgd_variant,
     )
 

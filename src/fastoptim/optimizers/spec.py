@@ -1,11 +1,11 @@
 """An optimizer described as data, which its class, `fastoptim.kernels` and the adapter all read."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from fastoptim import _checks
-from fastoptim._core.engine import NONFINITE_MODES, Settings, StepOptions
+from fastoptim._core.records import NONFINITE_MODES, Settings, StepOptions
+from fastoptim._state.slots import AVERAGE, Slot
 from fastoptim._types import Array
 from fastoptim.optimizers.groups import Group
 
@@ -25,13 +25,14 @@ class SharedOptions(TypedDict, total=False):
     all_reduce: Callable[[Array], object] | None
 
 
-# The first apply to a step as a whole. The second may differ from group to group.
+# These keywords apply to a step as a whole.
 STEP_DEFAULTS: dict[str, Any] = {
     "clip_norm": None,
     "nonfinite": "raise",
     "seed": 0,
     "all_reduce": None,
 }
+# These may differ from group to group.
 GROUP_DEFAULTS: dict[str, Any] = {
     "maximize": False,
     "clip_value": None,
@@ -41,63 +42,31 @@ GROUP_DEFAULTS: dict[str, Any] = {
 }
 
 
-class Slot(NamedTuple):
-    """One array of a parameter's state.
-
-    Attributes:
-        name: Its key in state dicts and checkpoints, and its argument in `fastoptim.kernels`.
-        torch_key: Its key in the state of torch's optimizer.
-        when: The option that switches it on, "ndim < 2" or "ndim >= 2". None: it is always kept.
-        extent: What it holds one value for. A "row" is an index of the first axis, and the
-            matrices are the last two axes.
-        format: "state" follows `state_dtype`, and "full" is the precision of the arithmetic.
-        initial: A number, the option that gives one, or "weights" for a copy of them.
-        mean: The `torch_key` of the mean whose square the rule subtracts from this slot.
-    """
-
-    name: str
-    torch_key: str
-    when: str | None = None
-    extent: Literal["element", "row", "matrix_row", "matrix_column", "tensor"] = "element"
-    format: Literal["state", "full", "float64", "bfloat16", "int8"] = "state"
-    initial: float | str = 0.0
-    mean: str | None = None
-
-    def shape(self, of: tuple[int, ...]) -> tuple[int, ...]:
-        """Its shape, given the parameter's."""
-        return {
-            "element": of,
-            "row": of[:1],
-            "matrix_row": (*of[:-1], 1),
-            "matrix_column": (*of[:-2], 1, *of[-1:]),
-            "tensor": (),
-        }[self.extent]
-
-
-AVERAGE = Slot("average", "average", when="ema", format="full")
-
-
 class Config(NamedTuple):
-    """A spec applied to the hyperparameters of one group, and to one rank of parameter.
+    """A spec applied to one set of hyperparameters, and to one kind of parameter.
 
     Attributes:
-        settings: Makes the binding's settings, given a rate.
-        slots: In the rule's order, with None for those not in use. No `initial` names an option.
+        arguments: Those of the binding's `Settings`.
+        slots: In the rule's order, with None for those not in use. Each has its final format, and
+            no `initial` names an option.
+        basis: The hyperparameters without which the state has no meaning, by name.
     """
 
-    settings: Callable[[float], Settings]
+    arguments: Mapping[str, Any]
     slots: tuple[Slot | None, ...]
     uses_count: bool
     state_dtype: str | None
     ema: float | None
     takes_complex: bool
+    basis: Mapping[str, float]
+
+    def settings(self, **changes: Any) -> Settings:
+        return Settings(**{**self.arguments, **changes})
 
     @property
-    def state(self) -> tuple[Slot | None, ...]:
-        """The rule's slots, with `state_dtype` applied, and then the average."""
-        narrow: Any = self.state_dtype or "full"
-        slots = (s._replace(format=narrow) if s and s.format == "state" else s for s in self.slots)
-        return (*slots, None if self.ema is None else AVERAGE)
+    def state(self) -> tuple[Slot, ...]:
+        """The slots in use, and then the average."""
+        return (*filter(None, self.slots), *([] if self.ema is None else [AVERAGE]))
 
 
 class Spec(NamedTuple):
@@ -106,37 +75,45 @@ class Spec(NamedTuple):
     Attributes:
         rule: The C rule's name.
         options: Each keyword with its check, `check(name, value)`, which returns the core's value.
-        slots: The state, in the C rule's order.
+        slots: The state, in the C rule's order. With a `variant`, every slot that it may choose.
         uses_count: Whether the formula has the number of the update.
         decoupled: Whether weight decay shrinks the weights, and does not join the gradient.
         variant: For what the other fields cannot say. Given the spec and the checked options with
-            the parameter's "ndim", it returns the spec to use, or raises if they conflict.
+            the parameter's "ndim" and "is_bfloat16", it returns the spec to use, or raises if they
+            conflict.
         by_rank: Whether the rule or its slots depend on the parameter's number of axes.
         rule_options: Turns the checked options into the C rule's, if their names differ.
-        averages: Whether the rule keeps an average of the weights itself, in place of `ema`.
+        to_average: For a rule that keeps an average of the weights itself, in place of `ema`. Given
+            a config, it returns the settings of a step that only moves the weights there.
+        basis: Given the checked options, it returns `Config.basis`.
         takes_complex: Whether the rule has a meaning for pairs of reals.
     """
 
     rule: str
     options: Mapping[str, Callable[[str, Any], Any]]
-    slots: tuple[Slot, ...]
+    slots: tuple[Slot | None, ...]
     uses_count: bool | str = False
     decoupled: bool | str = False
     variant: Callable[["Spec", Mapping[str, Any]], "Spec"] | None = None
     by_rank: bool = False
     rule_options: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
-    averages: bool = False
+    to_average: Callable[[Config], Settings] | None = None
+    basis: Callable[[Mapping[str, Any]], Mapping[str, float]] | None = None
     takes_complex: bool = True
 
     def rank(self, ndim: int) -> int:
-        """One `ndim` for all that are configured alike."""
+        """Maps the numbers of axes that get the same config to one of them."""
         return min(max(ndim, 1), 3) if self.by_rank else 2
 
-    def configure(self, hyperparameters: Mapping[str, Any], ndim: int = 2) -> Config:
+    def configure(
+        self, hyperparameters: Mapping[str, Any], ndim: int = 2, is_bfloat16: bool = False
+    ) -> Config:
         """Checks the spec's options, `weight_decay` and any given keys of `GROUP_DEFAULTS`."""
         given = {**GROUP_DEFAULTS, **hyperparameters}
         options = {name: check(name, given[name]) for name, check in self.options.items()}
-        spec = self.variant(self, options | {"ndim": ndim}) if self.variant else self
+        parameter = {"ndim": ndim, "is_bfloat16": is_bfloat16}
+        spec = self.variant(self, options | parameter) if self.variant else self
+        state_dtype = _checks.state_dtype(given["state_dtype"])
         switches = options | {"ndim < 2": ndim < 2, "ndim >= 2": ndim >= 2}
 
         def value(field: Any) -> Any:
@@ -144,31 +121,29 @@ class Spec(NamedTuple):
 
         def in_use(slot: Slot) -> Slot:
             when = slot.when if slot.when in options else None
-            return slot._replace(initial=value(slot.initial), when=when)
+            return slot._replace(initial=value(slot.initial), when=when).stored_as(state_dtype)
 
-        slots = tuple(in_use(slot) if value(slot.when or True) else None for slot in spec.slots)
+        slots = tuple(in_use(s) if s and value(s.when or True) else None for s in spec.slots)
         ema = None if given["ema"] is None else _checks.decay("ema", given["ema"])
-        if ema is not None and spec.averages:
+        if ema is not None and spec.to_average:
             raise ValueError("ema cannot be used with a schedule-free rule, which keeps an average")
-        settings = partial(
-            Settings,
-            spec.rule,
-            spec._rule_options(options),
-            slots,
-            weight_decay=_checks.non_negative("weight_decay", given["weight_decay"]),
-            decoupled=value(spec.decoupled),
-            maximize=_checks.flag("maximize", given["maximize"]),
-            clip_value=_checks.bound("clip_value", given["clip_value"]),
-            ema=ema,
-            bounds=_checks.interval("bounds", given["bounds"]),
-        )
-        state_dtype = _checks.state_dtype(given["state_dtype"])
-        uses_count = bool(value(spec.uses_count))
-        return Config(settings, slots, uses_count, state_dtype, ema, spec.takes_complex)
+        arguments = {
+            "rule": spec.rule,
+            "options": spec._rule_options(options),
+            "slots": slots,
+            "weight_decay": _checks.non_negative("weight_decay", given["weight_decay"]),
+            "decoupled": value(spec.decoupled),
+            "maximize": _checks.flag("maximize", given["maximize"]),
+            "clip_value": _checks.bound("clip_value", given["clip_value"]),
+            "ema": ema,
+            "bounds": _checks.interval("bounds", given["bounds"]),
+        }
+        uses_count, basis = bool(value(spec.uses_count)), spec.basis(options) if spec.basis else {}
+        return Config(arguments, slots, uses_count, state_dtype, ema, spec.takes_complex, basis)
 
     def _rule_options(self, options: Mapping[str, Any]) -> dict[str, float]:
-        """Those that the C rule reads. A pair such as `betas` is `beta1` and `beta2` there."""
-        not_the_rules = {self.decoupled, *(slot.initial for slot in self.slots)}
+        """The C rule's options. A pair such as `betas` is `beta1` and `beta2` there."""
+        not_the_rules = {self.decoupled, *(slot.initial for slot in self.slots if slot)}
         flat: dict[str, float] = {}
         for name, value in (self.rule_options or dict)(options).items():
             if isinstance(value, tuple):

@@ -10,7 +10,7 @@ from fastoptim import _checks, optimizers
 from fastoptim.torch import _fallback, _state
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
-from fastoptim.torch._update import Update
+from fastoptim.torch._repair import Repair
 
 
 class _Arguments(optim.Adagrad):
@@ -70,19 +70,25 @@ class Adagrad(Adapter, _Arguments):
         super()._remake_initial_state()
         for group in groups:
             for p in group["params"] if group["rowwise"] else ():
-                config = self._spec.configure(group, p.ndim)
+                config = self._spec.configure(group, p.ndim).config
                 self.state[p] = _state.completed(self._spec, config, p, {})
 
     def share_memory(self) -> None:
         """Shares the sums, as in torch, and first makes those that do not exist yet."""
-        for group in map(self._hyperparameters, self.param_groups):
+        groups = [*map(self._hyperparameters, self.param_groups)]
+        if any(group["state_dtype"] == "int8" for group in groups):
+            raise ValueError(
+                "int8 state cannot be shared, since processes would spoil each other's blocks (use "
+                "bfloat16 state)"
+            )
+        for group in groups:
             for p in (p for p in group["params"] if not self.state.get(p)):
-                config = self._spec.configure(group, p.ndim)
+                config = self._spec.configure(group, p.ndim).config
                 self.state[p] = _state.completed(self._spec, config, p, {})
         super().share_memory()
 
-    def _prepare(self, update: Update) -> None:
+    def _prepare(self, repair: Repair) -> None:
         """A row's sum moves all of its entries together, so they cannot be stepped apart."""
-        if update.group["rowwise"] and update.grad.is_sparse and update.grad.sparse_dim() != 1:
-            update.check_indices()
-            update.grad = update.grad.to_dense()
+        if repair.group["rowwise"] and repair.grad.is_sparse and repair.grad.sparse_dim() != 1:
+            repair.check_indices()
+            repair.grad = repair.grad.to_dense()

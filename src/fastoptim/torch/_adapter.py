@@ -2,31 +2,30 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastoptim._core.engine import ListAveraged, ListEngine, ListGroup
+from fastoptim._core.engine import Engine
 from fastoptim._core.runtime import uninterrupted
-from fastoptim._core.tree import subject
 from fastoptim.torch import (
     _averages,
     _fallback,
     _groups,
-    _hosts,
     _loading,
+    _narrow,
     _private,
-    _shards,
+    _records,
     _state,
     _threads,
 )
 from fastoptim.torch._groups import Group, State, TorchSpec
-from fastoptim.torch._update import Commit, Update
+from fastoptim.torch._repair import Commit, Repair
+from fastoptim.torch.distributed import hosts
 
 Arguments = ParamSpec("Arguments")
 Loss = TypeVar("Loss")
@@ -39,6 +38,8 @@ class Adapter(torch.optim.Optimizer):
     """
 
     _spec: ClassVar[TorchSpec]
+    # The keys under which a run's progress is kept in its groups.
+    _progress_keys: ClassVar[tuple[str, ...]] = _averages.PROGRESS_KEYS
 
     def __init__(
         self,
@@ -62,6 +63,8 @@ class Adapter(torch.optim.Optimizer):
                 "seed": seed,
             }
         )
+        # Some libraries build a new optimizer with an old one's group as the keywords.
+        kwargs = {key: value for key, value in kwargs.items() if key not in self._progress_keys}
         with _threads.fork_safe():
             super().__init__(params, *args, **kwargs)
             self.defaults.update(extras)
@@ -72,7 +75,7 @@ class Adapter(torch.optim.Optimizer):
         _private.leave_unscaling_to_grad_scaler(self)
         self._start_engine()
         if self._host:
-            _hosts.check(self._host, self._spec, [*map(self._hyperparameters, self.param_groups)])
+            hosts.check(self._host, self._spec, [*map(self._hyperparameters, self.param_groups)])
 
     def __init_subclass__(cls) -> None:
         """Gives each replacement the signature of torch's class, with the extra keywords."""
@@ -90,6 +93,7 @@ class Adapter(torch.optim.Optimizer):
         cls.__init__ = __init__  # type: ignore[method-assign]
 
     def __getstate__(self) -> dict[str, Any]:
+        self._engine.refuse_while_averaged("copy or pickle it")
         return super().__getstate__() | {"skipped_steps": self.skipped_steps}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -99,13 +103,10 @@ class Adapter(torch.optim.Optimizer):
             self.skipped_steps = vars(self).pop("skipped_steps", 0)
 
     def _start_engine(self) -> None:
-        spec, plain_types = self._spec, (Tensor, torch.nn.Parameter)
-        sparse_parts = _private.sparse_indices, _private.sparse_values
-        self._engine = ListEngine(
-            spec.count, spec.gradients, plain_types, _private.increment_versions, sparse_parts
-        )
-        self._lock = _threads.new_lock()
-        self._host = _hosts.builder()
+        self._engine = Engine(_records.READER)
+        self._lock = _threads.new_lock()  # where threads queue for the engine, as torch lets them
+        self._host = hosts.building_host()
+        self.register_state_dict_post_hook(Adapter._put_in_saved_form)  # type: ignore[arg-type]
 
     # Lightning's wrappers inherit from our class, and forward only the attributes that it lacks.
     # So whatever changes lives in the engine, or is changed in place.
@@ -142,7 +143,7 @@ class Adapter(torch.optim.Optimizer):
             if _fallback.takes_all(group):
                 self._check_for_torch(group)
             else:
-                self._spec.configure(group).settings(_groups.rate_of(group))
+                self._spec.configure(group).settings.with_rate(_groups.rate_of(group))
         _groups.options_of(groups)
 
     def _their_step(self) -> Any:
@@ -156,8 +157,8 @@ class Adapter(torch.optim.Optimizer):
         """State that torch's constructor makes has the parameter's dtype, which may not be ours."""
         for group in map(self._hyperparameters, self.param_groups if self.state else ()):
             for p in (p for p in group["params"] if not _fallback.takes(group, p)):
-                config = self._spec.configure(group, p.ndim)
-                if p in self.state and _state.slot_dtype(config, p) is not p.dtype:
+                config = self._spec.configure(group, p.ndim).config
+                if p in self.state and (config.state_dtype or p.dtype is torch.bfloat16):
                     self.state[p] = _state.completed(self._spec, config, p, {})
 
     @staticmethod
@@ -190,118 +191,60 @@ class Adapter(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
-        """One native call reads every tensor, and then writes all of the step or none."""
-        with self._lock:
-            originals = self.param_groups or [{"params": []}]
-            groups = [self._hyperparameters(group) for group in originals]
-            share = all_reduce = shard_of = None
-            if self._host or _hosts.is_distributed():
-                share = _hosts.Share(self._host, self._spec, groups, self.state)
-                all_reduce, shard_of = share.all_reduce, share.shard_of
-            name_of = partial(_groups.name_of, groups)
-            commits: list[Commit] = []
-            for_torch: list[Tensor] = []
-            listed = self._listed(groups, originals, share, name_of, commits, for_torch)
-            options = _groups.options_of(groups, all_reduce)
-            with _threads.fork_safe():
-                self._engine.step(listed, self.state, name_of, options, commits, shard_of)
-            if for_torch:
-                _fallback.step(self._their_step(), self, groups, for_torch)
+        """Reads a record for each parameter, and has the engine write all of the step or none."""
+        engine, share = self._engine, None
+        with self._lock, _threads.fork_safe():
+            groups = [*map(self._hyperparameters, self.param_groups or [{"params": []}])]
+            if self._host or hosts.is_distributed():
+                from fastoptim.torch.distributed.share import Share
 
-    def _listed(
-        self,
-        groups: list[Group],
-        originals: list[Group],
-        share: _hosts.Share | None,
-        name_of: Callable[[int], str],
-        commits: list[Commit],
-        for_torch: list[Tensor],
-    ) -> Iterator[ListGroup]:
-        """A generator, so that it runs in the engine, which tells other processes of a refusal."""
-        if share:
-            share.check()
-        for g, group in enumerate(groups):
-            params = group["params"]
-            if group["capturable"] or group["differentiable"]:
-                self._check_for_torch(group)
-                for_torch += (p for p in params if p.grad is not None)
-                yield ListGroup(params)
-                continue
-            config, rate = self._spec.configure(group), _groups.rate_of(group)
-            for_vectors = settings = config.settings(rate)
-            if self._spec.by_rank:
-                for_vectors = self._spec.configure(group, 1).settings(rate)
-            shared = self._group_state(group, originals[g], commits)
-            general_job = partial(self._general_job, group, shared, name_of, commits, for_torch)
-            if (steps := _averages.steps_of(group)) is not None:
-                if _averages.has_changed(group):
-                    self._averages_of([group], waiting_only=True).catch_up()
-                ema = _groups.plain(group["ema"])
-                commits.append(partial(originals[g].update, ema_steps=steps + 1, last_ema=ema))
-            yield ListGroup(
-                params,
-                settings,
-                config.state_dtype,
-                general_job,
-                steps,
-                for_vectors,
-                shared,
-                config.takes_rows,
-            )
+                share = Share(self._host, self._spec, groups)
+            options = _groups.options_of(groups, share and share.all_reduce)
+            reading, reductions = _records.Reading(self, groups), engine.reductions
+            records, commits, name_of = reading.records, reading.commits, reading.name_of
+            try:
+                reading.read_gradients(share)
+                if rejected := engine.step(records, options, commits, name_of, True):
+                    for i in rejected:
+                        reading.repair_for_step(records[i])
+                    engine.step(records, options, commits, name_of)
+            except Exception:
+                engine.share_failure(options, reductions)
+                raise
+        if reading.for_torch:
+            with self._lock:
+                _fallback.step(self._their_step(), self, groups, reading.for_torch)
 
-    def _general_job(
-        self,
-        group: Group,
-        group_state: State,
-        name_of: Callable[[int], str],
-        commits: list[Commit],
-        for_torch: list[Tensor],
-        position: int,
-        p: Tensor,
-        grad: Tensor,
-    ) -> tuple[Any, ...] | None:
-        name = partial(name_of, position)
-        if not p.is_cpu:
-            about = f"{subject('parameter', name())} is on device '{p.device}'"
-            _fallback.check(self._their_step(), group, about)
-            for_torch.append(p)
-            return None
-        state, group = self.state.get(p, {}), group | self._spec.fixed
-        update = Update(self._spec, group, p, grad, dict(state), name, commits, group_state)
-        # State made in inference mode could not be used by torch outside it.
-        with torch.inference_mode(False), torch.no_grad():
-            if is_sharded := _private.is_dtensor(p):
-                update.keep_shards()
-            update.check()
-            self._prepare(update)
-            job = update.job()
-            if is_sharded:
-                update.state = _shards.sharded_state(self._spec, p, state, update.state)
-        if update.state:
-            commits += partial(state.update, update.state), partial(self.state.update, {p: state})
-        return job
+    def _group_states(self, groups: list[Group], commits: list[Commit]) -> list[State] | None:
+        """For one step, the tensors that stand in for state that a class keeps in its groups."""
+        return None
 
-    def _group_state(self, group: Group, original: Group, commits: list[Commit]) -> State:
-        """For one step, the tensors that stand in for state that a class keeps in `original`."""
-        return {}
-
-    def _prepare(self, update: Update) -> None:
-        """Lets a class change an update on the general path, such as a parameter's first."""
+    def _prepare(self, repair: Repair) -> None:
+        """Lets a class change a record that is being repaired, such as a parameter's first."""
 
     def averaged(self) -> AbstractContextManager[None]:
         """A block in which the parameters hold their `ema` averages, to evaluate or save them.
 
         The weights come back bit for bit on leaving it, by an exception or Ctrl-C too.
         """
-        return self._averages_of(self.param_groups)
+        return _records.averaged(self)
 
-    def _averages_of(self, groups: list[Group], waiting_only: bool = False) -> ListAveraged:
-        def jobs() -> list[Any]:
-            completed = [self._hyperparameters(group) for group in groups]
-            with _threads.fork_safe():
-                return _averages.jobs(self._spec, completed, self.state, waiting_only)
+    def state_dict(self) -> dict[str, Any]:
+        """The state dict, as in torch. It is refused inside `averaged()`, where the model's own
+        state dict holds the averages, and a run could not resume from the two."""
+        self._engine.refuse_while_averaged("take a state dict")
+        return super().state_dict()
 
-        return ListAveraged(self._engine, jobs, _private.drop_gathered_weights)
+    def _put_in_saved_form(self, state_dict: dict[str, Any]) -> None:
+        saved = state_dict["state"]
+        for group, packed in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for p, i in zip(group["params"], packed["params"], strict=True):
+                if saved.get(i):
+                    saved[i] = self._saved_state(group, p, saved[i])
+
+    def _saved_state(self, group: Group, p: Tensor, state: State) -> State:
+        state = {k: v.saved() if isinstance(v, _narrow.Int8State) else v for k, v in state.items()}
+        return _averages.saved(state, group)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -321,12 +264,16 @@ class Adapter(torch.optim.Optimizer):
             self.__setstate__({"state": self.state, "param_groups": self.param_groups})
 
         with self._lock:
+            self._engine.refuse_while_averaged("load")
             groups, ids = _loading.matched(state_dict["param_groups"], self.param_groups)
-            _loading.check_options(self._spec, groups, self.defaults, type(self).__name__)
+            own_keys = set(self.defaults).union(*self.param_groups)
+            is_torchs = isinstance(self, _fallback.TORCH_CLASSES)
+            saved, name = state_dict["state"], type(self).__name__
+            _loading.check_rule(self._spec, groups, saved, own_keys, name, is_torchs)
             self._check_groups(groups)
             completed = [self._hyperparameters(group) for group in groups]
             with _threads.fork_safe(), torch.inference_mode(False), torch.no_grad():
-                states = _loading.copied_states(self._spec, completed, ids, state_dict["state"])
+                states = _loading.copied_states(self._spec, completed, ids, saved)
             uninterrupted(install)
         for post_hook in _private.load_post_hooks(self):
             post_hook(self)

@@ -13,6 +13,12 @@ from fastoptim.torch._private import without_hooks
 
 _UNKNOWN_TO_TORCH = EXTRAS | {"rowwise": False}
 
+TORCH_CLASSES = tuple(
+    kind
+    for kind in vars(torch.optim).values()
+    if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
+)
+
 
 def takes_all(group: Group) -> bool:
     return bool(group["capturable"] or group["differentiable"])

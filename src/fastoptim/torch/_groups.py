@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from fastoptim import _checks
-from fastoptim._core.engine import Settings, StepOptions
-from fastoptim.optimizers.spec import Slot, Spec, step_options
+from fastoptim._core.records import AVERAGE_KEY, Settings, StepOptions
+from fastoptim.optimizers.spec import Config, Spec, step_options
 from fastoptim.torch import _threads
 
 Group = dict[str, Any]
@@ -21,12 +21,13 @@ State = dict[str, Any]  # of one parameter
 STEP_EXTRAS: Group = {"clip_norm": None, "nonfinite": "propagate", "seed": 0}
 EXTRAS: Group = STEP_EXTRAS | {"state_dtype": None, "clip_value": None, "ema": None}
 
-# What some of torch's classes have, and the value for those that do not.
+# Options that only some of torch's classes have, with the value that stands for their absence.
 _COMMON: Group = {"weight_decay": 0.0, "maximize": False}
 _IMPLIED: Group = (
     _COMMON | EXTRAS | dict.fromkeys(("differentiable", "capturable", "rowwise"), False)
 )
 
+ALL_SPECS: list["TorchSpec"] = []
 _CONFIGS_KEPT = 256
 _step_extras_of = itemgetter(*STEP_EXTRAS)
 
@@ -35,15 +36,14 @@ class GroupConfig(NamedTuple):
     """What follows from a group's hyperparameters, other than its rate.
 
     Attributes:
-        settings: Makes the binding's settings, given a rate.
-        slots: In the rule's order, named by torch's keys, with None for those not in use.
+        config: Its slots have torch's keys as their names.
+        settings: With a rate of 0.
         takes_rows: Whether the engine may step a sparse gradient's rows as they are. torch refuses
             them with weight decay, and its momentum moves other rows too.
     """
 
-    settings: Callable[[float], Settings]
-    slots: tuple[Slot | None, ...]
-    state_dtype: str | None
+    config: Config
+    settings: Settings
     takes_rows: bool
 
 
@@ -53,8 +53,9 @@ class TorchSpec:
     Args:
         spec: Its options are read from the group.
         count: How torch keeps `state["step"]`. With "group", the count and the slots of one number
-            are not a parameter's, and come from `Adapter._group_state`.
+            are not a parameter's, and come from `Adapter._group_states`.
         gradients: The kinds that torch takes.
+        optional: Slots that a state may lack, beside those that an option switches on.
         fixed: Values for the options that torch's class does not have. A group's key of such a name
             is the user's own.
     """
@@ -64,24 +65,28 @@ class TorchSpec:
         spec: Spec,
         count: Literal["tensor", "int", "none", "group"] = "tensor",
         gradients: tuple[Literal["dense", "sparse"], ...] = ("dense",),
+        optional: tuple[str, ...] = (),
         **fixed: Any,
     ) -> None:
-        slots = tuple(slot._replace(name=slot.torch_key) for slot in spec.slots)
-        self.slots = {s.name: s for s in slots if count != "group" or s.extent != "tensor"}
-        self.elementwise = {k for k, s in self.slots.items() if s.extent == "element"} | {"average"}
-        self.count = count
-        self.gradients = gradients
+        slots = [slot._replace(name=slot.long_name) for slot in spec.slots if slot]
+        self.slots = {s.name: s for s in slots if (count != "group" or s.extent != "tensor")}
+        self.elementwise = {k for k, s in self.slots.items() if s.extent == "element"}
+        self.elementwise.add(AVERAGE_KEY)
+        self.count, self.gradients, self.optional = count, gradients, optional
         self.by_rank, self.takes_complex = spec.by_rank, spec.takes_complex
+        self.averages = spec.to_average is not None
         self.options = [name for name in spec.options if name not in fixed]
-        self._spec = spec._replace(slots=slots)
+        self.flags = {name for name, check in spec.options.items() if check is _checks.flag}
+        self._spec = spec
         self.fixed = fixed
         self._keys = (*self.options, *_COMMON, "state_dtype", "clip_value", "ema")
         self._values_of = itemgetter(*self._keys)
         self._configs: dict[tuple[Any, ...], GroupConfig] = {}
+        ALL_SPECS.append(self)
 
     def configure(self, hyperparameters: Group, ndim: int = 2) -> GroupConfig:
-        """Cached, because checking a group takes as long as updating a layer. Only plain values are
-        keys of the cache, so a tensor's value is read at every step."""
+        """Checking a group takes as long as updating a layer, so the result is cached. A tensor may
+        change in place, so the key has its value."""
         values, rank = self._values_of(hyperparameters), self._spec.rank(ndim)
         try:
             return self._configs[values, rank]
@@ -95,7 +100,7 @@ class TorchSpec:
 
     def rule_of(self, hyperparameters: Group) -> str:
         """The C rule that the group's matrices get."""
-        return str(self.configure(hyperparameters).settings.args[0])  # type: ignore[attr-defined]
+        return str(self.configure(hyperparameters).config.arguments["rule"])
 
     def _check(self, given: Group, rank: int) -> GroupConfig:
         if given.get("eps") == 0:
@@ -103,8 +108,15 @@ class TorchSpec:
         given.update(weight_decay=given["weight_decay"] or 0.0, maximize=bool(given["maximize"]))
         given |= self.fixed
         config = self._spec.configure(given, rank)
+        slots = tuple(slot and slot._replace(name=slot.long_name) for slot in config.slots)
+        # Stochastic rounding needs the count, even where torch keeps none.
+        count = {
+            "count_key": "step",
+            "needs_count": self.count != "none" or bool(config.state_dtype),
+        }
+        config = config._replace(slots=slots, arguments={**config.arguments, "slots": slots})
         takes_rows = not (given["weight_decay"] or given.get("momentum"))
-        return GroupConfig(config.settings, config.slots, config.state_dtype, takes_rows)
+        return GroupConfig(config, config.settings(**count), takes_rows)
 
 
 def completed(group: Group, defaults: Group) -> Group:
@@ -147,6 +159,10 @@ def options_of(groups: list[Group], all_reduce: Callable[[Any], None] | None = N
         return checked
     clip_norm, nonfinite, seed = values
     return StepOptions(clip_norm, nonfinite, seed, threads, _threads.openmp, all_reduce)
+
+
+def unchecked_options() -> StepOptions:
+    return _options(tuple(STEP_EXTRAS.values()), torch.get_num_threads(), _threads.openmp)
 
 
 @lru_cache

@@ -5,7 +5,15 @@ from typing import Any
 
 from fastoptim._core.tree import subject
 from fastoptim.torch import _averages, _fallback, _state
-from fastoptim.torch._groups import EXTRAS, Group, State, TorchSpec, given_extras, name_of
+from fastoptim.torch._groups import (
+    ALL_SPECS,
+    EXTRAS,
+    Group,
+    State,
+    TorchSpec,
+    given_extras,
+    name_of,
+)
 
 # DistributedDataParallel and torch.compile put these in the names of the model that they wrap.
 _WRAPPERS = ("module", "_orig_mod")
@@ -25,7 +33,7 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
         )
     loaded = []
     for theirs, ours in zip(saved, groups, strict=True):
-        # An extra keyword at its default was not given, and 0.1.0 saved those too.
+        # An extra keyword at its default counts as not given, so it cannot turn ours off.
         group = {key: value for key, value in theirs.items() if key not in EXTRAS}
         kept = {key: ours[key] for key in ("params", "param_names", *EXTRAS) if key in ours}
         if ours.get("rowwise"):
@@ -36,14 +44,27 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
     return loaded, [i for group in saved for i in group["params"]]
 
 
-def check_options(spec: TorchSpec, groups: list[Group], defaults: Group, owner: str) -> None:
+def check_rule(
+    spec: TorchSpec,
+    groups: list[Group],
+    states: dict[Any, State],
+    own_keys: set[str],
+    owner: str,
+    is_torchs: bool,
+) -> None:
+    """Refuses the dict of another rule. `own_keys` are those of the optimizer's present groups."""
     # Dicts of older releases of torch lack some of the flags.
-    flags = {name for name in spec.options if isinstance(defaults.get(name, False), bool)}
-    needed = ["lr", *(name for name in spec.options if name not in flags)]
-    if missing := [name for group in groups for name in needed if name not in group]:
+    needed = ["lr", *(name for name in spec.options if name not in spec.flags)]
+    signs = [f"groups have no {name!r}" for group in groups for name in needed if name not in group]
+    foreign = {key for other in ALL_SPECS for key in other.elementwise} - {*spec.slots, "average"}
+    found = foreign.intersection(key for s in states.values() if isinstance(s, dict) for key in s)
+    signs += [f"state has {key!r}" for key in sorted(found)]
+    if not is_torchs:  # torch's classes take each other's groups.
+        foreign = {name for other in ALL_SPECS for name in other.options} - own_keys
+        signs += [f"groups have {name!r}" for group in groups for name in group if name in foreign]
+    if signs:
         raise ValueError(
-            f"the state dict's groups have no {missing[0]!r}, so it is not that of {owner}; "
-            "nothing was loaded"
+            f"the state dict's {signs[0]}, so it is not that of {owner}; nothing was loaded"
         )
 
 
@@ -55,15 +76,16 @@ def copied_states(
     members = [(p, group) for group in groups for p in group["params"]]
     for position, (p, group) in enumerate(members):
         if state := unclaimed.pop(ids[position], None):
-            config = spec.configure(group, p.ndim)
-            if problem := _state.why_unfit(spec, config, p, state):
+            config = spec.configure(group, p.ndim).config
+            problem = _state.why_incomplete(spec, config, state)
+            if problem := problem or _state.why_unfit(spec, config, p, state):
                 name = subject("parameter", name_of(groups, position))
                 raise ValueError(f"{name} {problem}; nothing was loaded")
             if _fallback.takes(group, p):
                 states[p] = _fallback.loaded(spec, group, p, state)
             else:
                 states[p] = _state.loaded(spec, config, p, state)
-                _averages.restore_count(states[p], group)
+                _averages.after_load(states[p], group)
     return states | unclaimed  # torch keeps entries that belong to no parameter
 
 
@@ -94,7 +116,7 @@ def _in_order_of(groups: list[Group], saved: list[Group]) -> list[Group]:
 
 
 def _names(groups: list[Group]) -> list[str]:
-    """None at all, unless every parameter has one."""
+    """The parameters' names, or an empty list if any has none."""
     if any(len(group.get("param_names", ())) != len(group["params"]) for group in groups):
         return []
     names = [str(name).split(".") for group in groups for name in group.get("param_names", ())]

@@ -9,8 +9,8 @@ from torch import Tensor
 from fastoptim import optimizers
 from fastoptim.optimizers.spec import Spec
 from fastoptim.torch._private import sparse_indices, sparse_values
+from fastoptim.torch._repair import Repair
 from fastoptim.torch._tensors import FULL_PRECISION
-from fastoptim.torch._update import Update
 
 _KEY = "momentum_buffer"
 
@@ -21,21 +21,21 @@ def variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
     return check(spec, options) if check and options["momentum"] else spec
 
 
-def prepare(update: Update) -> None:
+def prepare(repair: Repair) -> None:
     """Momentum moves every entry that it holds, so the gradient must cover them all."""
-    buffer = update.state.get(_KEY)
+    buffer = repair.state.get(_KEY)
     if buffer is None:  # The first gradient is not damped, however late momentum is switched on.
-        update.group["dampening"] = 0.0
-    if update.grad.is_sparse:
-        update.check_indices()
-        grad = update.grad.to(FULL_PRECISION[update.p.dtype])
+        repair.group["dampening"] = 0.0
+    if repair.grad.is_sparse:
+        repair.check_indices()
+        grad = repair.grad.to(FULL_PRECISION[repair.p.dtype])
         sparse = buffer is None or (buffer.is_sparse and buffer.sparse_dim() == grad.sparse_dim())
-        if sparse and update.why_not_compact() is None:
-            update.grad, update.state[_KEY] = _on_shared_indices(grad, buffer)
+        if sparse and repair.why_not_compact() is None:
+            repair.grad, repair.state[_KEY] = _on_shared_indices(grad, buffer)
             return
-        update.grad = grad.to_dense()
+        repair.grad = grad.to_dense()
     if buffer is not None and buffer.is_sparse:
-        update.state[_KEY] = buffer.to_dense()
+        repair.state[_KEY] = buffer.to_dense()
 
 
 def _on_shared_indices(grad: Tensor, buffer: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,18 +1,13 @@
-"""Replacements that take their signatures, defaults and checks from torch's classes.
-
-Pickles of release 0.1.0 look for `Adagrad` and `Lion` here too.
-"""
+"""Replacements that take their signatures, defaults and checks from torch's classes."""
 
 from torch import optim
 
 from fastoptim import _checks, optimizers
 from fastoptim.optimizers.muon import MATRIX_SPEC
 from fastoptim.torch import _momentum
-from fastoptim.torch._adagrad import Adagrad as Adagrad
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import TorchSpec
-from fastoptim.torch._lion import Lion as Lion
-from fastoptim.torch._update import Update
+from fastoptim.torch._repair import Repair
 
 
 class SGD(Adapter, optim.SGD):
@@ -35,9 +30,9 @@ class SGD(Adapter, optim.SGD):
         lr_in_velocity=False,
     )
 
-    def _prepare(self, update: Update) -> None:
-        if update.group["momentum"]:
-            _momentum.prepare(update)
+    def _prepare(self, repair: Repair) -> None:
+        if repair.group["momentum"]:
+            _momentum.prepare(repair)
 
 
 class RMSprop(Adapter, optim.RMSprop):

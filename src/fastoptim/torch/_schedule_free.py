@@ -1,18 +1,20 @@
 """Schedule-free AdamW, with the groups and state of the `schedulefree` package."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
-from fastoptim import optimizers
-from fastoptim._core.runtime import uninterrupted
-from fastoptim._core.tree import subject
-from fastoptim.torch import _private, _state, _threads
+from fastoptim._core.engine import Engine
+from fastoptim._core.records import Record
+from fastoptim.optimizers.schedule_free import WITH_Y, Action, moving
+from fastoptim.torch import _groups, _records, _threads
 from fastoptim.torch._adapter import Adapter
-from fastoptim.torch._groups import Group, State, TorchSpec, name_of, plain, rate_of
-from fastoptim.torch._update import Commit
+from fastoptim.torch._groups import Group, State, TorchSpec, plain, rate_of
+from fastoptim.torch._repair import Commit
+from fastoptim.torch._tensors import local_of
 
 _AT_THE_START = {"k": 0, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
 
@@ -54,52 +56,92 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
     From Defazio et al., [The Road Less Scheduled](https://arxiv.org/abs/2405.15682).
     """
 
-    _spec = TorchSpec(optimizers.ScheduleFreeAdamW._spec, count="group", maximize=False)
+    _spec = TorchSpec(WITH_Y, count="group", optional=("y",), maximize=False)
+    _progress_keys = (*_AT_THE_START, "train_mode")
+
+    def _start_engine(self) -> None:
+        super()._start_engine()
+        self._beta_in_use: dict[int, float] = {}  # by group: the one that places y between x and z
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._beta_in_use.update(enumerate(plain(g["betas"])[0] for g in self.param_groups))
 
     def train(self) -> None:
         """Moves the parameters to the point where gradients are taken."""
-        self._set_mode(True)
+        self._move("from_average", train_mode=True)
 
     def eval(self) -> None:
         """Moves the parameters to the average, which is the result of training."""
-        self._set_mode(False)
+        self._move("to_average", train_mode=False)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, in the mode that the optimizer is in."""
         super().add_param_group(param_group)
         param_group["train_mode"] = self.param_groups[0].get("train_mode", False)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The state dict of `schedulefree`'s class. Only bfloat16 weights add their "y" to it."""
+        self._move("follow_edits")
+        return super().state_dict()
+
+    def _saved_state(self, group: Group, p: Tensor, state: State) -> State:
+        # Otherwise y equals the weights, and is made from them again when it is next needed.
+        needs_y = p.dtype is torch.bfloat16 and group["lr_max"] > 0
+        saved = super()._saved_state(group, p, state)
+        return {key: value for key, value in saved.items() if key != "y" or needs_y}
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _set_mode(self, training: bool) -> None:
-        def move() -> None:
-            for weight, z, share in moves:
-                # One rounding, so that a round trip seldom changes a bit. Infinite weights stay.
-                dtype = torch.promote_types(weight.dtype, z.dtype)
-                moved = torch.lerp(weight.to(dtype), z.to(dtype), share)
-                weight.copy_(torch.where(weight.isinf(), weight, moved))
-            for group in self.param_groups:
-                group["train_mode"] = training
-
+    def _move(self, action: Action, **mode: bool) -> None:
+        """One native call moves all the weights, and sets the groups' `train_mode` if given."""
         with self._lock, _threads.fork_safe():
-            moves = self._moves(training)
-            uninterrupted(move)
-        _private.drop_gathered_weights()
+            groups = [*map(self._hyperparameters, self.param_groups)]
+            reading = _records.Reading(self, groups)
+            if mode:
+                self._check_betas(groups)
+            for position, (g, p) in enumerate(reading.members):
+                key = "z" if mode else "y"
+                if groups[g]["train_mode"] != mode.get("train_mode") and key in self.state.get(
+                    p, ()
+                ):
+                    reading.records.append(self._moving_record(reading, position, action))
+            reading.commits += [partial(group.update, mode) for group in self.param_groups]
+            if mode:
+                reading.written += (reading.members[r.name][1] for r in reading.records)
+            engine, options = Engine(_records.READER), _groups.unchecked_options()
+            engine.step(reading.records, options, reading.commits, reading.name_of)
+        if mode:
+            _records.drop_gathered_weights(reading.written)
 
-    def _moves(self, training: bool) -> list[tuple[Tensor, Tensor, float]]:
-        """Each weight to move, its `z`, and the share of the way there. All are checked first."""
-        groups = [self._hyperparameters(group) for group in self.param_groups]
-        moves = []
-        for position, (group, p) in enumerate((g, p) for g in groups for p in g["params"]):
-            if group["train_mode"] == training or not (state := self.state.get(p)):
-                continue
-            config = self._spec.configure(group, p.ndim)
-            if problem := _state.why_unfit(self._spec, config, p, state):
-                raise ValueError(f"{subject('parameter', name_of(groups, position))} {problem}")
+    def _moving_record(self, reading: _records.Reading, position: int, action: Action) -> Record:
+        g, p = reading.members[position]
+        config, weight = self._spec.configure(reading.groups[g]).config, local_of(p)
+        record = Record(position, p, None, {}, moving(config, action))
+        if weight.is_cpu and weight.dtype is not torch.float16:
+            reading.repair(record)
+        else:  # The model has been converted for evaluation, so a copy moves in its place.
+            copy = weight.detach().to("cpu", local_of(self.state[p]["z"]).dtype)
+            reading.repair(record, stand_in=copy)
+            reading.commits.append(partial(weight.data.copy_, copy))
+        record.gradient = torch.zeros((), device="cpu").expand(record.weight.shape)
+        record.settings, record.count = moving(config, action), 1
+        return record
+
+    def _check_betas(self, groups: list[Group]) -> None:
+        for g, group in enumerate(groups):
             beta = plain(group["betas"])[0]
-            share = 1 - beta if training else 1 - 1 / beta
-            weight = _private.local_of(p).detach()
-            moves.append((weight, _private.local_of(state["z"]).to(weight.device), share))
-        return moves
+            if group["train_mode"] and group["k"] and self._beta_in_use.get(g, beta) != beta:
+                raise ValueError(
+                    f"betas[0] was {self._beta_in_use[g]} and is {beta}, which would move the "
+                    "average (set it back, and change it between optimizer.eval() and "
+                    "optimizer.train()); nothing was updated"
+                )
+            self._beta_in_use[g] = beta
+
+    def _group_states(self, groups: list[Group], commits: list[Commit]) -> list[State]:
+        self._check_betas(groups)
+        pairs = zip(groups, self.param_groups, strict=True)
+        return [self._group_state(group, original, commits) for group, original in pairs]
 
     def _group_state(self, group: Group, original: Group, commits: list[Commit]) -> State:
         """The count and the sums are the group's, and advance whichever gradients there are."""

@@ -1,5 +1,8 @@
 """The kinds of tensor that the engine does not take as they are."""
 
+import sys
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,9 +19,31 @@ FULL_PRECISION = {
 }
 
 
+def is_dtensor(value: Any) -> bool:
+    """Importing the class takes long, and there is no DTensor until someone has."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_of(value: Any) -> Any:
+    """A DTensor's shard. Anything else is returned as it is."""
+    return shards().local_of(value) if is_dtensor(value) else value
+
+
+def shards() -> Any:
+    """The module that handles DTensors."""
+    from fastoptim.torch.distributed import shards
+
+    return shards
+
+
+def is_plain(kind: type[Tensor]) -> bool:
+    """Whether a subclass leaves its operations to torch."""
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def why_unreadable(tensor: Tensor) -> str | None:
     """The end of a sentence about the tensor, or None if its values are plainly in memory."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not is_plain(type(tensor)):
         return f"is a {type(tensor).__name__}, which defines its own operations (use torch.optim)"
     if not tensor.is_cpu:
         return f"is on device '{tensor.device}', and not on the CPU"

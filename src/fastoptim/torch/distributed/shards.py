@@ -1,19 +1,24 @@
 """DTensors. Each process steps its own shard, and state is sharded as its parameter is."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from fastoptim.torch._groups import GroupConfig, State, TorchSpec
-from fastoptim.torch._private import is_dtensor, local_of, sharded_like, sharding_of
-
-StateChange = Callable[[TorchSpec, GroupConfig, Tensor, State], State]
+from fastoptim.torch._groups import State, TorchSpec
+from fastoptim.torch.distributed._private import shard_of, sharded_like
 
 
-def is_sharded_as(p: Tensor, other: Any) -> bool:
-    return is_dtensor(other) and sharding_of(other) == sharding_of(p)
+def local_of(value: Any) -> Any:
+    """A DTensor's shard, after any pending communication. Anything else is returned as it is."""
+    local = shard_of(value) if isinstance(value, DTensor) else value
+    return local.trigger_wait() if hasattr(local, "trigger_wait") else local
+
+
+def is_sharded_as(p: Any, other: Any) -> bool:
+    return isinstance(other, DTensor) and (
+        (other.device_mesh, other.placements) == (p.device_mesh, p.placements)
+    )
 
 
 def why_missharded(spec: TorchSpec, p: Tensor, state: State) -> str | None:
@@ -37,18 +42,6 @@ def sharded_state(spec: TorchSpec, p: Tensor, old: State, local: State) -> State
     for key, value in local.items():
         if value is local_of(old.get(key)):
             state[key] = old.get(key)
-        elif key in spec.elementwise or is_dtensor(old.get(key)):
+        elif key in spec.elementwise or isinstance(old.get(key), DTensor):
             state[key] = sharded_like(p, value)
     return state
-
-
-def on_shards(change: StateChange) -> StateChange:
-    """Extends to DTensors a function that makes a plain parameter's state."""
-
-    @functools.wraps(change)
-    def extended(spec: TorchSpec, config: GroupConfig, p: Tensor, state: State) -> State:
-        if not is_dtensor(p):
-            return change(spec, config, p, state)
-        return sharded_state(spec, p, state, change(spec, config, local_of(p), local_state(state)))
-
-    return extended

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from fastoptim._checkpoint.npy import BFLOAT16_BITS
-from fastoptim._core.int8 import decode_int8, encode_int8, int8_bytes
+from fastoptim._core.int8 import decode_int8, encode_int8
+from fastoptim._state.slots import Shape
 from fastoptim._types import Array
-
-Shape = tuple[int, ...]
 
 INT8 = np.dtype(np.int8)
 DTYPES: dict[str, np.dtype[Any]] = {"bfloat16": BFLOAT16_BITS, "int8": INT8}
@@ -23,12 +22,8 @@ _LEAST_VARIANCE: dict[np.dtype[Any], float] = {BFLOAT16_BITS: 1 / 128, INT8: 1 /
 _LARGEST_BFLOAT16 = np.uint32(0x7F7F0000).view(np.float32)
 
 
-def stored_shape(shape: Shape, dtype: np.dtype[Any]) -> Shape:
-    return (int8_bytes(shape),) if dtype == INT8 else shape
-
-
 def can_convert(saved: np.dtype[Any], live: np.dtype[Any]) -> bool:
-    """Floats of another width belong to a parameter of another dtype."""
+    """float32 and float64 are not converted: such state is that of a parameter of another dtype."""
     return saved in DTYPES.values() or (saved.char in "fd" and live in DTYPES.values())
 
 

@@ -1,4 +1,4 @@
-"""What a snapshot records of a run's hyperparameters and schedules, and how two records differ."""
+"""What a snapshot says of a run's hyperparameters and schedules, and how two runs differ."""
 
 import contextlib
 import math
@@ -9,6 +9,7 @@ import numpy as np
 
 from fastoptim import _checks, schedules
 from fastoptim._core.tree import subject
+from fastoptim._state import old_formats
 from fastoptim._types import Schedule
 from fastoptim.optimizers.hyperparameters import Hyperparameters
 from fastoptim.optimizers.rates import Rates, rate_at
@@ -18,18 +19,21 @@ _STEPS_AHEAD = tuple(4**power for power in range(12))
 _NOT_PLAIN = ("state_dtype", "all_reduce")
 
 
-def record(
+def described(
     hyperparameters: Hyperparameters, rates: Rates, membership: Mapping[str, int], k: int
 ) -> dict[str, Any]:
-    """The rates, `schedule` and `groups` of a snapshot taken after `k` steps."""
+    """The rates, `schedule` and `groups` of a snapshot taken after `k` steps.
+
+    `membership` has each parameter's profile, and each profile is saved as one group.
+    """
     groups: list[dict[str, Any]] = []
-    for g, values in enumerate(hyperparameters.by_group):
-        own = rates.group_rates[g]
+    for g, values in enumerate(hyperparameters.by_profile):
+        own = rates.own_rates[g]
         plain = {name: _plain(value) for name, value in values.items() if name not in _NOT_PLAIN}
         plain["state_dtype"] = _checks.state_dtype(values["state_dtype"])
         plain["lr"] = _sampled(own, k) if callable(own) else own
         plain["frozen"] = hyperparameters.frozen[g]
-        plain["lr_scale"] = rates.group_scales[g]
+        plain["lr_scale"] = rates.own_scales[g]
         groups.append({"parameters": [], "hyperparameters": plain})
     for name, g in sorted(membership.items()):
         groups[g]["parameters"].append(name)
@@ -57,10 +61,20 @@ def _sampled(schedule: Schedule, k: int) -> dict[str, float]:
     return rates
 
 
+def hyperparameters_by_name(saved: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    try:
+        groups = saved.get("groups", ())
+        return {name: dict(g["hyperparameters"]) for g in groups for name in g["parameters"]}
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"its record of the hyperparameters is damaged ({error!r})") from error
+
+
 def require_same(saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
     """Lists each way in which two runs of the same parameters were set up differently."""
     try:
-        found = _differences(saved, live) if "groups" in saved else _in_format_1(saved, live)
+        found = (_differences if "groups" in saved else old_formats.schedule_differences)(
+            saved, live
+        )
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"its record of the hyperparameters is damaged ({error!r})") from error
     if found:
@@ -92,16 +106,6 @@ def _differences(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]
         where = f" for {subject('parameter', names[0])}{others}"
         found.append(text + (where if len(names) < len(saved_group) else ""))
     return found
-
-
-def _in_format_1(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
-    """It shows only whether there was a schedule, and not even that once `lr` was assigned."""
-    scheduled = live["schedule"] is not None
-    if saved["lr_anchor"] is not None or (saved["lr"] is None) == scheduled:
-        return []
-    if scheduled:
-        return [f"lr was {saved['lr']!r} and is a schedule here"]
-    return [f"lr was a schedule and is {live['lr']!r} here"]
 
 
 def _difference(key: str, before: Any, now: Any) -> Iterator[str]:

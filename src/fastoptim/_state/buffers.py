@@ -1,4 +1,4 @@
-"""Allocation of optimizer state."""
+"""Allocation of state as NumPy arrays."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -9,12 +9,12 @@ import numpy as np
 from fastoptim._types import Array
 
 _CACHE_LINE = 64
-_PAGE = 4096
-_LARGE = 16 * _PAGE
+PAGE = 4096
+_LARGE = 16 * PAGE
 
 # Streams at one offset within their pages compete for the same cache sets, and a load waits for
 # an earlier store to its offset. NumPy's large arrays all start near offset 0.
-_STAGGER = 13 * _CACHE_LINE
+STAGGER = 13 * _CACHE_LINE
 
 Request = tuple[Array, np.dtype[Any]]
 
@@ -29,7 +29,7 @@ def _laid_out_like(template: Array, flat: Array) -> Array:
     return np.flip(array, backwards) if backwards else array
 
 
-def zeros_like(requests: Sequence[Sequence[Request | None]]) -> list[list[Array | None]]:
+def zeros_like(requests: Sequence[Sequence[Request]]) -> list[list[Array]]:
     """Zeroed, aligned arrays in one buffer, for each parameter's list of requests.
 
     The arrays at one position in those lists form a stream, and lie next to each other.
@@ -40,18 +40,18 @@ def zeros_like(requests: Sequence[Sequence[Request | None]]) -> list[list[Array 
         for i, request in enumerate(stream):
             if request is not None:
                 size = request[0].size * request[1].itemsize
-                end += ((s + 1) * _STAGGER - end) % (_PAGE if size >= _LARGE else _CACHE_LINE)
+                end += ((s + 1) * STAGGER - end) % (PAGE if size >= _LARGE else _CACHE_LINE)
                 starts[s, i] = end
                 end += size
 
-    buffer = np.zeros(end + _PAGE, np.uint8)
-    buffer = buffer[-buffer.__array_interface__["data"][0] % _PAGE :]
+    buffer = np.zeros(end + PAGE, np.uint8)
+    buffer = buffer[-buffer.__array_interface__["data"][0] % PAGE :]
 
     def carve(start: int, template: Array, dtype: np.dtype[Any]) -> Array:
         flat = buffer[start : start + template.size * dtype.itemsize].view(dtype)
         return _laid_out_like(template, flat)
 
     return [
-        [request and carve(starts[s, i], *request) for s, request in enumerate(wanted)]
+        [carve(starts[s, i], *request) for s, request in enumerate(wanted)]
         for i, wanted in enumerate(requests)
     ]

@@ -1,0 +1,43 @@
+from collections.abc import Callable
+from typing import Any, final
+
+import numpy as np
+
+from fastoptim._core.engine import Engine
+from fastoptim._core.records import Record, Settings, StepOptions
+from fastoptim._core.tree import Tree
+from fastoptim._state.slots import Slot
+from fastoptim._types import Array, Norms
+
+@final
+class TreeRecord(Record):
+    array: Array
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    precision: np.dtype[Any]
+    is_complex: bool
+    profile: int
+    frozen: bool
+    has_rule_state: bool
+    slots: tuple[Slot, ...]
+    accumulated: tuple[Any, Any, Any]
+
+@final
+class TreeStep:
+    params: Any
+    tree: Tree
+    engine: Engine
+    records: list[TreeRecord]
+    def __init__(self, params: Any) -> None: ...
+    def ignore_frozen_gradients(self) -> None: ...
+    def weights(self) -> list[Array]: ...
+    def accumulate(self, grads: Any, settings: tuple[Settings, ...]) -> None: ...
+    def step(
+        self,
+        grads: Any,
+        grad_scale: float,
+        report: bool,
+        settings: tuple[Settings, ...],
+        rates: tuple[float, ...] | Callable[[int], tuple[float, ...]],
+        options: StepOptions,
+    ) -> dict[str, Norms] | None: ...

@@ -1,0 +1,365 @@
+"""The front end for the NumPy classes: it matches a container of parameters and one of gradients to
+records that last from step to step, and sums micro-batches."""
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+
+from fastoptim._core cimport library as lib
+from fastoptim._core.binder cimport refusal, why_not_an_array
+from fastoptim._core.engine cimport (Engine, checked_scale, converted_gradient, in_use, try_lock,
+                                     unlock)
+from fastoptim._core.gradients cimport (RowTerms, as_pairs, gradient_as_pairs, is_readable,
+                                        joined_rows, readable_gradient)
+from fastoptim._core.overlap_search cimport check_overlaps
+from fastoptim._core.records cimport Record, Settings, StepOptions
+from fastoptim._core.tree cimport Node, Tree, collect, subject
+
+import numpy as np
+
+from fastoptim._gradients import Rows
+from fastoptim._types import Norms
+
+cnp.import_array()
+
+cdef Settings ADD = Settings("sum", {"overwrite": False}, ())
+cdef Settings OVERWRITE = Settings("sum", {"overwrite": True}, ())
+cdef StepOptions UNCHECKED = StepOptions(None, "propagate")
+
+
+@cython.final
+cdef class TreeRecord(Record):
+    """The record of one leaf of the container.
+
+    Attributes:
+        array: The leaf as it was last seen. It is the `weight` too, unless it is complex.
+        dtype, shape, precision: The dtype of `array`, the shape of `weight`, and the dtype of the
+            arithmetic, none of which may change.
+        profile: The index of its settings.
+        has_rule_state: False for a frozen parameter that has never been updated.
+        slots: Those that `state` has arrays for.
+    """
+
+    cdef readonly object array, dtype, shape, precision
+    cdef readonly bint is_complex
+    cdef public Py_ssize_t profile
+    cdef public bint frozen, has_rule_state
+    cdef public tuple slots
+    # The micro-batches that wait for a step:
+    cdef object sum_buffer  # made at the first dense one, and kept
+    cdef bint has_sum  # whether the buffer holds any
+    cdef list rows  # RowTerms with flat ids, or None
+
+    @property
+    def accumulated(self):
+        """The dense sum, and the ids and values of the rows. Each may be None."""
+        cdef RowTerms rows = None if self.rows is None else joined_rows(self.rows)
+        dense = self.sum_buffer if self.has_sum else None
+        return (dense, None, None) if rows is None else (dense, *rows.plain())
+
+    @accumulated.setter
+    def accumulated(self, parts):
+        dense, ids, values = parts
+        self.rows = None if ids is None else [readable_gradient(Rows(ids, values, copy=False))]
+        if dense is not None:
+            self.buffer()[...] = dense
+        self.has_sum = dense is not None
+
+    cdef buffer(self):
+        """It has the weights' order of axes, since the norm's last bits follow that order."""
+        if self.sum_buffer is None:
+            self.sum_buffer = np.empty_like(self.weight, self.precision, subok=False)
+        return self.sum_buffer
+
+    cdef inline int set_array(self, array) except -1:
+        self.weight = self.array = array
+        if self.is_complex:
+            self.weight = as_pairs(array)
+        return 0
+
+
+@cython.final
+cdef class TreeStep:
+    """The records of a container, with the engine that steps them."""
+
+    cdef readonly object params
+    cdef readonly Tree tree
+    cdef readonly Engine engine
+    cdef readonly list records
+    cdef Engine adder  # steps the sums of micro-batches, as if they were weights
+    cdef Node gradient_root  # the tree, less the frozen parameters
+    cdef tuple settings  # by profile, as the records last got them
+
+    def __cinit__(self, params):
+        cdef TreeRecord record
+        self.params, self.tree, self.records = params, Tree(params), []
+        self.engine, self.adder = Engine(owns_state=True), Engine()
+        self.gradient_root = self.tree.root
+        for name, array in zip(self.tree.names, self.tree.leaves(params, "parameter")):
+            record = TreeRecord(name, None, None, {}, ADD)
+            record.is_complex = is_complex(array)
+            self.records.append(record)
+        with self.engine:
+            self.weights()
+        for record in self.records:
+            record.dtype, record.shape = record.array.dtype, record.weight.shape
+            record.precision = np.dtype(np.float64 if record.weight.itemsize == 8 else np.float32)
+
+    def ignore_frozen_gradients(self):
+        self.gradient_root = self.tree.ignoring([record.frozen for record in self.records])
+
+    def weights(self):
+        """Reads the container into the records, with a step's checks. The caller holds the lock."""
+        cdef list arrays = self.read_parameters()
+        cdef Py_ssize_t i
+        self.engine.binder.load(self.records)
+        for i in range(len(arrays)):
+            self.engine.binder.tensors[i].settings = NULL
+            self.engine.binder.bind_weight(i, as_pairs(arrays[i]) if self.records[i].is_complex
+                                           else arrays[i])
+            (<TreeRecord>self.records[i]).set_array(arrays[i])
+        check_overlaps(self.engine.binder)
+        return arrays
+
+    # Reading may run any Python code. So it comes before the lock, which a signal handler may want.
+
+    @cython.boundscheck(False)
+    cdef list read_parameters(self):
+        cdef list arrays = self.tree.leaves(self.params, "parameter")
+        cdef Py_ssize_t i
+        cdef TreeRecord record
+        for i in range(len(arrays)):
+            array, record = arrays[i], <TreeRecord>self.records[i]
+            problem = None if cnp.PyArray_CheckExact(array) else why_not_an_array(array)
+            if problem is None and record.is_complex and not is_complex(array):
+                problem = f"has dtype {array.dtype} but was complex"
+            if problem is not None:
+                raise refusal(TypeError, subject("parameter", record.name), problem)
+        return arrays
+
+    @cython.boundscheck(False)
+    cdef list read_gradients(self, grads, bint to_keep):
+        """`to_keep` copies rows, since the caller may refill their arrays before the step."""
+        cdef list gradients = []
+        cdef Py_ssize_t i
+        cdef TreeRecord record
+        collect(self.gradient_root, grads, "gradient", gradients)
+        for i in range(len(gradients)):
+            gradient, record = gradients[i], <TreeRecord>self.records[i]
+            if gradient is None or (is_readable(gradient) and not record.is_complex):
+                continue
+            if record.is_complex:
+                try:
+                    gradient = gradient_as_pairs(gradient, record.shape[:-1])
+                except (TypeError, ValueError) as error:
+                    kind = TypeError if isinstance(error, TypeError) else ValueError
+                    raise refusal(kind, subject("gradient", record.name), error) from None
+            gradient = converted_gradient(record.name, gradient)
+            if to_keep and type(gradient) is RowTerms:
+                gradient = (<RowTerms>gradient).copied(record.precision.num)
+            gradients[i] = gradient
+        return gradients
+
+    @cython.boundscheck(False)
+    cdef int bind(self, list arrays, list gradients, tuple settings) except -1:
+        cdef Py_ssize_t i
+        cdef TreeRecord record
+        if settings is not self.settings:
+            self.settings = None
+            for i in range(len(arrays)):
+                record = <TreeRecord>self.records[i]
+                record.settings = settings.__getitem__(record.profile)
+                self.engine.binder.entries[i].has_own_slots = False
+            self.settings = settings
+        self.engine.binder.load(self.records)
+        for i in range(len(arrays)):
+            record = <TreeRecord>self.records[i]
+            record.gradient = gradients[i]
+            if record.array is arrays[i] and not record.is_complex:
+                self.engine.binder.bind(i)
+                continue
+            last_seen = record.array, record.weight
+            try:
+                record.set_array(arrays[i])
+                self.engine.binder.bind(i)
+            except BaseException:
+                record.array, record.weight = last_seen
+                raise
+        return 0
+
+    @cython.boundscheck(False)
+    cdef void finish(self) noexcept:
+        cdef Py_ssize_t i
+        for i in range(self.engine.binder.size):
+            (<Record>self.records[i]).gradient = None
+        unlock(self.engine)
+
+    # The step
+
+    def step(self, grads, grad_scale, report, tuple settings not None, rates,
+             StepOptions options not None):
+        """`settings` and `rates` have one entry for each profile. `rates` may also be a function of
+        the step count that returns them."""
+        cdef size_t reductions = self.engine.reductions
+        try:
+            return self.take_step(grads, checked_scale(grad_scale), report, settings, rates,
+                                  options)
+        except Exception:
+            # The other processes have used up their micro-batches in this step, so ours go too.
+            if options.all_reduce is not None and try_lock(self.engine):
+                self.drop_sums()
+                unlock(self.engine)
+            self.engine.share_failure(options, reductions)
+            raise
+
+    cdef inline take_step(self, grads, double scale, bint report, tuple settings, rates,
+                          StepOptions options):
+        cdef int64_t step_count = self.engine.step_count
+        cdef bint pending = self.has_sums(), scheduled = type(rates) is not tuple
+        cdef lib.fo_report *reports = NULL
+        cdef LastBatch last_batch = None
+        cdef Py_ssize_t i
+        if scheduled:
+            rates = rates(step_count)
+        cdef list gradients = ([None] * len(self.records) if pending and grads is None
+                               else self.read_gradients(grads, pending))
+        cdef list arrays = self.read_parameters()
+
+        self.engine.lock()
+        try:
+            self.engine.refuse_while_averaged("step")
+            if (scheduled and self.engine.step_count != step_count) or self.has_sums() != pending:
+                raise in_use()
+            for i in range(len(settings)):
+                (<Settings?>settings[i]).c.lr = (<tuple>rates)[i]
+            self.bind(arrays, gradients, settings)
+            if pending:
+                self.check_batch()
+                last_batch = LastBatch(self, gradients)
+                gradients = last_batch.totals
+                self.bind(arrays, gradients, settings)
+            if report:
+                reports = <lib.fo_report *>calloc(len(arrays), sizeof(lib.fo_report))
+                if reports == NULL:
+                    raise MemoryError()
+            if not self.engine.run(options, scale, reports, last_batch):
+                return {} if report else None
+            if report:
+                return {
+                    self.tree.names[i]: tuple.__new__(
+                        Norms, (reports[i].gradient, reports[i].update, reports[i].weight))
+                    for i in range(len(arrays)) if gradients[i] is not None
+                }
+        finally:
+            free(reports)
+            self.finish()
+
+    # Micro-batches. Nothing here runs Python code once it has begun to write, so an interrupt finds
+    # a micro-batch whole or not at all.
+
+    def accumulate(self, grads, tuple settings not None):
+        cdef TreeRecord record
+        cdef list gradients = self.read_gradients(grads, True), arrays = self.read_parameters()
+        self.engine.lock()
+        try:
+            self.bind(arrays, gradients, settings)
+            self.check_batch()
+            self.add_to_buffers([g if is_dense(g) else None for g in gradients])
+            for record, gradient in zip(self.records, gradients):
+                if type(gradient) is RowTerms:
+                    record.rows = record.rows or []
+                    record.rows.append(gradient)
+        finally:
+            self.finish()
+
+    @cython.boundscheck(False)
+    cdef inline bint has_sums(self) noexcept:
+        cdef Py_ssize_t i
+        for i in range(self.engine.binder.size):
+            if (<TreeRecord>self.records[i]).has_sum or (<TreeRecord>self.records[i]).rows:
+                return True
+        return False
+
+    cdef int check_batch(self) except -1:
+        """Refuses now, in the bound gradients, what the step would refuse in their sums."""
+        cdef const char *problem
+        cdef Py_ssize_t i
+        cdef lib.fo_tensor *tensor
+        binder = self.engine.binder
+        check_overlaps(binder)
+        for i in range(binder.size):
+            tensor, gradient = &binder.tensors[i], (<Record>self.records[i]).gradient
+            if gradient is None:
+                continue
+            problem = lib.fo_why_unfit(tensor)
+            if problem:
+                raise binder.refusal(ValueError, i, lib.FO_WEIGHT, problem.decode())
+            if type(gradient) is RowTerms:
+                try:
+                    (<RowTerms>gradient).flatten(&tensor.view)
+                except IndexError as error:
+                    raise binder.refusal(IndexError, i, lib.FO_GRADIENT, error) from None
+        return 0
+
+    cdef int add_to_buffers(self, list gradients) except -1:
+        """Adds all of these checked gradients to the dense sums, or none."""
+        cdef TreeRecord record
+        cdef list sums = [
+            Record(record.name, None if gradient is None else record.buffer(), gradient, None,
+                   ADD if record.has_sum else OVERWRITE)
+            for record, gradient in zip(self.records, gradients)]
+        try:
+            self.adder.bind(sums)
+            self.adder.run(UNCHECKED, 1, NULL, None)
+        finally:
+            self.adder.binder.release()
+        for record, gradient in zip(self.records, gradients):
+            record.has_sum |= gradient is not None
+        return 0
+
+    cdef int drop_sums(self) except -1:
+        cdef TreeRecord record
+        for record in self.records:
+            record.has_sum, record.rows = False, None
+        return 0
+
+
+@cython.final
+@cython.internal
+cdef class LastBatch:
+    """Completes the sums with a step's own gradients, and uses them up.
+
+    `totals` are what the step reads: for each parameter all of its rows, or its buffer. The engine
+    calls this object to fill the buffers, and only when the step can no longer fail for memory. So
+    a step that does fail can be tried again.
+    """
+
+    cdef TreeStep owner
+    cdef list totals, rows, gradients  # The last two are what the buffers still lack.
+
+    def __cinit__(self, TreeStep owner not None, list gradients not None):
+        cdef TreeRecord record
+        self.owner, self.totals, self.rows, self.gradients = owner, [], [], []
+        for record, gradient in zip(owner.records, gradients):
+            has_buffer = not record.frozen and (record.has_sum or is_dense(gradient))
+            parts = (record.rows or []) + ([] if gradient is None or has_buffer else [gradient])
+            rows = joined_rows(parts) if parts and not record.frozen else None
+            self.totals.append(record.buffer() if has_buffer else rows)
+            self.rows.append(rows if has_buffer else None)
+            self.gradients.append(gradient if has_buffer else None)
+
+    def __call__(self):
+        cdef TreeRecord record
+        self.owner.add_to_buffers(self.rows)
+        for record, rows in zip(self.owner.records, self.rows):
+            record.rows = record.rows if rows is None else None
+        self.owner.add_to_buffers(self.gradients)
+        self.owner.drop_sums()
+
+
+cdef inline bint is_dense(gradient) noexcept:
+    return gradient is not None and type(gradient) is not RowTerms
+
+
+cdef inline bint is_complex(array) noexcept:
+    return cnp.PyArray_Check(array) and cnp.PyArray_TYPE(array) in (cnp.NPY_CFLOAT, cnp.NPY_CDOUBLE)

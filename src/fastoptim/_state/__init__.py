@@ -1,0 +1,1 @@
+"""What both front ends know of optimizer state: its slots, their formats, and old checkpoints."""

@@ -1,0 +1,56 @@
+"""The NumPy classes' side of `averaged()`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from fastoptim._core.averaged import Averaged
+from fastoptim._core.records import Record, StepOptions
+from fastoptim._core.tree import subject
+from fastoptim._core.tree_step import TreeStep
+from fastoptim._types import Array
+from fastoptim.optimizers.hyperparameters import Hyperparameters
+from fastoptim.optimizers.spec import Spec
+
+_UNCHECKED = StepOptions(nonfinite="propagate")
+
+
+def block(
+    tree_step: TreeStep, spec: Spec, hyperparameters: Callable[[], Hyperparameters]
+) -> AbstractContextManager[None]:
+    """`hyperparameters` is asked on entry, which may come after an assignment."""
+    on_entry: dict[int, Array] = {}
+
+    def read() -> list[Record]:
+        given, found = hyperparameters(), []
+        moves = [*map(spec.to_average, given.configs)] if spec.to_average else None
+        for i, (array, record) in enumerate(
+            zip(tree_step.weights(), tree_step.records, strict=True)
+        ):
+            if moves and record.count:
+                zero = np.broadcast_to(np.zeros((), record.precision), record.shape)
+                copy = Record(record.name, record.weight, zero, record.state, moves[record.profile])
+            elif given.configs[record.profile].ema is not None:
+                settings = given.settings[record.profile]
+                copy = Record(record.name, record.weight, None, record.state, settings)
+                copy.average_steps, copy.last_ema = record.average_steps, record.last_ema
+            else:
+                continue
+            copy.count, on_entry[i] = record.count, array
+            found.append(copy)
+        return found
+
+    def follow_replaced_arrays() -> str | None:
+        lost, present = None, tree_step.tree.leaves(tree_step.params, "parameter")
+        for i, weights in on_entry.items():
+            if (array := present[i]) is weights:
+                continue
+            fits = isinstance(array, np.ndarray) and array.flags.writeable
+            if fits and (array.size, array.dtype) == (weights.size, weights.dtype):
+                np.asarray(array)[...] = weights.reshape(array.shape)
+            else:
+                lost = lost or subject("parameter", tree_step.tree.names[i])
+        return lost
+
+    return Averaged(tree_step.engine, _UNCHECKED, read, None, follow_replaced_arrays)

@@ -1,0 +1,232 @@
+"""Reading a torch optimizer's groups and state into the engine's records."""
+
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastoptim._core.averaged import Averaged
+from fastoptim._core.records import AVERAGE_KEY, CLOCK_KEY, Record
+from fastoptim._core.tensors import TensorReader
+from fastoptim._core.tree import subject
+from fastoptim._gradients import Rows
+from fastoptim._tensors import as_ndarray
+from fastoptim.torch import _averages, _fallback, _groups, _private, _threads
+from fastoptim.torch._groups import Group, GroupConfig, State, plain, rate_of
+from fastoptim.torch._repair import Commit, Repair
+from fastoptim.torch._tensors import as_plain, is_dtensor, is_plain, local_of, why_unwritable
+
+if TYPE_CHECKING:
+    from fastoptim.torch._adapter import Adapter
+    from fastoptim.torch.distributed.share import Share
+
+READER = TensorReader(
+    Tensor,
+    is_plain=is_plain,
+    is_lazy=Tensor.is_neg,
+    is_shared=Tensor.is_shared,
+    offset_of=Tensor.storage_offset,
+    storage_of=Tensor.untyped_storage,
+    size_of=torch.UntypedStorage.nbytes,
+)
+
+_NO_STATE: State = {}  # It is never written, since only a repair adds to a state.
+
+
+class Reading:
+    """The records for one call of the engine. Each is named by its parameter's position.
+
+    Attributes:
+        commits: What to do once the engine has written.
+        written: The parameters that it writes, of which autograd must be told.
+        for_torch: The parameters that torch's own implementation steps.
+    """
+
+    def __init__(self, optimizer: "Adapter", groups: list[Group]) -> None:
+        self.optimizer, self.groups = optimizer, groups
+        self.records: list[Record] = []
+        self.written: list[Tensor] = []
+        self.for_torch: list[Tensor] = []
+        self.commits: list[Commit] = [partial(_private.increment_versions, self.written)]
+        self.name_of = partial(_groups.name_of, groups)
+        self._group_states: list[State] | None = None
+
+    @cached_property
+    def members(self) -> list[tuple[int, Tensor]]:
+        """By position, each parameter with the index of its group."""
+        return [(g, p) for g, group in enumerate(self.groups) for p in group["params"]]
+
+    def read_gradients(self, share: "Share | None") -> None:
+        """Takes each tensor as it is. The engine checks them, and rejects what needs a repair."""
+        optimizer, start = self.optimizer, 0
+        spec, state_of, written = optimizer._spec, optimizer.state.get, self.written
+        usual_type = Tensor if "dense" in spec.gradients else None
+        if share:
+            share.check()
+        self._group_states = optimizer._group_states(self.groups, self.commits)
+        for g, group in enumerate(self.groups):
+            params, first, start = group["params"], start, start + len(group["params"])
+            if group["capturable"] or group["differentiable"]:
+                optimizer._check_for_torch(group)
+                self.for_torch += (p for p in params if p.grad is not None)
+                continue
+            config, rate = spec.configure(group), rate_of(group)
+            settings, records, unusual = config.settings.with_rate(rate), [], []
+            for position, p in enumerate(params, first):
+                if (grad := p.grad) is not None:
+                    records.append(
+                        record := Record(position, p, grad, state_of(p, _NO_STATE), settings)
+                    )
+                    written.append(p)
+                    if type(grad) is not usual_type or grad.is_sparse:
+                        unusual.append(record)
+
+            if group["ema"] is not None:
+                records = self._with_averages(g, first, records, settings)
+            if spec.by_rank:
+                for_vectors = spec.configure(group, 1).settings.with_rate(rate)
+                for record in records:
+                    record.settings = for_vectors if record.weight.ndim < 2 else settings
+            for record in records if self._group_states else ():
+                record.arrays = {**record.state, **self._group_states[g]}  # type: ignore[index]
+            if share:
+                share.take_shards(records)
+            for record in unusual:
+                self._convert_gradient(record, config)
+            self.records += records
+
+    def _convert_gradient(self, record: Record, config: GroupConfig) -> None:
+        grad, kinds = record.gradient, self.optimizer._spec.gradients
+        is_taken = "sparse" in kinds and config.takes_rows if grad.is_sparse else "dense" in kinds
+        if is_taken and hasattr(type(grad), "for_step"):
+            grad = grad.for_step()
+        if is_taken and isinstance(grad, Tensor) and grad.is_sparse:
+            grad = _rows_of(record.weight, grad)
+        if is_taken and grad is not None:
+            record.gradient = grad
+        else:
+            self.repair_for_step(record)
+
+    def _with_averages(
+        self, g: int, first: int, records: list[Record], settings: Any
+    ) -> list[Record]:
+        """Adds the idle parameters, whose averages advance too, and gives each record its clock.
+
+        A parameter that has never required a gradient is a constant, and has no average.
+        """
+        group, with_gradient = self.groups[g], {record.name: record for record in records}
+        steps, ema, records = group.get("ema_steps", 0), plain(group["ema"]), []
+        for position, p in enumerate(group["params"], first):
+            if (record := with_gradient.get(position)) is None:
+                state = self.optimizer.state.get(p, _NO_STATE)
+                if not (p.requires_grad or AVERAGE_KEY in state):
+                    continue
+                record = Record(position, p, None, state, settings)
+            record.average_steps, record.last_ema = steps, group.get("last_ema", ema)
+            _averages.start_new_rows(p, record.state.get(AVERAGE_KEY))
+            records.append(record)
+        original = self.optimizer.param_groups[g]
+        self.commits.append(partial(original.update, ema_steps=steps + 1, last_ema=ema))
+        return records
+
+    def repair_for_step(self, record: Record) -> None:
+        g, p = self.members[record.name]
+        if p.grad is None and (torch.nn.parameter.is_lazy(p) or why_unwritable(local_of(p))):
+            # An idle parameter may be of any kind. Its average waits until it can be read again.
+            if AVERAGE_KEY in record.state:
+                self.commits.append(
+                    partial(record.state.setdefault, CLOCK_KEY, record.average_steps)
+                )
+            record.weight = None
+        elif not p.is_cpu:
+            about = f"{subject('parameter', self.name_of(record.name))} is on device '{p.device}'"
+            _fallback.check(self.optimizer._their_step(), self.groups[g], about)
+            self.for_torch.append(p)
+            record.weight = record.gradient = None
+        else:
+            self.repair(record, p.grad)
+
+    def repair(self, record: Record, grad: Any = None, stand_in: Tensor | None = None) -> None:
+        """Fills the record in again, from its parameter or from a plain tensor that stands in."""
+        optimizer, (g, p) = self.optimizer, self.members[record.name]
+        state = optimizer.state.get(p, {})
+        Repair(
+            optimizer._spec,
+            self.groups[g] | optimizer._spec.fixed,
+            p if stand_in is None else stand_in,
+            grad,
+            dict(state),
+            partial(self.name_of, record.name),
+            self.commits,
+            self._group_states[g] if self._group_states else {},
+        ).fill(record, optimizer._prepare)
+        if record.state:
+            store = partial(optimizer.state.update, {p: state})
+            self.commits += state.clear, partial(state.update, record.state), store
+
+
+def _rows_of(weight: Tensor, grad: Tensor) -> Rows | None:
+    """A sparse gradient as the engine takes it, or None if it needs more than that."""
+    if not (type(grad) is Tensor and grad.is_cpu) or grad.is_complex():
+        return None
+    if grad.sparse_dim() != 1 or grad.shape != weight.shape:
+        return None
+    try:
+        ids, values = map(as_ndarray, (_private.sparse_indices(grad), _private.sparse_values(grad)))
+    except TypeError:
+        return None
+    return Rows(ids[0], values, copy=False)
+
+
+def drop_gathered_weights(params: list[Tensor]) -> None:
+    """Tells a host that keeps whole copies of sharded weights that the shards have changed."""
+    if any(map(is_dtensor, params)):
+        from fastoptim.torch.distributed._private import drop_gathered_weights
+
+        drop_gathered_weights()
+
+
+def averaged(optimizer: "Adapter") -> AbstractContextManager[None]:
+    """The adapter's side of `averaged()`."""
+    params: list[Tensor] = []
+    on_entry: list[tuple[Tensor, str]] = []  # for each of them: its memory, and what to call it
+
+    def read() -> list[Record]:
+        groups = [*map(optimizer._hyperparameters, optimizer.param_groups)]
+        if all(group["ema"] is None for group in groups):
+            raise RuntimeError("averaged() needs an optimizer or a group with ema=")
+        reading, params[:], on_entry[:] = Reading(optimizer, groups), [], []
+        drop_gathered_weights([p for _, p in reading.members])
+        for position, (g, p) in enumerate(reading.members):
+            group, state = groups[g], optimizer.state.get(p, _NO_STATE)
+            if group["ema"] is None or AVERAGE_KEY not in state:
+                continue
+            record = Record(position, p, None, state, optimizer._spec.configure(group).settings)
+            record.average_steps = group.get("ema_steps", 0)
+            record.last_ema = group.get("last_ema", plain(group["ema"]))
+            with _threads.fork_safe():
+                _averages.start_new_rows(p, state[AVERAGE_KEY])
+                reading.repair(record)
+            record.name, record.weight = reading.name_of(position), record.weight.detach()
+            reading.records.append(record)
+            params.append(p)
+            on_entry.append((record.weight, record.name))
+        return reading.records
+
+    def follow_replaced_memory() -> str | None:
+        lost = None
+        for p, (weights, name) in zip(params, on_entry, strict=True):
+            now = as_plain(local_of(p).detach())
+            if now.shape != weights.shape:
+                lost = lost or subject("parameter", name)
+            elif not (now.is_cpu and now.dtype is weights.dtype and now.is_set_to(weights)):
+                with torch.inference_mode(), _threads.fork_safe():
+                    now.copy_(weights.clone())
+        drop_gathered_weights(params)
+        return lost
+
+    on_write = partial(_private.increment_versions, params)
+    options = _groups.unchecked_options()
+    return Averaged(optimizer._engine, options, read, on_write, follow_replaced_memory)
