@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from observing import bits, refused
-from optimizer_table import each_class
+from optimizer_table import each_class, slots_of
 
 import fastoptim as fo
 
@@ -38,7 +38,7 @@ def test_a_frozen_parameter_has_no_update_state_or_share_in_the_norm(base):
     report = opt.step({**base, "head": np.full((2, 2), 2)}, report=True)
     with opt.averaged():
         assert bits(params["base"]) == bits(model()["base"])
-    assert (opt.grad_norm, list(report), state(opt)["base/b"]) == (4, ["head"], {"count": 0})
+    assert (opt.grad_norm, list(report), slots_of(state(opt)["base/b"])) == (4, ["head"], {})
     with refused(ValueError, "gradient 'head' is missing", opt):
         opt.step(base)
 
@@ -72,10 +72,7 @@ def test_a_freeze_equals_steps_without_a_gradient_across_a_checkpoint(variant, t
         train(run)
         assert bits([run.params, run]) == bits([twin.params, opt])
 
-    # A frozen average takes its steps at once, and so is rounded less often.
-    for found, expected in zip(state(opt).values(), state(twin).values(), strict=True):
-        np.testing.assert_allclose(found.pop("average", 0), expected.pop("average", 0), 1e-14)
-        assert bits(found) == bits(expected)
+    assert bits(state(opt)) == bits(state(twin))
 
 
 @each_class

@@ -376,7 +376,7 @@ def test_a_foreign_file_is_refused(path, write):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"version": 3, "state": "new"}, "it has format version 3, and needs a newer fastoptim"),
+        ({"version": 4, "state": "new"}, "it has format version 4, and needs a newer fastoptim"),
         ({"version": "1"}, "it has an unknown format version, '1'"),
         ({"lr": -1}, "lr must be finite"),
         ({"step_count": None}, "step_count must be an integer"),

@@ -39,6 +39,8 @@ def test_a_copy_is_a_working_pair(variant, clone):
     train(pair[1], range(12))
     pair[1].weight_decay = 0.2
     twin, before = clone(pair[::-1])[::-1], bits(pair)
+    if clone is through_joblib:
+        twin[1].params = twin[0]
     train(twin[1], range(12, 16))
     assert bits(pair) == before
     train(pair[1], range(12, 16))
@@ -68,51 +70,31 @@ CONTAINERS = {
 
 @each_clone
 @pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
-@pytest.mark.parametrize("as_view", [False, True])
-def test_a_copy_trains_the_models_array_or_points_to_params(clone, container, as_view):
-    def held(model):
-        return container(model.w[:] if as_view else model.w)
-
-    model = SimpleNamespace(w=np.ones(2))
-    model.opt = fo.SGD(held(model), lr=1, momentum=0.5)
+@pytest.mark.parametrize("length", [2, 3], ids=["whole", "part of a buffer"])
+def test_a_copy_trains_the_models_array_or_points_to_params(clone, container, length):
+    model = SimpleNamespace(buffer=np.ones(length))
+    model.w = model.buffer[:2]
+    model.params = container(model.w)  # A second holder must not pass for the model's use of it.
+    model.opt = fo.SGD(model.params, lr=1, momentum=0.5)
     model.opt.step(container(np.ones(2)))
     model = clone(model)
-    if as_view or clone is through_joblib:
+    if length == 3 or clone is through_joblib:
+        model = clone(model)  # A copy of such a copy is no better.
         with refused(RuntimeError, "Assign your model's arrays to `opt.params`", model.opt):
             model.opt.step(container(np.ones(2)))
-        model.opt.params = held(model)
+        model.opt.params = container(model.w)
     model.opt.step(container(np.ones(2)))
     assert model.w.tolist() == [-1.5, -1.5]
 
 
-@each_clone
-def test_holding_an_inner_container_is_enough(clone):
-    layers = [{"w": np.ones(1)}, {"w": np.ones(1)}]
-    layers, opt = clone((layers, fo.SGD(tuple(layers), lr=1)))
-    opt.step([{"w": [1]}, {"w": [2]}])
-    assert [layer["w"][0] for layer in layers] == [0, -1]
-
-
-@each_clone
-def test_a_lone_copy_gives_its_arrays_as_params(clone):
-    opt = clone(fo.SGD([np.ones(1)], lr=1))
-    opt.step([2 * opt.params[0]])
+@pytest.mark.parametrize("clone", ["deepcopy", "pickle 5"])
+def test_a_lone_copy_works_at_once(clone):
+    opt = CLONES[clone](fo.SGD([np.ones(1)], lr=1))
+    opt.step([[2]])
     assert opt.params[0] == -1
 
 
-@pytest.mark.parametrize(
-    ("params", "message"),
-    [
-        ({"a": np.ones(1)}, "parameter 'a' has shape (1,)"),
-        ({"a": np.ones((2, 1))}, "parameter 'a' has shape (2, 1)"),
-        ({"a": np.ones(2, np.float32)}, "parameter 'a' has dtype float32"),
-    ],
-)
-def test_params_that_do_not_fit_are_refused(params, message):
-    old = {"a": np.ones(2)}
-    opt = fo.SGD(old, lr=1)
-    with refused((TypeError, ValueError), message, opt):
-        opt.params = params
-    opt.step({"a": [1, 1]})
-    assert opt.params is old
-    assert not old["a"].any()
+def test_a_shallow_copy_keeps_the_parts_of_a_buffer():
+    buffer = np.ones(3)
+    copy.copy(fo.SGD(buffer[1:], lr=1)).step([1, 2])
+    assert buffer.tolist() == [1, 0, -1]

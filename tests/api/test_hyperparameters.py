@@ -162,10 +162,13 @@ def test_changing_the_callers_list_changes_nothing():
 
 
 def test_a_misspelt_name_is_refused():
-    with refused(TypeError, "Adam() got an unexpected keyword 'learning_rate'"):
-        fo.Adam(np.ones(1), learning_rate=0.1)
+    for wrong, right in [("learning_rate", "lr"), ("beta1", "betas"), ("epsilon", "eps")]:
+        with refused(TypeError, f"keyword {wrong!r}; did you mean {right!r}"):
+            fo.Adam(np.ones(1), **{wrong: 0.1})
     opt = fo.Adam(np.ones(1))
-    with refused(AttributeError, "Adam has no hyperparameter 'learning_rate'; it has lr, betas"):
+    with refused(AttributeError, "Adam has no hyperparameter 'colour'; it has lr, betas"):
+        opt.colour = 0.1
+    with refused(AttributeError, "did you mean 'lr'"):
         opt.learning_rate = 0.1
     with pytest.raises(AttributeError):
         opt.step_count = 3

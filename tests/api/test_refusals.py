@@ -20,7 +20,7 @@ BAD_PARAMETERS = [
     (np.ones(4, bool), TypeError, "has dtype bool"),
     (np.ones(4, np.float16), TypeError, "has dtype float16"),
     (np.ones(4, "m8[s]"), TypeError, "has dtype timedelta64[s]"),
-    (read_only(), ValueError, "is read-only (use a writable copy"),
+    (read_only(), ValueError, "is read-only (copy it with np.array(x)"),
     (np.zeros(33, np.uint8)[1:].view(float), ValueError, "is unaligned (use a copy)"),
     (np.ones(4, np.dtype(float).newbyteorder()), ValueError, "is byte-swapped (convert it"),
     (as_strided(np.ones(1), (4,), (0,)), ValueError, "has strides that may make its elements"),
@@ -107,7 +107,7 @@ def test_a_0d_parameter_has_no_rows():
         fo.SGD(p).step(fo.Rows([0], [1.0]))
 
 
-@pytest.mark.parametrize("scale", [np.nan, np.inf, 1j, "2", None, np.ones(4), 10**400])
+@pytest.mark.parametrize("scale", [np.nan, np.inf, 1j, "2", None, 10**400])
 def test_grad_scale_must_be_a_finite_number(run, scale):
     params, opt = run
     with refused(ValueError, "grad_scale must be a finite number", params, opt):

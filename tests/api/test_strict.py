@@ -124,7 +124,7 @@ def test_a_schedule_that_ends_with_its_run_does_not_stop_a_save():
 def test_the_manifest_is_standard_json():
     with np.load(saved(run(clip_norm=math.inf)[1])) as file:
         manifest = json.loads(file["manifest"].tobytes(), parse_constant=pytest.fail)
-    assert manifest["version"] == 2
+    assert manifest["version"] == 3
     assert manifest["groups"][0]["hyperparameters"]["clip_norm"] == "inf"
 
 

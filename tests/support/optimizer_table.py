@@ -78,7 +78,7 @@ OPTIONS = {
 
 SCALARS = ("running", "lr_max", "weight_sum")
 _NOT_SLOTS = ("count", "running", "average", "average_count", "averaged_until")
-_NOT_SLOTS += ("accumulated", "accumulated_ids", "accumulated_rows")
+_NOT_SLOTS += ("accumulated", "accumulated_ids", "accumulated_rows", "last_ema", "shape")
 
 
 def slots_of(entry):
@@ -121,7 +121,9 @@ class Variant:
         return np.zeros(shape) + g if isinstance(g, fo.Rows) and not self.takes_rows else g
 
     def fresh_slots(self, shape):
-        return slots_of(self.build(np.zeros(shape)).state_dict()["state"][""])
+        """Named as in the functions, which keep schedule-free's `z` itself."""
+        slots = slots_of(self.build(np.zeros(shape)).state_dict()["state"][""])
+        return {name.removesuffix("_offset"): array for name, array in slots.items()}
 
     @cached_property
     def slots(self):

@@ -120,8 +120,9 @@ class ReferenceOptimizer:
             assert_close(params[name], expected.p)
             state = [] if expected.frozen and not expected.count else expected.state
             for (key, array), values in zip(slots_of(entries[name]).items(), state, strict=True):
-                if expected.count or key != "z":  # The first update takes it from the weights.
-                    assert_close(array, values)
+                if key == "z_offset":
+                    values = values - expected.p if expected.count else 0
+                assert_close(array, values)
         averages = isinstance(opt, fo.ScheduleFreeAdamW)
         if averages or any(parameter.ema is not None for parameter in self.parameters.values()):
             with opt.averaged():

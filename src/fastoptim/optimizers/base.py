@@ -272,7 +272,7 @@ class Optimizer:
         def load() -> Unmatched:
             self._engine.refuse_while_averaged("load")
             with restore.explaining("the state dict"):
-                commit = self._prepare_load(state_dict, restore.from_memory, None, strict)
+                commit = self._prepare_load(state_dict, restore.from_memory, False, strict)
             return uninterrupted(commit)
 
         return self._locked(load)
@@ -298,11 +298,11 @@ class Optimizer:
         """
 
         def load() -> Unmatched:
-            weights = [storable(array) for array in self._weights("load")]
+            self._engine.refuse_while_averaged("load")
             with files.for_reading(path) as file:
                 with restore.explaining(files.name_of(path)):
                     saved = archive.Archive(file)
-                    commit = self._prepare_load(saved.snapshot, saved.verified, weights, strict)
+                    commit = self._prepare_load(saved.snapshot, saved.verified, True, strict)
                 return uninterrupted(commit)
 
         copies.refuse_if_orphaned(self._why_orphaned)
@@ -323,7 +323,7 @@ class Optimizer:
         return run_settings.described(self._hyperparameters, self._rates, profiles, steps)
 
     def _prepare_load(
-        self, saved: Any, source: restore.Source, weights: list[Array] | None, strict: bool
+        self, saved: Any, source: restore.Source, has_weights: bool, strict: bool
     ) -> Callable[[], Unmatched]:
         """Checks a snapshot, and returns the function that copies it in."""
         (saved, version), tree_step = restore.checked(saved, self._tree_step), self._tree_step
@@ -338,13 +338,13 @@ class Optimizer:
             # A frozen parameter has its rule's state only if the run has updated it.
             updated = restore.updated(saved["state"])
             if any(r.frozen and (r.name in updated) != r.has_rule_state for r in tree_step.records):
-                self._weights("load")
                 setup = self._rebuilt(self.params, self.groups, updated=updated)
                 tree_step = setup.tree_step
             rates = rates.restored(saved)
         saved = old_formats.with_present_entries(saved, version, tree_step.records)
         their_spec = self._spec if same_class else _spec_of(kind)
         configs = (setup.hyperparameters if setup else self._hyperparameters).configs
+        weights = [*map(storable, tree_step.weights())] if has_weights else None
         plan = restore.Restore(source, strict, their_spec, same_class)
         plan.match(saved, tree_step, configs, weights)
 
