@@ -11,7 +11,8 @@ import fastoptim.torch as ft
 
 SHAPES = [(5, 7), (33,), (), (0, 3)]
 MORE_RULES = ("Adafactor", "LAMB", "Muon", "ScheduleFreeAdamW")  # See adapter_rules.py.
-CLASSES = [name for name in ft.__all__ if name not in ("defer_gradients", *MORE_RULES)]
+STEPPED = [name for name in ft.__all__ if hasattr(getattr(ft, name), "_spec")]
+CLASSES = [name for name in STEPPED if name not in MORE_RULES]
 DENSE = [name for name in CLASSES if name != "SparseAdam"]
 
 # Each class with its defaults, and with every option that it has.

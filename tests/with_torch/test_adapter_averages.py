@@ -23,7 +23,7 @@ import fastoptim.torch as ft
 
 def averages(optimizer):
     with optimizer.averaged():
-        return snapshot(optimizer)[0]
+        return [p.detach().clone() for p in params_of(optimizer)]
 
 
 def mean_of(history, decay):

@@ -112,7 +112,7 @@ def test_old_checkpoints_with_plain_counts_and_absent_buffers():
     ("other", "message"),
     [
         (lambda: torch.optim.SGD(parameters(), momentum=0.9), "no 'betas'.*not that of Adam"),
-        (lambda: torch.optim.Adamax(parameters()), "without 'exp_avg_sq'"),
+        (lambda: torch.optim.Adamax(parameters()), "has 'exp_inf', so it is not that of Adam"),
         (lambda: torch.optim.Adam(parameters([(5, 7), (33,), (), (2,)])), r"\[0\]\[3\]' has shape"),
         (lambda: torch.optim.Adam(parameters([(5, 7)])), "doesn't match the size"),
     ],

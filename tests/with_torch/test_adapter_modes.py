@@ -95,7 +95,7 @@ def test_state_that_does_not_fit_moves_no_weight():
     optimizer = trained()
     optimizer.state[params_of(optimizer)[1]]["z"] = torch.zeros(2)
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match="its state 'z' has"):
+    with pytest.raises(RuntimeError, match="its state 'z' has"):
         optimizer.eval()
     assert_same_bits(snapshot(optimizer), before)
     assert optimizer.param_groups[0]["train_mode"]

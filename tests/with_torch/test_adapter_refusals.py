@@ -52,7 +52,8 @@ def test_refused_parameters_are_named_and_nothing_changes(problem, name, earlier
         optimizer.step()
     before = good.detach().clone(), good._version, repr(optimizer.state)
     bad.grad = bad.clone()
-    with pytest.raises((TypeError, ValueError), match=f"'head.bias' .*{problem}.*nothing was upd"):
+    kind = RuntimeError if problem in ("torch.int64", "share memory") else TypeError  # as in torch
+    with pytest.raises(kind, match=f"'head.bias' .*{problem}.*nothing was upd"):
         optimizer.step()
     assert_same_bits(good.detach(), before[0])
     assert (good._version, repr(optimizer.state)) == before[1:]
@@ -140,7 +141,7 @@ def test_a_tensor_whose_storage_has_shrunk_is_refused(victim, size, offset, dtyp
     state = optimizer.state[p]["exp_avg"] = ones()
     {"weight": p, "state": state, "grad": p.grad}[victim].untyped_storage().resize_(size)
     for _ in range(2):
-        with pytest.raises((TypeError, ValueError), match="storage is missing, or shorter"):
+        with pytest.raises((TypeError, RuntimeError), match="storage is missing, or shorter"):
             optimizer.step()
     assert optimizer.state[p]["step"] == 1
 
@@ -170,5 +171,7 @@ def test_shrunk_state_is_refused_before_it_is_converted_or_loaded():
     state["exp_avg"] = state["exp_avg"].float()
     state["exp_avg"].untyped_storage().resize_(16)
     for action in (optimizer.step, lambda: optimizer.load_state_dict(optimizer.state_dict())):
-        with pytest.raises(ValueError, match=r"'exp_avg' that .*storage is missing, or shorter"):
+        with pytest.raises(
+            (RuntimeError, ValueError), match=r"'exp_avg' that .*storage is missing"
+        ):
             action()

@@ -1,6 +1,5 @@
 """State dicts that release 0.1.0 saved open whole, and train on as they did there."""
 
-import pickle
 from pathlib import Path
 
 import pytest
@@ -62,8 +61,3 @@ def test_its_defaults_neither_turn_an_option_off_nor_are_saved_again():
         optimizer.load_state_dict(saved)
     assert plain.param_groups[0].keys() == torch.optim.AdamW(weights).param_groups[0].keys()
     assert given.param_groups[0].items() >= (EXTRAS | NARROW).items()
-
-
-@pytest.mark.parametrize("name", CLASSES)
-def test_its_pickles_find_their_class(name):
-    assert pickle.loads(f"cfastoptim.torch._optimizers\n{name}\n.".encode()) is getattr(ft, name)

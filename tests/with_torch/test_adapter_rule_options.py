@@ -87,7 +87,7 @@ def test_other_layouts(name):
 def test_complex_parameters(name):
     optimizer = build(name, parameters([(4, 3)], torch.cdouble))
     if name in ("Adafactor", "Muon"):
-        with pytest.raises(TypeError, match=r"is complex.*nothing was updated"):
+        with pytest.raises(RuntimeError, match=r"is complex.*nothing was updated"):
             run(optimizer, 1)
         return
     (p,) = params_of(optimizer)

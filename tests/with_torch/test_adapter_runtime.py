@@ -104,7 +104,7 @@ def in_a_child(work):
 def first_steps():
     import fastoptim.torch as ft
 
-    for name in set(ft.__all__) - {"defer_gradients"}:
+    for name in (name for name in ft.__all__ if hasattr(getattr(ft, name), "_spec")):
         p.grad = sparse if name in ("SparseAdam", "Adagrad") else dense
         optimizer, p.data[-1, -1] = getattr(ft, name)([p]), 0
         getattr(optimizer, "train", int)()

@@ -192,7 +192,10 @@ class Scenario:
 
     def change(self):
         key = self.pick([key for key in SETTINGS if key in self.settings])
-        self.settings[key] = value = self.pick(SETTINGS[key])
+        value = self.pick(SETTINGS[key])
+        if key == "betas" and self.rule.name == "ScheduleFreeAdamW":  # The first cannot change.
+            value = (self.settings[key][0], value[1])
+        self.settings[key] = value
         for end in self.ends:
             end.change(key, value)
         return key, value
@@ -202,6 +205,13 @@ class Scenario:
         for end in self.ends:
             end.freeze(self.frozen)
         return sorted(self.frozen)
+
+    def edit(self):
+        name = self.pick(self.shapes)
+        values = self.normal(self.shapes[name])
+        for end in self.ends:
+            end.weights[name][...] = values
+        return name
 
     def resume(self):
         """New optimizers, on other weights, load what the old ones save."""
@@ -222,7 +232,7 @@ class Scenario:
 
     def run(self):
         moves = [self.step] * 8 + [self.change] * 3 + [self.averages] * 2
-        moves += [self.nonfinite_step, self.freeze_or_thaw, self.resume]
+        moves += [self.nonfinite_step, self.freeze_or_thaw, self.edit, self.resume]
         for move in [*(self.pick(moves) for _ in range(MOVES)), self.averages]:
             self.log.append(f"{move.__name__} {move() or ''}")
             self.compare("weights")

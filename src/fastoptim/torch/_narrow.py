@@ -40,8 +40,8 @@ class Int8State(Tensor):
 
 
 def _labelled(vector: Tensor, shape: tuple[int, ...], kind: Any) -> Tensor:
-    labelled: Any = vector.as_subclass(kind)
-    labelled.parameter_shape = shape
+    labelled: Any = vector.detach()  # `as_subclass` would make a view, which counts as an alias.
+    labelled.__class__, labelled.parameter_shape = kind, shape
     return labelled  # type: ignore[no-any-return]
 
 

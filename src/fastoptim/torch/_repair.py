@@ -125,6 +125,7 @@ class Repair:
         if grad.shape != p.shape:
             problem = f"has shape {tuple(grad.shape)} but its parameter has shape {tuple(p.shape)}"
             raise self.refusal(RuntimeError, "gradient", problem)
+        problem = None
         if not grad.is_sparse:
             problem = None if "dense" in self.spec.gradients else "is dense (use Adam)"
         elif "sparse" not in self.spec.gradients:

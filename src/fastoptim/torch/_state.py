@@ -96,7 +96,8 @@ def loaded(spec: TorchSpec, config: Config, p: Tensor, saved: State) -> State:
 def why_incomplete(spec: TorchSpec, config: Config, state: State) -> str | None:
     """What a state that is not empty lacks, as the end of a sentence about its parameter."""
     # A slot that an option switches on may be absent: the option can change during a run.
-    needed = [key for key, slot in spec.slots.items() if not (slot.when or key in spec.optional)]
+    needed = [s.name for s in config.state if s.name in spec.slots and not s.when]
+    needed = [key for key in needed if key not in spec.optional]
     for key in needed + ["step"] * (spec.count in ("tensor", "int") and config.uses_count):
         if state.get(key) is None:
             return f"has state without {key!r} (it has {', '.join(map(repr, state))})"
