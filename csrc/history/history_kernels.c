@@ -204,6 +204,22 @@ FO_INLINE arrays arrays_at(const fo_history *h, ptrdiff_t element)
     return a;
 }
 
+/* A row's last elements, padded with zeros. A masked load would wait for the next cache line, which
+ * holds other rows and was not prefetched. */
+FO_INLINE vec load_tail(const char *data, ptrdiff_t count)
+{
+    static const real_bits numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    vec_mask lanes;
+    memcpy(&lanes, numbers, sizeof lanes);
+    vec tail = vec_splat(0);
+    for (real_bits lane = 0; lane < count; lane++) {
+        real x;
+        memcpy(&x, data + lane * sizeof x, sizeof x);
+        tail = vec_select(lanes == lane, vec_splat(x), tail);
+    }
+    return tail;
+}
+
 FO_INLINE void catch_up_row(const fo_history *h, int64_t id, int entry, bool divides)
 {
     const coefficients c = coefficients_of(h, entry, divides);
@@ -211,21 +227,21 @@ FO_INLINE void catch_up_row(const fo_history *h, int64_t id, int entry, bool div
     const ptrdiff_t end = at + h->shape[1];
     for (; at + BLOCK <= end; at += BLOCK)
         catch_up_vectors(h, entry, &c, divides, arrays_at(h, at), VECTORS);
-    for (; at < end; at += LANES) {
-        const arrays row = arrays_at(h, at);
-        const bool is_tail = at + LANES > end;
-        arrays a = row;
-        vec_tail tails[1 + FO_MAX_ELEMENT_SLOTS];
-        EACH_ARRAY (k)
-            if (is_tail && row.data[k]) {
-                tail_read(&tails[k], row.data[k], (end - at) * sizeof(real));
-                a.data[k] = tails[k].bytes;
-            }
-        catch_up_vectors(h, entry, &c, divides, a, 1);
-        EACH_ARRAY (k)
-            if (is_tail && row.data[k])
-                tail_write(&tails[k], row.data[k], (end - at) * sizeof(real));
+    for (; at + LANES <= end; at += LANES)
+        catch_up_vectors(h, entry, &c, divides, arrays_at(h, at), 1);
+    if (at == end)
+        return;
+    const arrays row = arrays_at(h, at);
+    arrays padded;
+    vec tails[1 + FO_MAX_ELEMENT_SLOTS];
+    EACH_ARRAY (k) {
+        tails[k] = row.data[k] ? load_tail(row.data[k], end - at) : vec_splat(0);
+        padded.data[k] = row.data[k] ? (char *)&tails[k] : NULL;
     }
+    catch_up_vectors(h, entry, &c, divides, padded, 1);
+    EACH_ARRAY (k)
+        if (row.data[k])
+            write_bytes(padded.data[k], row.data[k], (end - at) * sizeof(real));
 }
 
 static void catch_up(const void *history, int64_t id, int64_t since, char *scratch)
