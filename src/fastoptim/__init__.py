@@ -15,6 +15,7 @@ from fastoptim._averages import EMA, ewma
 from fastoptim._core import runtime as _core_runtime
 from fastoptim._gradients import Outer, Rows
 from fastoptim._runtime import get_num_threads, info, set_num_threads
+from fastoptim._table import Table
 from fastoptim.optimizers import *  # noqa: F403
 from fastoptim.optimizers.groups import Group
 from fastoptim.quasi_newton import BFGS, LBFGS
@@ -27,6 +28,7 @@ __all__ = [
     "Group",
     "Outer",
     "Rows",
+    "Table",
     "constrained",
     "curvature",
     "ewma",

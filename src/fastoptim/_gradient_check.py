@@ -11,6 +11,7 @@ import numpy as np
 from fastoptim import _checks
 from fastoptim._core.runtime import uninterrupted
 from fastoptim._core.tree import Tree, subject
+from fastoptim._table import Table, is_writable
 from fastoptim._types import Array, ArrayTree
 from fastoptim.optimizers import SGD
 
@@ -39,7 +40,7 @@ def check_gradient(loss_and_grads: Callable[..., Any], params: ArrayTree) -> Non
     if not leaves:
         raise ValueError("params holds no array")
     for name, leaf in zip(tree.names, leaves, strict=True):
-        if not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "biu" or not leaf.flags.writeable:
+        if not is_writable(leaf) or leaf.dtype.kind in "biu":
             raise TypeError(
                 f"{subject('parameter', name)} must be a writable NumPy array of floats"
             )
@@ -109,7 +110,7 @@ class _Probe:
         self, loss_now: Callable[[], float], loss: float, eps: float, leaf: Array, gradient: Array
     ) -> None:
         self._loss_now, self._loss, self._eps = loss_now, loss, eps
-        self._leaf, self._gradient = np.asarray(leaf), gradient
+        self._leaf, self._gradient = leaf if isinstance(leaf, Table) else np.asarray(leaf), gradient
         self._saved = np.array(leaf)
 
     def disagreement(self) -> _Slope | None:
@@ -119,7 +120,7 @@ class _Probe:
             directions.append(real + 1j * imaginary if np.iscomplexobj(gradient) else real)
         # A large weight needs a longer step than a small one, to move at all.
         sizes = np.maximum(abs(self._saved.astype(gradient.dtype)), 1)
-        restore = partial(np.copyto, self._leaf, self._saved)
+        restore = partial(self._leaf.__setitem__, ..., self._saved)
         # Not `finally`, at whose start an interrupt would skip the restoring.
         try:
             with np.errstate(all="ignore"):  # A step may leave the domain of the loss.
@@ -158,7 +159,7 @@ class _Probe:
         losses, points = [], []
         for sign in (1, -1):
             self._leaf[...] = self._saved + sign * step * direction
-            points.append(self._leaf.astype(self._gradient.dtype))  # as the weights rounded it
+            points.append(np.array(self._leaf, self._gradient.dtype))  # as the weights rounded it
             losses.append(self._loss_now())
         ahead, behind = losses
         claimed = float(np.vdot(self._gradient, points[0] - points[1]).real) / (2 * step)

@@ -92,6 +92,8 @@ cdef class Averaged:
         lost = None
         try:
             for i, record in enumerate(records):
+                if record.waiting is not None:  # Another optimizer may have stepped the table.
+                    record.waiting.catch_up()
                 if not put_back(binder, i, record.weight, saved[i]) and lost is None:
                     lost = binder.describe(i, lib.FO_WEIGHT)
             if self.on_write is not None:

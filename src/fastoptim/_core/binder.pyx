@@ -73,7 +73,7 @@ cdef class Binder:
             if self.tensors == NULL:
                 raise MemoryError()
             self.size, self.written_moved = len(records), True
-        self.records = records
+        self.records, self.has_tables = records, False
         if self.reader is not None:
             self.held = []
         return 0
@@ -86,12 +86,14 @@ cdef class Binder:
         cdef Record record = <Record?>self.records[i]
         cdef lib.fo_tensor *tensor = &self.tensors[i]
         cdef Entry *entry = &self.entries[i]
-        tensor.settings = NULL
+        tensor.settings, tensor.history = NULL, NULL
         if record.weight is None:
             return leave_out(self, i)
         self.bind_weight(i, record.weight)
+        self.has_tables |= record.waiting is not None
         if record.gradient is not None:
             bind_gradient(self, i, record.gradient)
+            tensor.gradient.as_dense |= record.waiting is not None
             if not entry.has_own_slots:
                 bind_slots(self, i, record.settings, arrays_of(record))
                 entry.has_own_slots = self.owns_state

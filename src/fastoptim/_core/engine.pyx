@@ -11,9 +11,10 @@ from fastoptim._core.gradients cimport Terms, readable_gradient
 from fastoptim._core.overlap_search cimport check_overlaps
 from fastoptim._core.processes cimport (ANOTHER_PROCESS, FAILED, SHARED_VALUES, put_result,
                                         take_result)
-from fastoptim._core.records cimport Record, StepOptions
+from fastoptim._core.records cimport ELEMENTS_TO_RELEASE_GIL, Record, StepOptions
 from fastoptim._core.tensors cimport TensorReader
 from fastoptim._core.tree cimport a_kind, subject
+from fastoptim._core.waiting cimport begin_waiting, end_waiting
 
 from numbers import Number
 
@@ -22,10 +23,6 @@ import numpy as np
 from fastoptim._core.records import CLOCK_KEY
 
 cnp.import_array()
-
-# For a step of fewer elements, getting the GIL back could take longer than the step.
-cdef enum:
-    ELEMENTS_TO_RELEASE_GIL = 16384
 
 
 @cython.final
@@ -122,15 +119,22 @@ cdef class Engine:
         cdef lib.fo_result result
         check_overlaps(binder)
         cdef double work = checked_work(binder)
-        catch_up_under_last_ema(binder)
+        cdef list tables = begin_waiting(binder, options) if binder.has_tables else None
+        cdef bint has_written = False
         c.grad_scale, c.reports, c.executor = grad_scale, reports, options.executor()
-        if options.all_reduce is not None or before_reading is not None:
-            result = run_in_phases(self, &c, before_reading, options.all_reduce)
-        elif work < ELEMENTS_TO_RELEASE_GIL:
-            result = lib.fo_run_step(binder.tensors, binder.size, &c)
-        else:
-            with nogil:
+        try:
+            catch_up_under_last_ema(binder)
+            if options.all_reduce is not None or before_reading is not None:
+                result = run_in_phases(self, &c, before_reading, options.all_reduce)
+            elif work < ELEMENTS_TO_RELEASE_GIL:
                 result = lib.fo_run_step(binder.tensors, binder.size, &c)
+            else:
+                with nogil:
+                    result = lib.fo_run_step(binder.tensors, binder.size, &c)
+            has_written = result.outcome == lib.FO_OK
+        finally:
+            if tables is not None:
+                end_waiting(tables, has_written)
         self.has_norm = result.has_norm
         if result.has_norm:
             self.norm = result.norm.root * fabs(grad_scale) / result.norm.factor

@@ -97,6 +97,8 @@ cdef extern from "fastoptim.h" nogil:
         fo_matrix a, b
         ptrdiff_t batch
 
+    ctypedef struct fo_history
+
     ctypedef struct fo_tensor:
         fo_view view
         const fo_settings *settings
@@ -105,6 +107,7 @@ cdef extern from "fastoptim.h" nogil:
         uint64_t key
         int replicas
         fo_average_clock average
+        fo_history *history
         fo_reduced_slot reduced[FO_MAX_SLOTS]
 
     const char *fo_why_unfit(const fo_tensor *tensor)
@@ -157,3 +160,11 @@ cdef extern from "fastoptim.h" nogil:
     const char *fo_isa_name(int isa)
     int fo_get_isa()
     void fo_set_isa(int isa)
+
+
+cdef extern from "fastoptim_waiting.h" nogil:
+    fo_history *fo_new_history()
+    void fo_free_history(fo_history *history)
+    bint fo_has_waiting_rows(const fo_history *history)
+    void fo_catch_up_rows(fo_history *history, const int64_t *ids, ptrdiff_t count,
+                          const fo_executor *executor)

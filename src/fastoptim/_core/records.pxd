@@ -6,6 +6,8 @@ from fastoptim._core cimport library as lib
 cdef enum:
     UNUSED = -1  # in place of a slot's extent
     FULL_PRECISION = -1  # in place of a slot's format: that of the arithmetic
+    # For fewer elements, getting the GIL back could take longer than the work.
+    ELEMENTS_TO_RELEASE_GIL = 16384
 
 
 cdef struct SlotLayout:
@@ -32,7 +34,7 @@ cdef class StepOptions:
 
 
 cdef class Record:
-    cdef public object name, weight, gradient, state, arrays
+    cdef public object name, weight, gradient, state, arrays, waiting
     cdef public Settings settings
     cdef public int64_t count, average_steps
     cdef public double last_ema

@@ -46,6 +46,7 @@ class Record:
     gradient: Any
     state: Any
     arrays: Any
+    waiting: Any
     settings: Settings
     count: int
     average_steps: int

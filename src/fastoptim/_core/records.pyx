@@ -109,6 +109,7 @@ cdef class Record:
             which it was last current, as an int or as an int64 vector with one for each row.
         arrays: None, or a dict with stand-ins for the slots, the average and a count that is an
             array. A step then writes these, and reads only the clock and an int count from `state`.
+        waiting: None, or the `WaitingRows` of a table. Its `Rows` are then a dense gradient.
         count: The number of updates so far.
         average_steps: The number of steps that the average covers, with or without a gradient.
         last_ema: The `ema` of the steps that the average is behind by. NaN means the present one.

@@ -18,6 +18,7 @@ from fastoptim._core.tree cimport Node, Tree, collect, subject
 import numpy as np
 
 from fastoptim._gradients import Rows
+from fastoptim._table import Table
 from fastoptim._types import Norms
 
 cnp.import_array()
@@ -32,7 +33,8 @@ cdef class TreeRecord(Record):
     """The record of one leaf of the container.
 
     Attributes:
-        array: The leaf as it was last seen. It is the `weight` too, unless it is complex.
+        leaf: What the container held when it was last read.
+        array: That leaf, or a `Table`'s own array. It is the `weight` too, unless it is complex.
         dtype, shape, precision: The dtype of `array`, the shape of `weight`, and the dtype of the
             arithmetic, none of which may change.
         profile: The index of its settings.
@@ -40,7 +42,7 @@ cdef class TreeRecord(Record):
         slots: Those that `state` has arrays for.
     """
 
-    cdef readonly object array, dtype, shape, precision
+    cdef readonly object leaf, array, dtype, shape, precision
     cdef readonly bint is_complex
     cdef public Py_ssize_t profile
     cdef public bint frozen, has_rule_state
@@ -71,10 +73,13 @@ cdef class TreeRecord(Record):
             self.sum_buffer = np.empty_like(self.weight, self.precision, subok=False)
         return self.sum_buffer
 
-    cdef inline int set_array(self, array) except -1:
-        self.weight = self.array = array
+    cdef inline int set_leaf(self, leaf) except -1:
+        if self.waiting is not None and leaf is not self.leaf:
+            self.waiting.catch_up()  # The state's rows have waited with the old table's.
+        self.leaf, self.waiting = leaf, None if cnp.PyArray_Check(leaf) else leaf._waiting
+        self.weight = self.array = array_of(leaf)
         if self.is_complex:
-            self.weight = as_pairs(array)
+            self.weight = as_pairs(self.array)
         return 0
 
 
@@ -97,7 +102,7 @@ cdef class TreeStep:
         self.gradient_root = self.tree.root
         for name, array in zip(self.tree.names, self.tree.leaves(params, "parameter")):
             record = TreeRecord(name, None, None, {}, ADD)
-            record.is_complex = is_complex(array)
+            record.is_complex = is_complex(array_of(array))
             self.records.append(record)
         with self.engine:
             self.weights()
@@ -109,17 +114,28 @@ cdef class TreeStep:
         self.gradient_root = self.tree.ignoring([record.frozen for record in self.records])
 
     def weights(self):
-        """Reads the container into the records, with a step's checks. The caller holds the lock."""
-        cdef list arrays = self.read_parameters()
+        """Reads the container into the records, with a step's checks. The caller holds the lock.
+
+        Returns their arrays, in which all rows are current.
+        """
+        cdef list leaves = self.read_parameters(), arrays = [array_of(leaf) for leaf in leaves]
         cdef Py_ssize_t i
         self.engine.binder.load(self.records)
         for i in range(len(arrays)):
             self.engine.binder.tensors[i].settings = NULL
             self.engine.binder.bind_weight(i, as_pairs(arrays[i]) if self.records[i].is_complex
                                            else arrays[i])
-            (<TreeRecord>self.records[i]).set_array(arrays[i])
+            (<TreeRecord>self.records[i]).set_leaf(leaves[i])
         check_overlaps(self.engine.binder)
+        self.catch_up()
         return arrays
+
+    def catch_up(self):
+        """Brings all rows of the tables and of their state up to date."""
+        cdef Record record
+        for record in self.records:
+            if record.waiting is not None:
+                record.waiting.catch_up()
 
     # Reading may run any Python code. So it comes before the lock, which a signal handler may want.
 
@@ -129,7 +145,7 @@ cdef class TreeStep:
         cdef Py_ssize_t i
         cdef TreeRecord record
         for i in range(len(arrays)):
-            array, record = arrays[i], <TreeRecord>self.records[i]
+            array, record = array_of(arrays[i]), <TreeRecord>self.records[i]
             problem = None if cnp.PyArray_CheckExact(array) else why_not_an_array(array)
             if problem is None and record.is_complex and not is_complex(array):
                 problem = f"has dtype {array.dtype} but was complex"
@@ -175,15 +191,15 @@ cdef class TreeStep:
         for i in range(len(arrays)):
             record = <TreeRecord>self.records[i]
             record.gradient = gradients[i]
-            if record.array is arrays[i] and not record.is_complex:
+            if record.leaf is arrays[i] and not record.is_complex:
                 self.engine.binder.bind(i)
                 continue
-            last_seen = record.array, record.weight
+            last_seen = record.leaf, record.array, record.weight, record.waiting
             try:
-                record.set_array(arrays[i])
+                record.set_leaf(arrays[i])
                 self.engine.binder.bind(i)
             except BaseException:
-                record.array, record.weight = last_seen
+                record.leaf, record.array, record.weight, record.waiting = last_seen
                 raise
         return 0
 
@@ -355,6 +371,10 @@ cdef class LastBatch:
             record.rows = record.rows if rows is None else None
         self.owner.add_to_buffers(self.gradients)
         self.owner.drop_sums()
+
+
+cdef inline array_of(leaf):
+    return leaf if cnp.PyArray_Check(leaf) or not isinstance(leaf, Table) else leaf._array
 
 
 cdef inline bint is_dense(gradient) noexcept:

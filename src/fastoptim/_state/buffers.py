@@ -1,5 +1,6 @@
 """Allocation of state as NumPy arrays."""
 
+import math
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
@@ -27,6 +28,13 @@ def _laid_out_like(template: Array, flat: Array) -> Array:
     array = flat.reshape([template.shape[axis] for axis in order]).transpose(np.argsort(order))
     backwards = tuple(axis for axis, stride in enumerate(template.strides) if stride < 0)
     return np.flip(array, backwards) if backwards else array
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An empty array that starts a page, so that a row spans no more cache lines than it must."""
+    size = math.prod(shape)
+    buffer = np.empty(size * dtype.itemsize + PAGE, np.uint8)
+    return np.frombuffer(buffer.data, dtype, size, -buffer.ctypes.data % PAGE).reshape(shape)
 
 
 def zeros_like(requests: Sequence[Sequence[Request]]) -> list[list[Array]]:

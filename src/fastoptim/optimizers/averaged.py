@@ -9,6 +9,7 @@ from fastoptim._core.averaged import Averaged
 from fastoptim._core.records import Record, StepOptions
 from fastoptim._core.tree import subject
 from fastoptim._core.tree_step import TreeStep
+from fastoptim._table import is_writable
 from fastoptim._types import Array
 from fastoptim.optimizers.hyperparameters import Hyperparameters
 from fastoptim.optimizers.spec import Spec
@@ -25,9 +26,8 @@ def block(
     def read() -> list[Record]:
         given, found = hyperparameters(), []
         moves = [*map(spec.to_average, given.configs)] if spec.to_average else None
-        for i, (array, record) in enumerate(
-            zip(tree_step.weights(), tree_step.records, strict=True)
-        ):
+        tree_step.weights()
+        for i, record in enumerate(tree_step.records):
             if moves and record.count:
                 zero = np.broadcast_to(np.zeros((), record.precision), record.shape)
                 copy = Record(record.name, record.weight, zero, record.state, moves[record.profile])
@@ -37,7 +37,7 @@ def block(
                 copy.average_steps, copy.last_ema = record.average_steps, record.last_ema
             else:
                 continue
-            copy.count, on_entry[i] = record.count, array
+            copy.count, copy.waiting, on_entry[i] = record.count, record.waiting, record.leaf
             found.append(copy)
         return found
 
@@ -46,9 +46,8 @@ def block(
         for i, weights in on_entry.items():
             if (array := present[i]) is weights:
                 continue
-            fits = isinstance(array, np.ndarray) and array.flags.writeable
-            if fits and (array.size, array.dtype) == (weights.size, weights.dtype):
-                np.asarray(array)[...] = weights.reshape(array.shape)
+            if is_writable(array) and (array.size, array.dtype) == (weights.size, weights.dtype):
+                array[...] = np.asarray(weights).reshape(array.shape)
             else:
                 lost = lost or subject("parameter", tree_step.tree.names[i])
         return lost

@@ -111,6 +111,7 @@ class Optimizer:
             return action()
         with self._engine:
             try:
+                self._tree_step.catch_up()
                 readers.add(thread)
                 return action()
             finally:

@@ -22,10 +22,10 @@ def witness(names: Sequence[str], arrays: Sequence[Array]) -> dict[str, Any]:
 
 
 def _is_part(array: Array) -> bool:
-    whole = array
-    while isinstance(whole.base, np.ndarray):
+    whole: Any = array  # It may be a Table.
+    while isinstance(getattr(whole, "base", None), np.ndarray):
         whole = whole.base
-    return 0 < array.nbytes < whole.nbytes
+    return whole is not array and 0 < array.nbytes < whole.nbytes
 
 
 def why_orphaned(copied_witness: dict[str, Any]) -> str | None:

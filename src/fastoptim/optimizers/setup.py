@@ -65,7 +65,7 @@ def build(
             raise TypeError(f"a group sets {key!r}, which {kind} does not take; {hint}")
 
     def profile_key(name: str, a: Array) -> tuple[Any, ...]:
-        is_bfloat16 = a.itemsize == 2 and spec.variant is not None
+        is_bfloat16 = a.dtype.itemsize == 2 and spec.variant is not None
         return grouping.matching(name), spec.rank(a.ndim), a.dtype.kind == "c", is_bfloat16
 
     keys = [profile_key(*item) for item in arrays.items()]
@@ -117,9 +117,9 @@ def _arrays_by_name(tree_step: TreeStep) -> dict[str, Array]:
     if not tree_step.records:
         raise ValueError("params holds no array")
     again = tree_step.tree.leaves(tree_step.params, "parameter")
-    if any(record.array is not a for record, a in zip(tree_step.records, again, strict=True)):
+    if any(record.leaf is not a for record, a in zip(tree_step.records, again, strict=True)):
         raise TypeError(
             "params makes a new array at each look-up, so updates would be lost; "
             "copy it with dict(params)"
         )
-    return {record.name: record.array for record in tree_step.records}
+    return {record.name: record.leaf for record in tree_step.records}
