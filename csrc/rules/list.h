@@ -7,6 +7,7 @@
 #include "adagrad.h"
 #include "adam.h"
 #include "adamax.h"
+#include "ftrl.h"
 #include "lion.h"
 #include "momentum.h"
 #include "nadam.h"
@@ -18,7 +19,7 @@
 /* clang-format off */
 #define FO_RULES(X)                                                                                \
     X(sgd) X(momentum) X(adagrad) X(rmsprop) X(adam) X(adamax) X(nadam) X(radam) X(adadelta)       \
-    X(lion) X(schedule_free_adamw) X(adafactor_vector)
+    X(lion) X(schedule_free_adamw) X(adafactor_vector) X(ftrl)
 /* clang-format on */
 
 #define FO_RULE_NUMBER(name) RULE_##name,

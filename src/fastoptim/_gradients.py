@@ -85,7 +85,7 @@ class Rows(_Term):
     rows keep their weights and state, and get no weight decay. A rule that must move every row
     gives them a gradient of zero.
 
-    It keeps read-only copies of its arguments, so you may refill them. With `copy=False` it borrows
+    It keeps copies of its arguments, so you may refill them. With `copy=False` it borrows
     them, and they must stay as they are until the step.
 
     `Rows + Rows` is `Rows`, and so is its product with a number. Added to an array or a dense
@@ -98,29 +98,41 @@ class Rows(_Term):
     """
 
     # `_tree` is a RowList, or a tuple of trees. A sum only pairs two trees, so it copies nothing.
-    __slots__ = ("_as_dense", "_tree")
+    # `_is_shared` says that another gradient holds the same arrays.
+    __slots__ = ("_as_dense", "_is_shared", "_tree")
 
     def __init__(self, ids: Any, values: Any, *, copy: bool = True) -> None:
         if copy:
             ids, values = _snapshot(ids, "C"), _snapshot(values, "C")
         self._tree: Any = RowList(ids, values)
-        self._as_dense = False
+        self._as_dense = self._is_shared = False
 
     @property
     def ids(self) -> Any:
         """The ids. Those of a sum have one axis."""
-        return self._tree.ids if self._is_as_given() else self._joined().ids
+        return self._own_list().ids
+
+    @ids.setter
+    def ids(self, ids: Any) -> None:
+        self._tree = self._own_list()._replace(ids=ids)
 
     @property
     def values(self) -> Any:
         """The gradient of each id."""
-        return self._tree.values if self._is_as_given() else _row_lists.values_by_id(self._joined())
+        return self._own_list().values
+
+    @values.setter
+    def values(self, values: Any) -> None:
+        self._tree = self._own_list()._replace(values=values)
 
     def __repr__(self) -> str:
-        return f"Rows({self.ids!r}, {self.values!r})"
+        return " + ".join(
+            f"Rows({x.ids!r}, {x.values!r}{'' if x.offsets is None else ', in bags'})"
+            for x in leaves(self._tree)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rows_of, (tuple(leaves(self._tree)), self._as_dense)
+        return rows_of, (tuple(leaves(self._shared_tree())), self._as_dense)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         raise TypeError(
@@ -128,15 +140,28 @@ class Rows(_Term):
             "np.zeros_like(parameter) for the dense gradient)"
         )
 
-    def _is_as_given(self) -> bool:
-        return type(self._tree) is RowList and self._tree.offsets is None
+    def _own_list(self) -> RowList:
+        """One plain list, whose arrays may be written without changing another gradient."""
+        rows: RowList = self._tree
+        if self._is_shared:
+            if type(rows) is tuple or rows.offsets is not None:
+                rows = self._joined()
+                rows = RowList(rows.ids, _row_lists.values_by_id(rows), height=rows.height)
+            ids, values = _snapshot(rows.ids, "C"), _snapshot(rows.values, "C")
+            self._tree = rows = rows._replace(ids=ids, values=values)
+            self._is_shared = False
+        return rows
+
+    def _shared_tree(self) -> Any:
+        self._is_shared = True
+        return self._tree
 
     def _joined(self) -> RowList:
         with _naming_the_gradient():
             return joined([flattened(part) for part in leaves(self._tree)])
 
     def _mapped(self, scale: Callable[[Any], Array]) -> Any:
-        parts = [part._replace(values=scale(part.values)) for part in leaves(self._tree)]
+        parts = [part._replace(values=scale(part.values)) for part in leaves(self._shared_tree())]
         return rows_of(tuple(parts) if len(parts) > 1 else parts[0], self._as_dense)
 
     def _add_to(self, dense: Array) -> Array:
@@ -170,8 +195,8 @@ class Outer(_Term):
     __slots__ = ("a", "b")
 
     def __init__(self, a: Any, b: Any, *, copy: bool = True) -> None:
-        self.a = _snapshot(a, "K") if copy else a
-        self.b = _snapshot(b, "K") if copy else b
+        self.a = _read_only_snapshot(a) if copy else a
+        self.b = _read_only_snapshot(b) if copy else b
 
     def __repr__(self) -> str:
         return f"Outer({self.a!r}, {self.b!r})"
@@ -247,7 +272,7 @@ def leaves(tree: Any) -> list[Any]:
 def rows_of(tree: Any, as_dense: bool = False) -> Rows:
     """Borrows a `RowList`, or nested tuples of them."""
     rows = object.__new__(Rows)
-    rows._tree, rows._as_dense = tree, as_dense
+    rows._tree, rows._as_dense, rows._is_shared = tree, as_dense, True
     return rows
 
 
@@ -263,7 +288,7 @@ def pooled_rows(ids: Any, offsets: Any, values: Any, weights: Any = None) -> Row
 def as_dense(rows: Rows) -> Rows:
     """The same rows, standing for the dense gradient that is zero elsewhere. So does any sum that
     has them as a term. The step moves every row, and stores no such gradient."""
-    return rows_of(rows._tree, as_dense=True)
+    return rows_of(rows._shared_tree(), as_dense=True)
 
 
 def as_rows(gradient: Any) -> Rows | None:
@@ -288,28 +313,32 @@ def _naming_the_gradient() -> Iterator[None]:
 
 
 def _snapshot(value: Any, order: Literal["C", "K"]) -> Any:
-    """A read-only copy. Anything but an array is returned as it is, for the step to refuse."""
+    """A copy. Anything but an array is returned as it is, for the step to refuse."""
     if type(value) is np.ndarray:
         if 0 in value.strides and not value.flags.c_contiguous:
             # A broadcast array repeats its elements without storing them, and so does its copy.
             stored = value[tuple(slice(None) if step else slice(1) for step in value.strides)]
             return np.broadcast_to(stored.copy(order), value.shape)
-        array = value.copy(order)
-    elif isinstance(value, _Term):
+        return value.copy(order)
+    if isinstance(value, _Term):
         return value
-    else:
-        try:
-            if is_tensor(value):  # NumPy may lack its dtype.
-                return value if is_truncated(value) else value.detach().clone()
-            if is_sparse(value):
-                return _row_lists.copy_of_sparse(value)
-            array = np.asanyarray(value).copy(order)
-        except (TypeError, ValueError, RuntimeError):
-            return value
-        if array.dtype == object:
-            return value
-    array.setflags(False)
-    return array
+    try:
+        if is_tensor(value):  # NumPy may lack its dtype.
+            return value if is_truncated(value) else value.detach().clone()
+        if is_sparse(value):
+            return _row_lists.copy_of_sparse(value)
+        array = np.asanyarray(value)
+    except (TypeError, ValueError, RuntimeError):
+        return value
+    return value if array.dtype == object else array.copy(order)
+
+
+def _read_only_snapshot(factor: Any) -> Any:
+    """Sums and multiples of a product share its factors, so a write to them is refused."""
+    copied = _snapshot(factor, "K")
+    if copied is not factor and type(copied) is np.ndarray:
+        copied.setflags(False)
+    return copied
 
 
 def _widened(value: Any) -> Array:
@@ -327,15 +356,19 @@ def _add_arrays(x: Any, y: Any) -> Array:
 
 
 def _add_rows(x: Rows, y: Rows) -> Rows:
-    return rows_of((x._tree, y._tree), x._as_dense or y._as_dense)
+    return rows_of((x._shared_tree(), y._shared_tree()), x._as_dense or y._as_dense)
 
 
 def _as_sum(x: Any) -> Sum:
     if isinstance(x, Sum):
         return x
     if (rows := as_rows(x)) is not None:
-        return Sum((), rows, None)
-    return Sum((x,), None, None) if isinstance(x, Outer) else Sum((), None, x)
+        return Sum((), rows_of(rows._shared_tree(), rows._as_dense), None)
+    return (
+        Sum((Outer(x.a, x.b, copy=False),), None, None)
+        if isinstance(x, Outer)
+        else Sum((), None, x)
+    )
 
 
 def _add(first: Any, second: Any) -> Any:

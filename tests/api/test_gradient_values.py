@@ -142,3 +142,13 @@ def test_a_long_sum_copies_no_earlier_term_and_nests_no_call(term):
 def test_a_sum_lists_its_terms_in_order():
     total = fo.Rows([[4, 1]], [[1, 2]]) + fo.Rows([], []) + fo.Rows(np.uint64([0]), np.float16([3]))
     assert (total.ids.tolist(), total.values.tolist()) == ([4, 1, 0], [1, 2, 3])
+
+
+def test_editing_rows_changes_no_gradient_that_was_made_from_them():
+    rows = fo.Rows([0], [[1.0]])
+    made = [rows + rows, -rows, rows + fo.Outer([1, 0], [0]), copy.copy(rows)]
+    rows.ids[0] = 1
+    rows.values *= 5
+    made[0].values[0] = 3
+    found = [as_stepped(g, (2, 1)).ravel().tolist() for g in (rows, *made)]
+    assert found == [[0, 5], [4, 0], [-1, 0], [1, 0], [1, 0]]

@@ -44,6 +44,7 @@ OUT_OF_RANGE = {
 }
 OUT_OF_RANGE |= {f"adamw_{name}": OUT_OF_RANGE[name] for name in ("betas", "eps")}
 OUT_OF_RANGE_FOR = {
+    fo.FTRL: {name: [-0.1, NAN, INF] for name in ("beta", "l1", "l2")},
     fo.Adafactor: {"eps": [1e-8, (-1, 1), (None, -1), (NAN, 1)]},
     fo.ScheduleFreeAdamW: {"betas": [*OUT_OF_RANGE["betas"], (0, 0.9)], "ema": [0.9]},
 }

@@ -152,7 +152,7 @@ def test_small_updates_add_up_where_rounding_to_nearest_stalls():
 )
 def test_state_is_narrow_only_on_request(variant, dtype, state_dtype, itemsize):
     opt = variant.build({"p": np.ones(3, dtype)}, state_dtype=state_dtype)
-    always_full = {4, 8} if "z" in variant.slots else set()
+    always_full = {4, 8} if "z" in variant.slots else {4} if variant.cls is fo.FTRL else set()
     assert {array.itemsize for array in state_of(opt)} == {itemsize} | always_full
 
 

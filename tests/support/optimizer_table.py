@@ -64,6 +64,7 @@ OPTIONS = {
     ],
     fo.Adadelta: [{"rho": 0.5, "eps": 1e-3}],
     fo.Lion: [{"betas": (0.5, 0.8)}],
+    fo.FTRL: [{"l1": 0.5}, {"beta": 0.2, "l1": 0.1, "l2": 2.0}],
     fo.Adafactor: [{"beta2_decay": -0.5, "eps": (0.3, 2.0), "d": 1.5}],
     fo.LAMB: [{"betas": (0.5, 0.9), "eps": 1e-3}],
     fo.Muon: [

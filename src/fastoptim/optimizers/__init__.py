@@ -6,6 +6,7 @@ from fastoptim.optimizers.adagrad import Adagrad
 from fastoptim.optimizers.adam import Adam, AdamW
 from fastoptim.optimizers.adamax import Adamax
 from fastoptim.optimizers.base import Optimizer
+from fastoptim.optimizers.ftrl import FTRL
 from fastoptim.optimizers.lamb import LAMB
 from fastoptim.optimizers.lion import Lion
 from fastoptim.optimizers.muon import Muon
@@ -16,6 +17,7 @@ from fastoptim.optimizers.schedule_free import ScheduleFreeAdamW
 from fastoptim.optimizers.sgd import SGD, Momentum
 
 __all__ = [
+    "FTRL",
     "LAMB",
     "SGD",
     "Adadelta",

@@ -221,6 +221,24 @@ def lion(
 
 
 @with_shared_options
+def ftrl(
+    p: Array, g: Array, n: Array, r: Array, *, step: int | None = None, lr: float = 0.1,
+    beta: float = 1.0, l1: float = 0.0, l2: float = 0.0, weight_decay: float = 0.0,
+) -> None:
+    """One update of `fastoptim.FTRL`. `r` is `-z - p*(beta + sqrt(n))/lr`, and starts at 0."""
+    g = coupled(p, g, weight_decay)
+    n += g * g
+    limits = np.finfo(p.dtype)
+    root = max(beta, math.sqrt(limits.tiny)) + np.sqrt(n)
+    with np.errstate(over="ignore"):
+        z = g - r - root * p / max(lr, float(limits.tiny))
+    of_l1 = np.clip(-z, -l1, l1)
+    move = lr * (g - r + of_l1 + l2 * unmasked(p)) / (root + lr * l2)
+    p -= np.where(abs(z) <= l1, p, move) if l1 else move
+    r[...] = of_l1 + l2 * unmasked(p)
+
+
+@with_shared_options
 def schedulefreeadamw(
     p: Array, g: Array, v: Array, z: Array, lr_max: Array, weight_sum: Array, *,
     step: int | None = None, lr: float = 2.5e-3, betas: tuple[float, float] = (0.9, 0.999),
