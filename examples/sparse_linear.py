@@ -25,7 +25,7 @@ def clicks(rows, per_row=30):
 
 
 def train(X, y, batch_size=256, **options):
-    """One pass. The errors are summed and not averaged, since FTRL weighs `l1` against their sum."""
+    """One pass. The errors are summed, not averaged, since FTRL weighs `l1` against their sum."""
     w, b = np.zeros(X.shape[1], np.float32), np.zeros((), np.float32)
     opt = fo.FTRL({"w": w, "b": b}, groups=[fo.Group("b", l1=0)], **options)
     for X_batch, y_batch in minibatches(X, y, batch_size=batch_size, rng=0):

@@ -1,6 +1,6 @@
 """Builds the rules that `adapter_pair.CASES` leaves out, and the classes that they follow.
 
-They are Adafactor, Muon, LAMB, schedule-free AdamW and row-wise Adagrad.
+They are Adafactor, Muon, FTRL, LAMB, schedule-free AdamW and row-wise Adagrad.
 """
 
 import pytest
@@ -17,6 +17,7 @@ MATRICES = [(6, 20), (20, 6), (9, 9), (1, 5)]
 RULES = {
     "Adafactor": {"weight_decay": 0.1},
     "Muon": {"lr": 0.01},
+    "FTRL": {"l1": 0.3, "l2": 0.5},
     "LAMB": {"weight_decay": 0.1},
     "ScheduleFreeAdamW": {"warmup_steps": 3, "weight_decay": 0.1},
     "Adagrad": {"rowwise": True, "initial_accumulator_value": 0.1},

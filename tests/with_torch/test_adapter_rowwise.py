@@ -32,6 +32,22 @@ def test_rowwise_adagrad_follows_its_formula(sparse_dims):
     assert_close([state["sum"] for state in optimizer.state.values()], sums)
 
 
+@pytest.mark.parametrize("sparse_dims", [1, 2])
+def test_decay_reaches_the_rows_of_a_sparse_gradient(sparse_dims):
+    (p,) = params = parameters([(6, 4)])
+    optimizer, weight, sums = build("Adagrad", params, weight_decay=0.3), p.detach().clone(), {}
+    for rows in [1, 4], [4, 5], [1]:
+        dense = torch.zeros_like(p)
+        dense[rows, 1:] = 2.0
+        p.grad = dense.to_sparse(sparse_dims)
+        optimizer.step()
+        for i in rows:
+            g = dense[i] + 0.3 * weight[i]
+            sums[i] = sums.get(i, 0.1) + g.square().mean()
+            weight[i] -= 0.01 * g / (sums[i].sqrt() + 1e-10)
+    assert_close(p, weight)
+
+
 def test_rowwise_is_a_groups_choice_and_never_allocates_a_full_sum():
     table, matrix = parameters([(1000, 100), (3, 4)])
     groups = [{"params": [("table", table)], "rowwise": True}, {"params": [("matrix", matrix)]}]

@@ -100,7 +100,7 @@ def test_complex_parameters(name):
     assert_close(torch.view_as_real(p), pairs)
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name != "Adagrad"])
+@pytest.mark.parametrize("name", [name for name in RULES if name not in ("Adagrad", "FTRL")])
 def test_sparse_gradients_are_refused(name):
     optimizer = build(name)
     params_of(optimizer)[0].grad = params_of(optimizer)[0].detach().to_sparse(1)

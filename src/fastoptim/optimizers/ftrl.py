@@ -3,9 +3,10 @@
 from typing import Unpack
 
 from fastoptim._checks import non_negative
+from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
-from fastoptim.optimizers.spec import SharedOptions, Slot, Spec
+from fastoptim.optimizers.spec import SharedOptions, Spec
 
 
 class FTRL(Optimizer):

@@ -39,6 +39,7 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     )
 
 from fastoptim.torch._adagrad import Adagrad
+from fastoptim.torch._ftrl import FTRL
 from fastoptim.torch._lamb import LAMB
 from fastoptim.torch._lion import Lion
 from fastoptim.torch._optimizers import (
@@ -72,6 +73,7 @@ else:
 
 __all__ = [
     "BFGS",
+    "FTRL",
     "LAMB",
     "LBFGS",
     "SGD",

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import optim
 from torch.optim.optimizer import ParamsT
 
@@ -10,6 +11,7 @@ from fastoptim import _checks, optimizers
 from fastoptim.torch import _fallback, _state
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
+from fastoptim.torch._private import sparse_indices
 from fastoptim.torch._repair import Repair
 
 
@@ -42,6 +44,7 @@ class Adagrad(Adapter, _Arguments):
     Args:
         rowwise: Keeps one sum for each index of the first axis, and adds the mean of the row's
             squared gradients to it, as FBGEMM does for embedding tables. It may differ by group.
+            With a sparse gradient, `weight_decay` reaches the rows that it has.
 
     ```python
     optimizer = fastoptim.torch.Adagrad(model.parameters(), lr=0.1, rowwise=True)
@@ -89,6 +92,14 @@ class Adagrad(Adapter, _Arguments):
 
     def _prepare(self, repair: Repair) -> None:
         """A row's sum moves all of its entries together, so they cannot be stepped apart."""
-        if repair.group["rowwise"] and repair.grad.is_sparse and repair.grad.sparse_dim() != 1:
-            repair.check_indices()
+        if not (repair.group["rowwise"] and repair.grad.is_sparse):
+            return
+        if not repair.grad.sparse_dim():
             repair.grad = repair.grad.to_dense()
+        elif repair.grad.sparse_dim() > 1:
+            repair.check_indices()
+            ids = torch.unique(sparse_indices(repair.grad)[0])
+            rows = repair.grad.index_select(0, ids).to_dense()
+            repair.grad = torch.sparse_coo_tensor(
+                ids[None], rows, repair.p.shape, check_invariants=True
+            )

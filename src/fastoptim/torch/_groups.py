@@ -115,8 +115,14 @@ class TorchSpec:
             "needs_count": self.count != "none" or bool(config.state_dtype),
         }
         config = config._replace(slots=slots, arguments={**config.arguments, "slots": slots})
-        takes_rows = not (given["weight_decay"] or given.get("momentum"))
+        takes_rows = not (refuses_sparse(given) or given.get("momentum"))
         return GroupConfig(config, config.settings(**count), takes_rows)
+
+
+def refuses_sparse(group: Group) -> bool:
+    """torch refuses sparse gradients with weight decay. Row-wise Adagrad follows FBGEMM instead,
+    and decays the rows that have a gradient."""
+    return bool(group["weight_decay"]) and not group.get("rowwise")
 
 
 def completed(group: Group, defaults: Group) -> Group:

@@ -19,7 +19,7 @@ from fastoptim._core.tree import subject
 from fastoptim._gradients import Rows
 from fastoptim.optimizers.spec import Config
 from fastoptim.torch import _averages, _state
-from fastoptim.torch._groups import Group, State, TorchSpec, rate_of
+from fastoptim.torch._groups import Group, State, TorchSpec, rate_of, refuses_sparse
 from fastoptim.torch._private import is_zero_tensor, sparse_indices, sparse_values
 from fastoptim.torch._tensors import (
     FULL_PRECISION,
@@ -130,7 +130,7 @@ class Repair:
             problem = None if "dense" in self.spec.gradients else "is dense (use Adam)"
         elif "sparse" not in self.spec.gradients:
             problem = "is sparse (use SparseAdam, Adagrad or SGD)"
-        elif self.group["weight_decay"]:
+        elif refuses_sparse(self.group):
             problem = "is sparse, which weight_decay does not support"
         if problem:
             raise self.refusal(RuntimeError, "gradient", problem)
