@@ -1,6 +1,8 @@
 """DDP and ZeroRedundancyOptimizer, under which each rank has every tensor whole."""
 
+import contextlib
 import functools
+import itertools
 import runpy
 from types import SimpleNamespace
 
@@ -122,6 +124,29 @@ def zero_follows_a_scheduler_with_parameters_in_its_buckets():
         truth.param_groups[0]["lr"] /= 2
     assert_close(weights(model), weights(single))
     assert_same_on_all_ranks(model)
+
+
+@check
+def ddp_reads_current_rows_of_a_lazy_table():
+    """Each rank also takes steps of its own, in which rows wait."""
+    results = []
+    for module, sparse in itertools.product((torch.optim, ft), (False, True)):
+        model = table = deferred_twins.table(sparse=sparse)
+        if module is ft:
+            ft.defer_gradients(table, lazy=True)
+        optimizer = module.AdamW(table.parameters())
+        for step in range(9):
+            if step == 3:
+                assert sparse or (type(table.weight) is nn.Parameter) == (module is torch.optim)
+                model = DistributedDataParallel(table)
+            with model.no_sync() if step in (5, 6) else contextlib.nullcontext():
+                model(deferred_twins.ids_of(step + 9 * dist.get_rank())).sin().sum().backward()
+            if module is torch.optim:
+                table.weight.grad = table.weight.grad.to_dense()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(table.weight)
+    deferred_twins.assert_close(results[2:], results[:2], 1e-9)
 
 
 @check

@@ -66,7 +66,6 @@ def test_refused_parameters_are_named_and_nothing_changes(problem, name, earlier
         (lambda p: setattr(p, "data", p.data._neg_view()), "negated"),
         (lambda p: setattr(p, "data", p.data.half()), "float16"),
         (lambda p: setattr(p, "grad", p.data), "overlap|share"),
-        (lambda p: setattr(p, "grad", p.grad.to_sparse()), "is sparse"),
         (lambda p: p.data.untyped_storage().resize_(0), "storage is missing"),
     ],
 )

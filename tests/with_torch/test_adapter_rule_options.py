@@ -101,11 +101,15 @@ def test_complex_parameters(name):
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if name not in ("Adagrad", "FTRL")])
-def test_sparse_gradients_are_refused(name):
-    optimizer = build(name)
-    params_of(optimizer)[0].grad = params_of(optimizer)[0].detach().to_sparse(1)
-    with pytest.raises(RuntimeError, match="is sparse"):
-        optimizer.step()
+def test_a_sparse_gradient_stands_for_a_dense_one(name):
+    ours, dense = build(name), build(name)
+    for row in range(3):
+        p, twin = params_of(ours)[0], params_of(dense)[0]
+        twin.grad = torch.zeros_like(p).index_fill_(0, torch.tensor(row), 0.5)
+        p.grad = twin.grad.to_sparse(1)
+        ours.step()
+        dense.step()
+    assert_close(p, twin)
 
 
 def test_muon_refuses_a_vector_by_name():

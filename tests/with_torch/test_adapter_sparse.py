@@ -145,12 +145,30 @@ def test_dense_after_sparse_momentum():
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
-    [(name, {}) for name in DENSE if name not in ("SGD", "Adagrad", "Lion")]
-    + [("SGD", {"weight_decay": 0.1}), ("Adagrad", {"weight_decay": 0.1})],
+    ("name", "dtype", "options"),
+    [(name, torch.float64, {}) for name in DENSE if name not in ("SGD", "Adagrad", "FTRL")]
+    + [
+        ("RMSprop", torch.float64, {"momentum": 0.9, "ema": 0.9, "clip_norm": 1.0}),
+        ("Adam", torch.complex128, {}),
+        ("AdamW", torch.bfloat16, {"state_dtype": "int8"}),
+    ],
 )
-def test_refused_where_torch_refuses(name, options):
-    pair = Pair(name, options, table)
+@pytest.mark.parametrize("sparse_dim", [1, 2])
+def test_a_dense_class_takes_it_as_the_dense_gradient(name, dtype, options, sparse_dim):
+    kind = getattr(ft, name)
+    ours, dense = (kind(parameters([SHAPE], dtype), weight_decay=0.1, **options) for _ in range(2))
+    for seed in range(3):
+        step_sparse(ours, seed, sparse_dim)
+        (p,), (twin,) = params_of(ours), params_of(dense)
+        twin.grad_dtype = None
+        twin.grad = p.grad.to(torch.promote_types(dtype, torch.float32)).to_dense()
+        dense.step()
+    torch.testing.assert_close(snapshot(ours), snapshot(dense), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_refused_with_weight_decay_as_in_torch(name):
+    pair = Pair(name, {"weight_decay": 0.1}, table)
     before = snapshot(pair.ours)
     for optimizer in pair:
         with pytest.raises(RuntimeError, match="sparse"):

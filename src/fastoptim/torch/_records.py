@@ -11,7 +11,7 @@ from fastoptim._core.averaged import Averaged
 from fastoptim._core.records import AVERAGE_KEY, CLOCK_KEY, Record
 from fastoptim._core.tensors import TensorReader
 from fastoptim._core.tree import subject
-from fastoptim._gradients import Rows
+from fastoptim._gradients import Rows, as_dense
 from fastoptim._tensors import as_ndarray
 from fastoptim.torch import _averages, _fallback, _groups, _private, _threads
 from fastoptim.torch._groups import Group, GroupConfig, State, plain, rate_of
@@ -99,13 +99,16 @@ class Reading:
 
     def _convert_gradient(self, record: Record, config: GroupConfig) -> None:
         grad, kinds = record.gradient, self.optimizer._spec.gradients
-        is_taken = "sparse" in kinds and config.takes_rows if grad.is_sparse else "dense" in kinds
+        moves_all_rows = not (grad.is_sparse and "sparse" in kinds)
+        is_taken = "dense" in kinds if moves_all_rows else config.takes_rows
         if is_taken and hasattr(type(grad), "for_step"):
+            if moves_all_rows and record.arrays is None:
+                grad.let_rows_wait(record, config.config)
             grad = grad.for_step()
         if is_taken and isinstance(grad, Tensor) and grad.is_sparse:
             grad = _rows_of(record.weight, grad)
         if is_taken and grad is not None:
-            record.gradient = grad
+            record.gradient = as_dense(grad) if moves_all_rows and type(grad) is Rows else grad
         else:
             self.repair_for_step(record)
 
@@ -151,7 +154,7 @@ class Reading:
     def repair(self, record: Record, grad: Any = None, stand_in: Tensor | None = None) -> None:
         """Fills the record in again, from its parameter or from a plain tensor that stands in."""
         optimizer, (g, p) = self.optimizer, self.members[record.name]
-        state = optimizer.state.get(p, {})
+        state, record.waiting = optimizer.state.get(p, {}), None
         Repair(
             optimizer._spec,
             self.groups[g] | optimizer._spec.fixed,

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fastoptim._core.records import AVERAGE_KEY, CLOCK_KEY, Record
 from fastoptim._core.tree import subject
-from fastoptim._gradients import Rows
+from fastoptim._gradients import Rows, as_dense
 from fastoptim.optimizers.spec import Config
 from fastoptim.torch import _averages, _state
 from fastoptim.torch._groups import Group, State, TorchSpec, rate_of, refuses_sparse
@@ -129,7 +129,7 @@ class Repair:
         if not grad.is_sparse:
             problem = None if "dense" in self.spec.gradients else "is dense (use Adam)"
         elif "sparse" not in self.spec.gradients:
-            problem = "is sparse (use SparseAdam, Adagrad or SGD)"
+            problem = None  # It stands for a dense gradient.
         elif refuses_sparse(self.group):
             problem = "is sparse, which weight_decay does not support"
         if problem:
@@ -166,6 +166,11 @@ class Repair:
 
     def _operands(self, written: list[Any]) -> tuple[Any, list[Tensor]]:
         """The gradient as the engine reads it, and the tensors that the engine then writes."""
+        gradient, written = self._converted(written)
+        is_dense = isinstance(gradient, Rows) and "sparse" not in self.spec.gradients
+        return as_dense(gradient) if is_dense else gradient, written
+
+    def _converted(self, written: list[Any]) -> tuple[Any, list[Tensor]]:
         grad = self.grad
         if grad is None:
             return None, written
@@ -180,6 +185,9 @@ class Repair:
         if grad.sparse_dim() == 1 and not any(tensor.is_sparse for tensor in written):
             values = as_plain(_resolved(sparse_values(grad)))
             return Rows(sparse_indices(grad)[0].numpy(), values, copy=False), written
+        if "sparse" not in self.spec.gradients:
+            self.check_indices()
+            return as_plain(_resolved(grad.to(FULL_PRECISION[self.p.dtype]).to_dense())), written
         # The engine addresses rows only. Other entries are stepped in a compact copy.
         if reason := self.why_not_compact():
             raise self.refusal(RuntimeError, "gradient", f"is not sparse by rows, {reason}")

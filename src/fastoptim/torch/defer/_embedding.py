@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastoptim.torch.defer import _private
+from fastoptim.torch.defer import _private, _waiting
 from fastoptim.torch.defer._gradient import DTYPES, DeferredGradient
 from fastoptim.torch.defer._private import Recorded
 from fastoptim.torch.defer._terms import Lookup, Terms, are_rows_worth_keeping
 
 SMALLEST_TABLE = 1 << 18  # weights; below this, the Python calls cost more than the gradient
+
+# The attribute that a layer has after `defer_gradients(lazy=True)`.
+IS_LAZY = "_fastoptim_is_lazy"
 
 _MEAN, _MAX = 1, 2  # torch's numbers for these modes of a bag
 
@@ -43,8 +46,38 @@ def _after_lookup(layer: nn.Module, output: Tensor) -> Tensor:
         and not _private.has_hooks(output)
     ):
         recorded = _private.recorded_lookup(output, weight)
-        return _lookup(weight, recorded.weights, recorded, [output])
+        output = _lookup(weight, recorded.weights, recorded, [output])
+    node = output.grad_fn  # It is ours already if the weight is hidden.
+    if IS_LAZY in layer.__dict__ and isinstance(getattr(node, "recorded", None), Recorded):
+        node.is_lazy = True  # type: ignore[union-attr]
     return output
+
+
+def _look_up_hidden(
+    function: Callable[..., Tensor], ids: Any, table: Tensor, **options: Any
+) -> Any:
+    """Serves `embedding` or `embedding_bag` on a hidden table, or returns NotImplemented."""
+    if not (
+        type(ids) is Tensor
+        and ids.dtype in (torch.int64, torch.int32)
+        and ids.is_cpu
+        and ids.layout is torch.strided
+        and not ids.is_nested
+        and _private.is_plain_autograd()
+    ):
+        return NotImplemented
+    memory = _waiting.memory_with_current_rows(table, ids)
+    if memory is None:
+        return NotImplemented
+    if not (table.requires_grad and torch.is_grad_enabled()):
+        return function(ids, memory, **options)
+    output = function(ids, memory.detach().requires_grad_(), **options)
+    recorded = _private.recorded_lookup(output, table)
+    return _lookup(table, recorded.weights, recorded, [output])
+
+
+_waiting.ROW_READERS[nn.functional.embedding] = _look_up_hidden
+_waiting.ROW_READERS[nn.functional.embedding_bag] = _look_up_hidden
 
 
 class _LookUp(torch.autograd.Function):
@@ -60,7 +93,7 @@ class _LookUp(torch.autograd.Function):
         ctx.save_for_backward(
             table if needs_table else None, recorded.ids, recorded.offsets, weights
         )
-        ctx.recorded = recorded
+        ctx.recorded, ctx.is_lazy = recorded, False
         ctx.set_materialize_grads(False)
         return output[0].detach()
 
@@ -74,11 +107,13 @@ class _LookUp(torch.autograd.Function):
         for_table = for_weights = None
         if use == "accumulated" and _can_defer(recorded, grad, leaf):
             lookup = (_of_rows if recorded.offsets is None else _of_bags)(recorded, grad)
-            terms = Terms((), (lookup,), recorded.is_sparse)
+            terms = Terms((), (lookup,), recorded.is_sparse, ctx.is_lazy)
             for_table = DeferredGradient.of(terms, recorded.shape, grad.dtype)
         elif use is not None:
             for_table = _private.gradient_of_table(recorded, grad)
         if table is not None:
+            memory = _waiting.memory_with_current_rows(table, recorded.ids)
+            table = table if memory is None else memory
             for_weights = _private.gradient_of_weights(recorded, grad, table)
         return for_table, for_weights, None, None
 

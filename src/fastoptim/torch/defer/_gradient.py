@@ -8,9 +8,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from fastoptim._core.records import Record
 from fastoptim._gradients import Rows, Sum
+from fastoptim.optimizers.spec import Config
 from fastoptim.torch._private import sparse_indices, sparse_values
-from fastoptim.torch.defer import _private
+from fastoptim.torch.defer import _private, _waiting
 from fastoptim.torch.defer._terms import Lookup, Terms
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16)  # of the weights that may be deferred
@@ -75,6 +77,11 @@ class DeferredGradient(Tensor):
             return self.plain()
         with _private.without_subclass_functions():
             return terms.for_step(self.shape)
+
+    def let_rows_wait(self, record: Record, config: Config) -> None:
+        """For a step that moves every row."""
+        if (terms := self.terms) and terms.is_lazy and not terms.products:
+            _waiting.let_rows_wait(record, config)
 
     def plain(self) -> Tensor:
         """A plain tensor over the same memory."""

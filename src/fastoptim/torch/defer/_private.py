@@ -1,5 +1,6 @@
 """The private names of torch that deferral uses. Look here first when torch changes."""
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -96,7 +97,8 @@ def sees_output_first(module: nn.Module, hook: Callable[..., Any]) -> bool:
 
 def has_hooks(tensor: Tensor) -> bool:
     """Whether a hook sees the tensor's gradient during the backward pass."""
-    return bool(tensor._backward_hooks) or tensor.retains_grad
+    with without_subclass_functions():
+        return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
 def is_plain_autograd() -> bool:
@@ -118,7 +120,7 @@ def is_plain_autograd() -> bool:
 
 def is_storing_gradient() -> bool:
     """Whether autograd is in the node that writes a leaf's `.grad`."""
-    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)
+    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
 def use_of_gradient(leaf_node: Any) -> Literal["accumulated", "returned"] | None:
@@ -187,3 +189,105 @@ def gradient_of_weights(call: Recorded, grad: Tensor, table: Tensor) -> Any:
     return torch.ops.aten._embedding_bag_per_sample_weights_backward(
         grad, table, call.ids, call.offsets, call.bag_of_id, call.mode, call.padding
     )
+
+
+# Hidden tensors
+
+# torch reserves this dispatch key for a library that makes tensors on first use, and registers
+# nothing for it. It comes before autograd and every other key that a plain tensor has.
+_HIDDEN_KEY_NAME = "DeferredInit"
+_HIDDEN_KEY: Any = torch._C._parse_dispatch_key(_HIDDEN_KEY_NAME)
+_HIDDEN_KEYS = torch._C.DispatchKeySet(_HIDDEN_KEY)
+
+# The compilation that this thread is running, or None. In older releases the public
+# `torch.compiler.is_compiling` is true only in the code that is being compiled.
+compilation = torch._guards.CompileContext.try_get
+
+
+class _StandIn(Tensor):
+    """Only a subclass that defines this method can be made with an extra dispatch key."""
+
+    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)  # type: ignore[assignment]
+
+
+@cache
+def _watch_operators(reveal: Callable[[Tensor], Any]) -> Any:
+    """Returns the registration, which ends when it is freed."""
+
+    def has_key(tensor: Tensor) -> bool:
+        return torch._C._dispatch_keys(tensor).has(_HIDDEN_KEY)
+
+    def reveal_or_refuse(tensor: Tensor) -> None:
+        if has_key(tensor) and has_key(reveal(tensor)):
+            raise RuntimeError(
+                "this tensor wraps a table whose rows wait (pass `weight.detach()` instead, or "
+                "call defer_gradients without lazy=True)"
+            )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def fallback(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # The call has been through that stage already.
+            map_instances(Tensor, reveal_or_refuse, (args, kwargs))
+            return operator(*args, **kwargs)
+
+    library = torch.library.Library("_", "IMPL")  # type: ignore[no-untyped-call]
+    library.fallback(fallback, _HIDDEN_KEY_NAME)  # type: ignore[no-untyped-call]
+    return library
+
+
+def stand_in_for(tensor: Tensor, reveal: Callable[[Tensor], Any]) -> Tensor:
+    """Data of the tensor's shape and dtype. An operator first calls `reveal` on whatever holds it.
+
+    Native code that asks for its address gets an error, but torch has no such check for a
+    read-only address. So it is one NaN with strides of 0, which code that follows the strides
+    cannot take for a weight, and which `contiguous()` sends to the dispatcher.
+    """
+    _watch_operators(reveal)
+    shape, dtype = tensor.shape, tensor.dtype
+    with (
+        torch.inference_mode(False),
+        torch._C.DisableTorchFunction(),
+        without_subclass_dispatch(),
+        torch._C._ExcludeDispatchKeyGuard(_HIDDEN_KEYS),
+    ):
+        stand_in = Tensor._make_wrapper_subclass(
+            _StandIn, shape, dtype=dtype, device=_CPU, _extra_dispatch_keys=_HIDDEN_KEYS
+        )
+        nan = torch.full((1,), torch.nan, dtype=dtype, device=_CPU)
+        stand_in.set_(nan.untyped_storage(), 0, shape, (0,) * len(shape))
+    torch._C._set_throw_on_mutable_data_ptr(stand_in)
+    return stand_in
+
+
+def assign_data(tensor: Tensor, data: Tensor) -> None:
+    """`tensor.data = data`, unseen by any subclass or mode. It copies the extra dispatch key."""
+    with (
+        torch._C.DisableTorchFunction(),
+        without_subclass_dispatch(),
+        torch._C._ExcludeDispatchKeyGuard(_HIDDEN_KEYS),
+    ):
+        tensor.data = data
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """Unseen by any subclass or mode. None for a tensor without one, such as a sparse tensor."""
+    with torch._C.DisableTorchFunction():
+        return Tensor.untyped_storage(tensor) if torch._C._has_storage(tensor) else None
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """`tensor.detach()`, unseen by any mode."""
+    with torch._C.DisableTorchFunction(), without_subclass_dispatch():
+        return tensor.detach()
+
+
+def _holders_of_storage(tensor: Tensor) -> tuple[int, int]:
+    """The references to it in C++, as from each view, and those to its one Python object."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+def has_alias(tensor: Tensor) -> bool:
+    """Whether anything else holds the tensor's storage. What the counts are without an alias
+    depends on the releases of torch and Python, so they are compared with a new tensor's."""
+    return _holders_of_storage(tensor) != _holders_of_storage(torch.empty(1, device=_CPU))

@@ -120,7 +120,7 @@ class Terms(NamedTuple):
             return (a @ a.T * (b @ b.T)).sum().clamp_(min=0).sqrt_().to(dtype)
         if not self.lookups:
             return torch.zeros((), dtype=dtype, device="cpu")
-        ids, places = torch.cat([part.ids for part in self.lookups]).unique(return_inverse=True)
+        ids, places = torch.cat([part.ids for part in self.lookups]).unique(return_inverse=True)  # type: ignore[no-untyped-call]
         values = torch.cat([part.values_by_id() for part in self.lookups])
         merged = values.new_zeros(len(ids), values.shape[1]).index_add_(0, places, values)
         return torch.linalg.vector_norm(merged)
