@@ -40,7 +40,6 @@ endif()
 
 add_library(fastoptim_core
   api/rules.c api/step.c
-  ewma.c
   gradients/dense.c gradients/dense_rows.c gradients/rows.c
   gradients/distinct_ids.c gradients/merge_rows.c gradients/narrow_sums.c
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
@@ -54,6 +53,7 @@ add_library(fastoptim_core
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
   step/rounding_key.c step/row_clock.c step/squares.c step/step.c step/waiting.c
   threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c
+  training/cross_entropy.c training/ewma.c
   whole_rules/adafactor.c whole_rules/lamb.c whole_rules/muon.c whole_rules/newton_schulz.c
   whole_rules/rowwise_adagrad.c whole_rules/sum.c whole_rules/whole_rule.c)
 target_include_directories(fastoptim_core PUBLIC include PRIVATE .)
@@ -88,7 +88,8 @@ function(add_instruction_set isa)
   endforeach()
   target_sources(kernels_${isa}_float32 PRIVATE kernels/int8.c)
   target_sources(kernels_${isa}_float64 PRIVATE
-    kernels/all_below.c kernels/rows.c kernels/sums.c kernels/table.c kernels/transpose.c)
+    kernels/all_below.c kernels/rows.c kernels/sums.c kernels/table.c kernels/transpose.c
+    training/kernels.c)
 endfunction()
 
 if(FASTOPTIM_X86_64)

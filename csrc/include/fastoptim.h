@@ -207,11 +207,6 @@ bool fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_coun
  * `row_until`. Returns false, with nothing written, if there is no memory. */
 bool fo_catch_up_average(fo_tensor *tensor);
 
-/* Averages a C-contiguous (outer, length, inner) array along its middle axis, in place, passing
- * over NaNs. `weights` is scratch space for `inner` values. */
-void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
-             bool bias_correction, double *weights);
-
 /* Instruction sets, numbered from the baseline up */
 
 int fo_isa_count(void); /* those that this CPU and OS can run */

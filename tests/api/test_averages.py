@@ -114,6 +114,15 @@ def test_the_streaming_average_of_a_tree():
     assert_array_equal(first["W"], 1)
 
 
+@pytest.mark.parametrize("shape", [(3,), (9, 5), (401, 333)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, ">f4", np.int16])
+def test_the_streaming_average_of_any_layout(isa, shape, dtype):
+    x, average = (9 * noise(3, *shape)).astype(dtype), fo.EMA(0.7)
+    for value in np.asfortranarray(x[0]), x[1], np.repeat(x[2], 2, 0)[::2]:
+        average.update(value)
+    assert_allclose(average.value, fo.ewma(x, 0.7)[-1], rtol=2e-7, atol=1e-14)
+
+
 def test_a_slow_average_of_float32_follows_a_small_change():
     x = np.repeat(np.float32([[1], [1 + 2**-16]]), 2000, axis=0)
     average = fo.EMA(0.999)
@@ -171,7 +180,9 @@ def test_the_streaming_average_has_no_value_at_first():
         _ = average.value
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
 def test_a_copy_of_the_streaming_average_goes_its_own_way(clone):
     average = fo.EMA(0.5)
     average.update(1)

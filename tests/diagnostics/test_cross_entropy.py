@@ -6,7 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from observing import bits
 from scipy.special import expit, log_softmax, softmax
+from threadpoolctl import threadpool_limits
 
 from fastoptim.training import softmax_cross_entropy
 
@@ -131,3 +133,31 @@ def test_a_batch_of_padding_alone_has_no_loss_and_no_gradient():
 def test_ignore_index_excuses_nothing_else(labels, index, message):
     with pytest.raises((TypeError, ValueError), match=message):
         softmax_cross_entropy(np.zeros((2, 2)), labels, ignore_index=index)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 7, 8, 9, 17, 1000, 20_011])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("soft", [False, True])
+def test_every_element_is_right_to_rounding(isa, classes, dtype, soft):
+    rng, rows = np.random.default_rng(classes), 3 + 3000 // classes
+    logits = (rng.integers(-(2**14), 2**14, (rows, classes)) / 2**9).astype(dtype)
+    labels = np.where(np.arange(rows) % 2, logits.argmax(1), rng.integers(classes, size=rows))
+    hot = labels[:, None] == np.arange(classes)
+    loss, gradient = softmax_cross_entropy(logits, hot if soft else labels)
+    gaps = logits.max(1, keepdims=True).astype(float) - logits
+    exps = np.exp(-gaps)
+    rest, total = np.where(hot, 0, exps).sum(1), exps.sum(1)
+    tolerance = 0.51 * 2**-23 if dtype is np.float32 else 8 * 2**-52
+    assert_allclose(
+        gradient, np.where(hot, -rest[:, None], exps) / total[:, None] / rows, tolerance
+    )
+    assert_allclose(loss, np.mean(gaps[hot] + np.log1p(rest + (exps[hot] - 1))), tolerance)
+
+
+def test_the_threads_change_no_bit_of_the_loss():
+    rng, results = np.random.default_rng(0), []
+    logits, labels = rng.normal(size=(3001, 77)), rng.integers(77, size=3001)
+    for threads in (1, 3):
+        with threadpool_limits(threads):
+            results.append(softmax_cross_entropy(logits, labels, ignore_index=5))
+    assert bits(results[0]) == bits(results[1])

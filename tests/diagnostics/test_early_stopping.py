@@ -1,11 +1,14 @@
 """`EarlyStopping` keeps the best weights, and restores them whole."""
 
+import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 from interrupting import interrupts
 
+import fastoptim as fo
 from fastoptim.training import EarlyStopping
 
 
@@ -91,3 +94,75 @@ def test_an_interrupt_never_tears_early_stopping():
         assert weights.min() == weights.max()
         stopper.restore()
         assert (weights == stopper.best_loss).all()
+
+
+@pytest.mark.parametrize("make", [partial(fo.SGD, ema=0.5), fo.ScheduleFreeAdamW])
+def test_with_an_optimizer_the_best_average_comes_back(make):
+    weights = np.zeros(1)
+    opt = make(weights, lr=1)
+    stopper, seen = EarlyStopping(opt, patience=100), []
+    for step in range(1, 23):
+        opt.step([-1])
+        with opt.averaged():
+            stopper.update(abs(step - 2))
+            seen.append(weights[0])
+    with opt.averaged(), pytest.raises(RuntimeError, match="cannot restore weights inside"):
+        stopper.restore()
+    stopper.restore()
+    best = seen[1]
+    assert weights[0] == best == pytest.approx(5 / 3 if opt.ema else 1.5)
+    with opt.averaged():
+        assert weights[0] == best
+    opt.step([-1])
+    with opt.averaged():
+        assert best < weights[0] < best + 1.01
+
+
+@pytest.mark.parametrize("cls", [fo.Adam, fo.LBFGS])
+def test_early_stopping_follows_the_parameters_of_its_optimizer(cls):
+    opt = cls({"a": np.zeros(2), "b": np.ones(2, complex)})
+    stopper = EarlyStopping(opt, patience=1)
+    stopper.update(2)
+    opt.params = params = {"b": np.full(2, 7j), "a": np.full(2, 7.0)}
+    stopper.restore()
+    assert (params["a"].tolist(), params["b"].tolist()) == ([0, 0], [1, 1])
+    opt.params = params = {"c": np.full(3, 4.0)}
+    with pytest.raises(ValueError, match="'a' was added or removed"):
+        stopper.restore()
+    stopper.update(1)
+    params["c"] += 1
+    params, stopper = pickle.loads(pickle.dumps((params, stopper)))
+    stopper.restore()
+    assert params["c"].tolist() == [4] * 3
+
+
+@pytest.mark.parametrize("cls", [fo.Adam, fo.LBFGS])
+def test_early_stopping_refuses_a_copied_optimizer_that_has_lost_the_model(cls):
+    stopper = pickle.loads(pickle.dumps(EarlyStopping(cls(np.ones(4)[:2]), patience=1)))
+    with pytest.raises(RuntimeError, match=r"Assign your model's arrays to `opt\.params`"):
+        stopper.update(1)
+
+
+def test_a_shallow_copy_keeps_its_own_best():
+    weights = np.ones(2)
+    stopper = EarlyStopping(weights, patience=1)
+    stopper.update(2)
+    twin = copy.copy(stopper)
+    weights += 1
+    stopper.update(1)
+    twin.restore()
+    assert weights.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_a_table_is_kept_and_restored_with_its_waiting_rows_current(with_optimizer):
+    params = {"table": fo.Table(np.ones((5000, 4))), "w": np.ones(2)}
+    opt, seen = fo.AdamW(params, lr=0.1, weight_decay=0.1), []
+    stopper = EarlyStopping(opt if with_optimizer else params, patience=9)
+    for row, loss in enumerate([3, 2, 1, 4, 5]):
+        opt.step({"table": fo.Rows([row], np.ones((1, 4))), "w": np.ones(2)})
+        stopper.update(loss)
+        seen.append([params["table"][[0, 1, 4, 99]].tolist(), params["w"].tolist()])
+    params, stopper = copy.deepcopy((params, stopper))
+    stopper.restore()
+    assert [params["table"][[0, 1, 4, 99]].tolist(), params["w"].tolist()] == seen[2] != seen[4]

@@ -153,8 +153,6 @@ cdef extern from "fastoptim.h" nogil:
     bint fo_rule_averages(int rule)
     bint fo_catch_up_average(fo_tensor *tensor)
     bint fo_copy_averages_to_weights(const fo_tensor *tensors, ptrdiff_t tensor_count)
-    void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
-                 bint bias_correction, double *weights)
 
     int fo_isa_count()
     const char *fo_isa_name(int isa)

@@ -241,17 +241,16 @@ class Optimizer:
         self._make_ready()
         return averaged.block(self._tree_step, self._spec, lambda: self._hyperparameters)
 
-    def _write_weights(self, write: Callable[[], object]) -> None:
-        """Calls `write`, which overwrites the weights, and starts the averages again from there."""
+    def _write_weights(self, write: Callable[[list[Array]], object]) -> None:
+        """Calls `write` to overwrite the weights, and starts the averages again from there."""
 
-        def write_and_restart() -> None:
-            write()
+        def write_and_restart(weights: list[Array]) -> None:
+            write(weights)
             for record in self._tree_step.records:
                 records.restart_averages(record)
 
         def checked() -> None:
-            self._weights("restore weights")
-            uninterrupted(write_and_restart)
+            uninterrupted(partial(write_and_restart, self._weights("restore weights")))
 
         self._make_ready()
         self._locked(checked)

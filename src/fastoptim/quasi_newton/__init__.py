@@ -17,7 +17,7 @@ from fastoptim._checkpoint import archive, files
 from fastoptim._core import quasi_newton as core
 from fastoptim._core.runtime import uninterrupted
 from fastoptim._types import ArrayTree
-from fastoptim.optimizers import restore
+from fastoptim.optimizers import copies, restore
 from fastoptim.quasi_newton import _saving
 from fastoptim.quasi_newton._weights import Weights
 
@@ -60,6 +60,8 @@ class QuasiNewton:
     `bounds` is None or `(lower, upper)`. Each side is a number, None, or a tree like `params` of
     arrays, numbers and None. Weights outside the bounds are clipped before the first evaluation.
     """
+
+    _why_orphaned: str | None = None  # for a copy that may not hold the model's arrays
 
     def __init__(
         self, params: ArrayTree, history: int | None, self_scaling: bool, bounds: Any
@@ -107,6 +109,7 @@ class QuasiNewton:
         limit = math.inf
         if max_evaluations is not None:
             limit = _checks.integer("max_evaluations", max_evaluations, 1)
+        copies.refuse_if_orphaned(self._why_orphaned)
         weights, counted = self._current_weights(), 0
         solver = weights.solver
 
@@ -145,6 +148,7 @@ class QuasiNewton:
     @params.setter
     def params(self, params: ArrayTree) -> None:
         self._switch_to(params, self._bounds)
+        self._why_orphaned = None
 
     @property
     def bounds(self) -> Any:
@@ -200,6 +204,7 @@ class QuasiNewton:
         with other parameters or settings. Without, this loads the weights that fit by name, from a
         checkpoint of any optimizer, and the history if all of them fit and the class is the same.
         """
+        copies.refuse_if_orphaned(self._why_orphaned)
         with files.for_reading(path) as file:
             with restore.explaining(files.name_of(path)):
                 saved = archive.Archive(file)
@@ -234,11 +239,14 @@ class QuasiNewton:
 
     def __getstate__(self) -> tuple[Any, ...]:
         attributes = {name: value for name, value in vars(self).items() if name != "_weights"}
-        return attributes, self.params, QuasiNewton.state_dict(self)
+        weights = self._current_weights()
+        witness = copies.witness(weights.tree.names, weights.arrays)
+        return attributes, self.params, QuasiNewton.state_dict(self), witness
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        attributes, params, snapshot = state
+        attributes, params, snapshot, witness = state
         vars(self).update(attributes)
+        self._why_orphaned = self._why_orphaned or copies.why_orphaned(witness)
         self._weights = self._new_weights(params, self._bounds)
         QuasiNewton.load_state_dict(self, snapshot, strict=False)
 

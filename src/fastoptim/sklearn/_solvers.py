@@ -85,7 +85,7 @@ def adopt(solver: Any, params: list[Array]) -> bool:
 
     scikit-learn builds the solver in the middle of a fit, and has no hook for it.
     """
-    ours = _REPLACEMENTS.get(type(solver))
+    ours: Any = _REPLACEMENTS.get(type(solver))
     if (
         ours is None
         or "update_params" in vars(solver)

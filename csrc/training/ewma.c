@@ -1,8 +1,10 @@
-/* The exponentially weighted average of a series. */
+/* The exponentially weighted average of a series, and of a stream. */
 #include <float.h>
 #include <math.h>
 
-#include "fastoptim.h"
+#include "integers.h"
+#include "threads/tasks.h"
+#include "training/kernels.h"
 
 /* Returns the mean with x included. *weight is the total weight of the values so far, and is
  * updated. */
@@ -38,4 +40,39 @@ void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner,
                 x[t * inner + i] *= bias;
         }
     }
+}
+
+bool fo_all_finite(const char *x, fo_format format, ptrdiff_t length)
+{
+    return fo_current_kernels()->all_below(x, format, length, FO_ANY_FINITE);
+}
+
+enum { TASK_LENGTH = 32768 };
+
+typedef struct {
+    double *mean;
+    const char *x;
+    fo_format format;
+    ptrdiff_t length;
+    double gain;
+} job;
+
+static void move_part(void *context, ptrdiff_t task, int thread_index)
+{
+    (void)thread_index;
+    const job *j = context;
+    const ptrdiff_t first = task * TASK_LENGTH;
+    fo_current_training_kernels()->move_mean(j->mean + first,
+                                             j->x + first * fo_format_size(j->format), j->format,
+                                             smaller(TASK_LENGTH, j->length - first), j->gain);
+}
+
+void fo_move_mean(double *mean, const char *x, fo_format format, ptrdiff_t length, double gain)
+{
+    const ptrdiff_t tasks = divide_up(length, TASK_LENGTH);
+    const fo_executor executor = fo_pool_executor();
+    const fo_threads all = {&executor, executor.size, .user_mode = enter_kernel_mode()};
+    const fo_threads threads = fo_at_most(&all, tasks / 2);
+    fo_run_tasks(&threads, tasks, false, move_part, &(job){mean, x, format, length, gain});
+    set_fp_mode(all.user_mode);
 }

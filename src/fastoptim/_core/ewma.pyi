@@ -1,3 +1,0 @@
-from fastoptim._types import Array
-
-def ewma(series: Array, beta: float, bias_correction: bool) -> Array: ...

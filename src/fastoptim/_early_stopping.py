@@ -1,0 +1,160 @@
+"""Keeping the best weights of a run."""
+
+import math
+from functools import partial
+from itertools import repeat
+from operator import setitem
+from typing import Any
+
+import numpy as np
+
+from fastoptim import _checks
+from fastoptim._core.runtime import uninterrupted
+from fastoptim._core.training import copy_all
+from fastoptim._core.tree import Tree, subject
+from fastoptim._table import Table, is_writable
+from fastoptim._types import Array, ArrayTree
+from fastoptim.optimizers import Optimizer, copies
+from fastoptim.quasi_newton import QuasiNewton
+
+
+class EarlyStopping:
+    """Keeps the weights with the lowest loss, and says when to stop.
+
+    As in Keras, that is after `patience` updates in a row without a new best. A NaN or infinite
+    loss is never the best. `best_loss` is the lowest so far, and `best_update` its index from 0.
+
+    `params` is an optimizer, whose parameters it follows, or a container of arrays. With an
+    optimizer, `restore` also starts the averages again at the restored weights. Call `update`
+    inside `opt.averaged()` to keep the best average, and `restore` outside.
+
+    ```python
+    opt = fastoptim.Adam(params)
+    stopper = fastoptim.training.EarlyStopping(opt, patience=2)
+    for loss in (3, 2, 4, 5, 1):
+        if stopper.update(loss):
+            break
+    stopper.restore()  # the weights that had a loss of 2
+    ```
+    """
+
+    _opt: Optimizer | QuasiNewton | None = None
+    _params: ArrayTree
+    _why_orphaned: str | None = None
+
+    def __init__(self, params: Optimizer | QuasiNewton | ArrayTree, patience: int) -> None:
+        self._patience = _checks.integer("patience", patience, 0)
+        self._best: list[Array] = []
+        self._updates = 0
+        self.best_loss = math.inf
+        self.best_update: int | None = None
+        if isinstance(params, Optimizer | QuasiNewton):
+            self._opt, params = params, params.params
+        self._names = Tree(params).names  # of the best weights, in their order
+        if not self._names:
+            raise ValueError("params holds no array")
+        if self._opt is None:
+            self.params = params
+
+    @property
+    def params(self) -> ArrayTree:
+        """The container. Assign one with the same names to watch and restore its arrays."""
+        return self._params if self._opt is None else self._opt.params
+
+    @params.setter
+    def params(self, params: ArrayTree) -> None:
+        if self._opt is not None:
+            raise AttributeError("this EarlyStopping follows its optimizer; assign `opt.params`")
+        tree = Tree(params)
+        self._best_in_order(tree.names)
+        _require_arrays(tree.names, tree.leaves(params, "parameter"))
+        vars(self).update(_params=params, _tree=tree, _why_orphaned=None)
+
+    def __getstate__(self) -> tuple[dict[str, Any], ...]:
+        attributes = {name: value for name, value in vars(self).items() if name != "_tree"}
+        if self._opt is not None:
+            return (attributes,)
+        leaves = self._tree.leaves(self._params, "parameter")
+        named = zip(self._tree.names, leaves, strict=True)
+        arrays = {name: leaf for name, leaf in named if isinstance(leaf, np.ndarray)}
+        return attributes, copies.witness(list(arrays), list(arrays.values()))
+
+    def __setstate__(self, state: tuple[dict[str, Any], ...]) -> None:
+        # The best weights are overwritten in place, so even a shallow copy gets its own.
+        vars(self).update(state[0], _best=list(map(np.array, state[0]["_best"])))
+        if self._opt is None:
+            self._tree = Tree(self._params)
+            self._why_orphaned = self._why_orphaned or copies.why_orphaned(state[1])
+
+    def _weights(self) -> tuple[tuple[str, ...], list[Any]]:
+        """The names and the arrays that the container holds now."""
+        if self._why_orphaned:
+            raise RuntimeError(
+                f"this EarlyStopping is a copy, and {self._why_orphaned}, so it may not follow the "
+                "model. Assign your model's arrays to its `params`"
+            )
+        if (opt := self._opt) is None:
+            tree = self._tree
+        else:
+            copies.refuse_if_orphaned(opt._why_orphaned)
+            tree = opt._tree_step.tree if isinstance(opt, Optimizer) else opt._weights.tree
+        return tree.names, tree.leaves(self.params, "parameter")
+
+    def _best_in_order(self, names: tuple[str, ...]) -> list[Array]:
+        if names == self._names:
+            return self._best
+        if changed := set(names) ^ set(self._names):
+            raise ValueError(f"{subject('parameter', min(changed))} was added or removed")
+        by_name = dict(zip(self._names, self._best, strict=False))
+        return [by_name[name] for name in names if by_name]
+
+    def update(self, loss: float) -> bool:
+        """Takes the loss of the present weights, and returns whether to stop."""
+        loss = _checks.number("loss", loss)
+        if -math.inf < loss < self.best_loss:
+            names, weights = self._weights()
+            changes = {"best_loss": loss, "best_update": self._updates, "_names": names}
+            # One native call makes all changes, so that an interrupt cannot come between two.
+            commit = partial(vars(self).update, changes, _updates=self._updates + 1)
+            if not copy_all(self._best, weights, commit):
+                _require_arrays(names, weights)
+                commit(_best=list(map(np.array, weights)))
+        else:
+            self._updates += 1
+        waited = self._updates - (0 if self.best_update is None else self.best_update + 1)
+        return waited >= max(self._patience, 1)
+
+    def restore(self) -> None:
+        """Copies the best weights into the parameters: all, or after an error or interrupt none."""
+        if self.best_update is None:
+            raise RuntimeError("there are no best weights: update() has had no finite loss")
+        names, weights = self._weights()
+        write = partial(_write, names, self._best_in_order(names))
+        if isinstance(self._opt, Optimizer):
+            self._opt._write_weights(write)
+        else:
+            write(weights)
+
+
+def _require_arrays(names: tuple[str, ...], leaves: list[Any]) -> None:
+    for name, leaf in zip(names, leaves, strict=True):
+        if not isinstance(leaf, np.ndarray | Table):
+            raise TypeError(
+                f"{subject('parameter', name)} must be a NumPy array, to be restored in place, "
+                f"not {type(leaf).__name__}"
+            )
+
+
+def _write(names: tuple[str, ...], kept: list[Array], weights: list[Any]) -> None:
+    if copy_all(weights, kept):
+        return
+    _require_arrays(names, weights)
+    for name, array, best in zip(names, weights, kept, strict=True):
+        if (array.shape, array.dtype) != (best.shape, best.dtype):
+            problem = f"is {array.dtype} {array.shape} but was {best.dtype} {best.shape}"
+        elif not is_writable(array):
+            problem = "is read-only"
+        else:
+            continue
+        raise ValueError(f"{subject('parameter', name)} {problem}; nothing was restored")
+    uninterrupted(lambda: list(map(setitem, weights, repeat(...), kept)))  # There is a Table.
