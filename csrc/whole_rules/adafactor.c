@@ -6,7 +6,7 @@
 #include "whole_rules/adafactor_kernels.h"
 #include "whole_rules/whole_rule.h"
 
-FO_WHOLE_RULE_OPTIONS(adafactor, beta2_decay, eps1, eps2, d)
+FO_WHOLE_RULE_OPTIONS(adafactor, beta2_decay, eps1, eps2, d, scale_parameter)
 
 enum { ROW_VARIANCE = 1, COLUMN_VARIANCE };
 
@@ -143,6 +143,8 @@ static double rate_of(fo_step *step, fo_item *item, adafactor_options o)
 {
     const fo_tensor *tensor = item->tensor;
     const double move = sqrt(item->sums[1] / tensor->view.size);
+    if (!o.scale_parameter)
+        return tensor->settings->lr / fmax(1, move / o.d);
     const double weights = fo_norm_of_weights(step, item, item->sums[0]) / sqrt(tensor->view.size);
     const double relative = fmin(tensor->settings->lr, 1 / sqrt(tensor->updates + 1));
     return fmax(o.eps2, weights) * relative / fmax(1, move / o.d);

@@ -1,25 +1,87 @@
 /* Muon: the momentum of a matrix, made nearly orthogonal by a Newton-Schulz iteration. */
+#include "integers.h"
 #include "whole_rules/newton_schulz.h"
 #include "whole_rules/whole_rule.h"
 
+/* `output_axes` and `input_axes` are sets of bits, in which axis k is bit AXIS_0_BIT + k. A
+ * negative axis counts from the last. Two empty sets stand for a plain matrix. */
 FO_WHOLE_RULE_OPTIONS(muon, momentum, nesterov, ns_coefficient1, ns_coefficient2, ns_coefficient3,
-                      eps, ns_steps, adjust_lr_fn)
+                      eps, ns_steps, adjust_lr_fn, output_axes, input_axes)
 
-enum { ADJUST_ORIGINAL, ADJUST_MATCH_RMS_ADAMW };
+enum { AXIS_0_BIT = 24 };
+enum { ADJUST_ORIGINAL, ADJUST_MATCH_RMS_ADAMW, ADJUST_SPECTRAL_UNCLAMPED };
+enum { OUTPUTS, INPUTS, STACK };
 
-/* The iteration needs a wide matrix, so a tall one's direction is kept transposed. */
-static fo_wide_matrix direction_of(const fo_tensor *tensor)
+/* A tensor seen as a stack of matrices. */
+typedef struct {
+    uint8_t roles[FO_MAX_DIMS]; /* OUTPUTS, INPUTS or STACK, for each axis */
+    ptrdiff_t sizes[3];         /* the product of the lengths of the axes with each role */
+    bool fits;                  /* whether the options name distinct axes that the tensor has */
+} stack;
+
+static stack stack_of(const fo_tensor *tensor)
 {
-    const ptrdiff_t *shape = tensor->view.shape;
-    const bool tall = shape[0] > shape[1];
-    return (fo_wide_matrix){.rows = shape[tall],
-                            .columns = shape[!tall],
+    const muon_options o = muon_options_of(tensor);
+    const int ndim = tensor->view.ndim;
+    uint64_t sets[] = {(uint64_t)o.output_axes, (uint64_t)o.input_axes};
+    stack s = {.sizes = {1, 1, 1}, .fits = sets[OUTPUTS] || ndim == 2};
+    if (!sets[OUTPUTS]) {
+        sets[OUTPUTS] = 1 << AXIS_0_BIT;
+        sets[INPUTS] = 2 << AXIS_0_BIT;
+    }
+    memset(s.roles, STACK, sizeof s.roles);
+    for (int role = OUTPUTS; role <= INPUTS; role++)
+        for (uint64_t set = sets[role]; set; set &= set - 1) {
+            const int given = __builtin_ctzll(set) - AXIS_0_BIT;
+            const int axis = given < 0 ? ndim + given : given;
+            s.fits = s.fits && 0 <= axis && axis < ndim && s.roles[axis] == STACK;
+            if (s.fits)
+                s.roles[axis] = role;
+        }
+    for (int axis = 0; axis < ndim; axis++)
+        s.sizes[s.roles[axis]] *= tensor->view.shape[axis];
+    return s;
+}
+
+/* The iteration needs wide matrices, so the longer side of each direction becomes its columns. */
+static int role_of_columns(const stack *s)
+{
+    return s->sizes[OUTPUTS] > s->sizes[INPUTS] ? OUTPUTS : INPUTS;
+}
+
+static fo_wide_matrix matrix_of(const fo_tensor *tensor, const stack *s)
+{
+    return (fo_wide_matrix){.rows = s->sizes[!role_of_columns(s)],
+                            .columns = s->sizes[role_of_columns(s)],
                             .format = fo_arithmetic_format(tensor->view.arrays[FO_WEIGHT].format)};
 }
 
+/* Fills in the strides with which the tensor's axes address contiguous wide matrices. Returns them,
+ * or NULL if that is C order. */
+static const ptrdiff_t *direction_strides(const fo_view *view, const stack *s, fo_format format,
+                                          ptrdiff_t *strides)
+{
+    const int columns = role_of_columns(s);
+    ptrdiff_t next[3], contiguous = fo_format_size(format);
+    next[columns] = contiguous;
+    next[!columns] = next[columns] * s->sizes[columns];
+    next[STACK] = next[!columns] * s->sizes[!columns];
+    bool is_c_order = true;
+    for (int axis = view->ndim - 1; axis >= 0; axis--) {
+        strides[axis] = next[s->roles[axis]];
+        is_c_order &= strides[axis] == contiguous;
+        next[s->roles[axis]] *= view->shape[axis];
+        contiguous *= view->shape[axis];
+    }
+    return is_c_order ? NULL : strides;
+}
+
+/* The workspace holds the iteration's own memory, and then the directions of all matrices. */
 static size_t workspace_bytes(const fo_tensor *tensor)
 {
-    return fo_newton_schulz_bytes(direction_of(tensor));
+    const stack s = stack_of(tensor);
+    const fo_wide_matrix x = matrix_of(tensor, &s);
+    return fo_newton_schulz_bytes(x) + tensor->view.size * fo_format_size(x.format);
 }
 
 typedef struct {
@@ -64,21 +126,33 @@ static void update_part(void *context, const fo_part *part)
     fo_walk(&walker, &p.view, part->begin, part->end);
 }
 
-static double adjustment(muon_options o, double rows, double columns)
+static double adjustment(muon_options o, double outputs, double inputs)
 {
-    return o.adjust_lr_fn == ADJUST_ORIGINAL ? sqrt(fmax(1, rows / columns))
-                                             : 0.2 * sqrt(fmax(rows, columns));
+    if (o.adjust_lr_fn == ADJUST_MATCH_RMS_ADAMW)
+        return 0.2 * sqrt(fmax(outputs, inputs));
+    return sqrt(fmax(o.adjust_lr_fn == ADJUST_SPECTRAL_UNCLAMPED ? 0 : 1, outputs / inputs));
+}
+
+static double sum_of_squares(const fo_step *step, fo_wide_matrix x)
+{
+    const ptrdiff_t size = x.rows * x.columns;
+    double sum = 0;
+    for (ptrdiff_t i = 0; i < size; i += FO_CHUNK)
+        sum += step->kernels->sum_squares(x.data + i * fo_format_size(x.format), x.format,
+                                          smaller(FO_CHUNK, size - i), 1);
+    return sum;
 }
 
 static void apply(fo_step *step, fo_item *item, fo_scale scale)
 {
     const fo_tensor *tensor = item->tensor;
     const muon_options o = muon_options_of(tensor);
-    const ptrdiff_t *shape = tensor->view.shape;
-    fo_wide_matrix x = direction_of(tensor);
-    x.data = fo_bytes_of(step->workspace);
-    const ptrdiff_t transposed[] = {fo_format_size(x.format), fo_format_size(x.format) * shape[0]};
-    const fo_array direction = {x.data, shape[0] > shape[1] ? transposed : NULL,
+    const stack s = stack_of(tensor);
+    fo_wide_matrix x = matrix_of(tensor, &s);
+    char *const spare = fo_bytes_of(step->workspace);
+    x.data = spare + fo_newton_schulz_bytes(x);
+    ptrdiff_t strides[FO_MAX_DIMS];
+    const fo_array direction = {x.data, direction_strides(&tensor->view, &s, x.format, strides),
                                 .format = x.format};
 
     fo_settings momentum = FO_SETTINGS_FOR(tensor, momentum, o.momentum, o.nesterov);
@@ -96,11 +170,15 @@ static void apply(fo_step *step, fo_item *item, fo_scale scale)
     /* A smaller norm would have an infinite inverse, or would have lost its squares to underflow.
      */
     const double least = fmax(o.eps, x.format == FO_FLOAT64 ? 0x1p-450 : 0x1p-126);
-    const double norm = sqrt(item->sums[0]);
-    fo_newton_schulz(x, norm < least ? least : norm, coefficients, (int)o.ns_steps, &step->threads);
+    for (ptrdiff_t k = 0; k < s.sizes[STACK]; k++) {
+        const double norm = sqrt(s.sizes[STACK] == 1 ? item->sums[0] : sum_of_squares(step, x));
+        fo_newton_schulz(x, norm < least ? least : norm, coefficients, (int)o.ns_steps, spare,
+                         &step->threads);
+        x.data += x.rows * x.columns * fo_format_size(x.format);
+    }
 
-    fo_plan_descent(step, &plan, tensor, tensor->settings->lr * adjustment(o, shape[0], shape[1]),
-                    true);
+    const double rate = tensor->settings->lr * adjustment(o, s.sizes[OUTPUTS], s.sizes[INPUTS]);
+    fo_plan_descent(step, &plan, tensor, rate, true);
     p.view = fo_select_operands(&tensor->view, 1 << FO_WEIGHT | 1 << FO_AVERAGE);
     p.view.arrays[FO_GRADIENT] = direction;
     fo_run_last_pass(step, item, update_part, &p);
@@ -108,12 +186,18 @@ static void apply(fo_step *step, fo_item *item, fo_scale scale)
 
 static const char *why_unfit(const fo_tensor *tensor)
 {
-    return tensor->view.ndim != 2 ? "is not a matrix, which Muon needs" : NULL;
+    if (stack_of(tensor).fits)
+        return NULL;
+    return muon_options_of(tensor).output_axes
+               ? "does not have the axes that matrix_axes names, each once (give it a group of its "
+                 "own)"
+               : "is not a matrix, which Muon needs unless it is given matrix_axes";
 }
 
 static double extra_work(const fo_tensor *tensor)
 {
-    return (double)tensor->view.size * direction_of(tensor).rows / 2;
+    const stack s = stack_of(tensor);
+    return (double)tensor->view.size * matrix_of(tensor, &s).rows / 2;
 }
 
 const fo_whole_rule fo_muon = {"muon",    muon_option_names, apply, workspace_bytes, extra_work,

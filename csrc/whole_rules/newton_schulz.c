@@ -38,9 +38,8 @@ size_t fo_newton_schulz_bytes(fo_wide_matrix x)
 {
     const fo_product gram = gram_of(x), last = product_of(NULL, x);
     const size_t for_gram = fo_packed_bytes(&gram), for_last = fo_packed_bytes(&last);
-    return aligned_bytes(x.rows * x.columns, x.format) +
-           SQUARES * aligned_bytes(x.rows * x.rows, x.format) +
-           (for_gram > for_last ? for_gram : for_last);
+    const size_t packed = for_gram > for_last ? for_gram : for_last;
+    return SQUARES * aligned_bytes(x.rows * x.rows, x.format) + (packed + 63) / 64 * 64;
 }
 
 typedef struct {
@@ -81,10 +80,9 @@ static void iterate_on_gram(const iteration *it, int steps, double gain)
 }
 
 void fo_newton_schulz(fo_wide_matrix x, double norm, const double coefficients[3], int steps,
-                      const fo_threads *threads)
+                      char *spare, const fo_threads *threads)
 {
-    iteration it = {x, coefficients, .packed = x.data + aligned_bytes(x.rows * x.columns, x.format),
-                    .threads = threads};
+    iteration it = {x, coefficients, .packed = spare, .threads = threads};
     for (int k = 0; k < SQUARES; k++) {
         it.squares[k] = it.packed;
         it.packed += aligned_bytes(x.rows * x.rows, x.format);

@@ -12,11 +12,11 @@ typedef struct {
     fo_format format;
 } fo_wide_matrix;
 
-/* The size of the workspace that begins with the matrix. */
+/* The size of the spare memory that the iteration needs, a multiple of 64. */
 size_t fo_newton_schulz_bytes(fo_wide_matrix x);
 
-/* Divides x by `norm`, which is not 0, and then iterates in place. */
+/* Divides x by `norm`, which is not 0, and then iterates in place. `spare` is aligned to 64. */
 void fo_newton_schulz(fo_wide_matrix x, double norm, const double coefficients[3], int steps,
-                      const fo_threads *threads);
+                      char *spare, const fo_threads *threads);
 
 #endif

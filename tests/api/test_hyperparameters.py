@@ -38,6 +38,7 @@ OUT_OF_RANGE = {
     "ns_coefficients": [(1, 2), (1, 2, NAN), 3],
     "ns_steps": [-1, 100],
     "adjust_lr_fn": ["rms", 0],
+    "matrix_axes": [(0, 0), (0, 1, 2), 1],
     "warmup_steps": [-1, NAN],
     "r": [-1, NAN],
     "weight_lr_power": [-1, NAN],

@@ -99,7 +99,7 @@ static double any_option(const char *name, uint64_t *rng)
 {
     static const char *const switches[] = {"amsgrad",      "bias_correction", "centered",
                                            "eps_mode",     "lr_in_velocity",  "nesterov",
-                                           "adjust_lr_fn", "overwrite"};
+                                           "adjust_lr_fn", "overwrite",       "scale_parameter"};
     for (size_t i = 0; i < sizeof switches / sizeof *switches; i++)
         if (!strncmp(name, switches[i], strlen(switches[i])))
             return below(rng, 2);

@@ -65,11 +65,12 @@ OPTIONS = {
     fo.Adadelta: [{"rho": 0.5, "eps": 1e-3}],
     fo.Lion: [{"betas": (0.5, 0.8)}],
     fo.FTRL: [{"l1": 0.5}, {"beta": 0.2, "l1": 0.1, "l2": 2.0}],
-    fo.Adafactor: [{"beta2_decay": -0.5, "eps": (0.3, 2.0), "d": 1.5}],
-    fo.LAMB: [{"betas": (0.5, 0.9), "eps": 1e-3}],
+    fo.Adafactor: [{"beta2_decay": -0.5, "eps": (0.3, 2.0), "d": 1.5}, {"scale_parameter": False}],
+    fo.LAMB: [{"betas": (0.5, 0.9), "eps": 1e-3}, {"adamw": True, "weight_decay": 0.1}],
     fo.Muon: [
         {"momentum": 0.5, "nesterov": False, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 0},
         {"ns_coefficients": (1.875, -1.25, 0.375), "ns_steps": 3, "eps": 5.0},
+        {"matrix_axes": (-1, 0), "adjust_lr_fn": "spectral_unclamped"},
         {"adamw": True, "adamw_betas": (0.5, 0.9), "adamw_eps": 1e-3},
     ],
     fo.ScheduleFreeAdamW: [

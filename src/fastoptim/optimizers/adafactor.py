@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from fastoptim._checks import non_negative, pair, within
+from fastoptim._checks import flag, non_negative, pair, within
 from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
@@ -21,7 +21,8 @@ def _eps_pair(name: str, value: Any) -> tuple[float, float]:
 
 def _rule_options(options: Mapping[str, Any]) -> dict[str, Any]:
     eps1, eps2 = options["eps"]
-    return {"beta2_decay": options["beta2_decay"], "eps1": eps1, "eps2": eps2, "d": options["d"]}
+    others = {name: options[name] for name in ("beta2_decay", "d", "scale_parameter")}
+    return {"eps1": eps1, "eps2": eps2, **others}
 
 
 class Adafactor(Optimizer):
@@ -32,7 +33,7 @@ class Adafactor(Optimizer):
         col_var += w*(mean(g*g, axis=-2) - col_var)
         v = row_var @ col_var/max(mean(row_var), eps1)      # a vector: v += w*(g*g - v)
         u = g/sqrt(max(v, eps1**2))
-        size = max(eps2, rms(p))*min(lr, 1/sqrt(t))
+        size = max(eps2, rms(p))*min(lr, 1/sqrt(t))         # without scale_parameter: size = lr
         p = p*(1 - lr*weight_decay) - size*u/max(1, rms(u)/d)
 
     The matrices of a parameter with more axes are its last two.
@@ -42,6 +43,8 @@ class Adafactor(Optimizer):
         beta2_decay: At most 0. The lower it is, the longer the moments remember.
         eps: `eps1`, where None is the epsilon of the arithmetic's dtype, and `eps2`.
         d: Clips the update's root mean square. At least 1.
+        scale_parameter: If false, `lr` is the step itself. With `eps=(1e-30, 1e-3)` that is
+            transformers' Adafactor as its `Trainer` builds it.
 
     `Optimizer` describes the other arguments.
 
@@ -62,6 +65,7 @@ class Adafactor(Optimizer):
         beta2_decay: float = -0.8,
         eps: tuple[float | None, float] = (None, 1e-3),
         d: float = 1.0,
+        scale_parameter: bool = True,
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
@@ -69,7 +73,12 @@ class Adafactor(Optimizer):
 
     _spec = Spec(
         "adafactor",
-        {"beta2_decay": within(-math.inf, 0), "eps": _eps_pair, "d": within(1, math.inf)},
+        {
+            "beta2_decay": within(-math.inf, 0),
+            "eps": _eps_pair,
+            "d": within(1, math.inf),
+            "scale_parameter": flag,
+        },
         (
             Slot("variance", "variance", when="ndim < 2"),
             Slot("row_var", "row_var", when="ndim >= 2", extent="matrix_row", format="full"),

@@ -1,12 +1,21 @@
 """LAMB."""
 
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
-from fastoptim._checks import decay_pair, positive
+from fastoptim._checks import decay_pair, flag, positive
 from fastoptim._state.slots import Slot
 from fastoptim._types import ArrayTree, Rate
 from fastoptim.optimizers.base import Optimizer
 from fastoptim.optimizers.spec import SharedOptions, Spec
+
+
+def _variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
+    own = {"betas": options["betas"], "eps": options["eps"]}
+    if not options["adamw"]:
+        return spec._replace(rule_options=lambda _: own)
+    plain = {"amsgrad": False, "bias_correction": True, "eps_mode": 0}
+    return spec._replace(rule="adam", rule_options=lambda _: own | plain)
 
 
 class LAMB(Optimizer):
@@ -21,6 +30,8 @@ class LAMB(Optimizer):
         lr: The size of a step, relative to the parameter's norm.
         betas: `b1` and `b2`, each at least 0 and below 1.
         eps: Keeps the denominator positive.
+        adamw: Leaves out the ratio of the norms, which gives `AdamW`. It is meant for a group of
+            biases and norms' gains: a bias that starts near 0 would otherwise barely move.
 
     `Optimizer` describes the other arguments.
 
@@ -40,6 +51,7 @@ class LAMB(Optimizer):
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-6,
+        adamw: bool = False,
         weight_decay: float = 0.0,
         **shared: Unpack[SharedOptions],
     ) -> None:
@@ -47,8 +59,9 @@ class LAMB(Optimizer):
 
     _spec = Spec(
         "lamb",
-        {"betas": decay_pair, "eps": positive},
+        {"betas": decay_pair, "eps": positive, "adamw": flag},
         (Slot("m", "exp_avg"), Slot("v", "exp_avg_sq")),
         uses_count=True,
         decoupled=True,
+        variant=_variant,
     )

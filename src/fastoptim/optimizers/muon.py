@@ -12,13 +12,36 @@ from fastoptim.optimizers.base import Optimizer
 from fastoptim.optimizers.spec import SharedOptions, Spec
 
 _finite = within(-math.inf, math.inf)
-_adjustment = one_of("original", "match_rms_adamw")
+_adjustment = one_of("original", "match_rms_adamw", "spectral_unclamped")
+# The C rule gets each side as a set of bits, in which this bit is axis 0.
+_AXIS_0_BIT = 24
 
 
 def _coefficients(name: str, value: Any) -> tuple[float, ...]:
     if not hasattr(value, "__len__") or len(value) != 3:
         raise ValueError(f"{name} must be three numbers, not {value!r}")
     return tuple(_finite(f"{name}[{i}]", x) for i, x in enumerate(value))
+
+
+def _matrix_axes(name: str, value: Any) -> tuple[int, ...]:
+    if value is None:
+        return 0, 0
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be (outputs, inputs), each an axis or axes, not {value!r}")
+    sides = [side if isinstance(side, tuple | list) else [side] for side in value]
+    outputs, inputs = (
+        [integer(f"an axis in {name}", axis, -_AXIS_0_BIT, _AXIS_0_BIT) for axis in side]
+        for side in sides
+    )
+    if not outputs or not inputs or len({*outputs, *inputs}) < len(outputs + inputs):
+        raise ValueError(f"{name} must name an axis on each side, and none twice, not {value!r}")
+    return tuple(sum(1 << _AXIS_0_BIT + axis for axis in side) for side in (outputs, inputs))
+
+
+def _rule_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    outputs, inputs = options["matrix_axes"]
+    others = {name: options[name] for name in MATRIX_SPEC.options if name != "matrix_axes"}
+    return others | {"output_axes": outputs, "input_axes": inputs}
 
 
 # For matrices alone, as torch's class is.
@@ -31,16 +54,19 @@ MATRIX_SPEC = Spec(
         "eps": positive,
         "ns_steps": lambda name, value: integer(name, value, 0, 99),
         "adjust_lr_fn": lambda name, value: 0 if value is None else _adjustment(name, value),
+        "matrix_axes": _matrix_axes,
     },
     (Slot("m", "momentum_buffer"),),
     decoupled=True,
+    rule_options=_rule_options,
     takes_complex=False,
 )
 
 
 def _variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
-    if options["ndim"] == 2 and not options["adamw"]:
-        return spec._replace(rule_options=lambda o: {k: o[k] for k in MATRIX_SPEC.options})
+    is_matrix = options["ndim"] >= 2 if any(options["matrix_axes"]) else options["ndim"] == 2
+    if is_matrix and not options["adamw"]:
+        return spec
     plain = {"amsgrad": False, "bias_correction": True, "eps_mode": 0}
     return AdamW._spec._replace(
         slots=AdamW._spec.slots[:2],
@@ -70,9 +96,14 @@ class Muon(Optimizer):
         ns_coefficients: `a`, `b` and `c` of the Newton-Schulz iteration.
         eps: The least norm to divide by.
         ns_steps: The number of iterations, below 100.
-        adjust_lr_fn: With None or `"original"`, the adjustment is `sqrt(max(1, rows/columns))`.
-            With `"match_rms_adamw"` it is `0.2*sqrt(max(rows, columns))`, so that one rate suits
-            both rules.
+        adjust_lr_fn: With None or `"original"`, the adjustment is `sqrt(max(1, outputs/inputs))`,
+            and with `"spectral_unclamped"` it is `sqrt(outputs/inputs)`. With `"match_rms_adamw"`
+            it is `0.2*sqrt(max(outputs, inputs))`, so that one rate suits both rules.
+        matrix_axes: `(outputs, inputs)`, each an axis or a tuple of axes. Any other axes make a
+            stack of matrices, each stepped on its own. `(1, 0)` is a weight used as `x @ W`,
+            `(0, (1, 2, 3))` a convolution, and `(1, 2)` stacked experts. Vectors still take AdamW,
+            and another parameter that lacks an axis is refused. None is `(0, 1)`, as in torch,
+            for parameters of two axes alone.
         adamw: Takes AdamW for matrices too. It is meant for a group.
         adamw_betas: AdamW's `betas`.
         adamw_eps: AdamW's `eps`.
@@ -98,7 +129,8 @@ class Muon(Optimizer):
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
-        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
+        matrix_axes: tuple[int | tuple[int, ...], int | tuple[int, ...]] | None = None,
         adamw: bool = False,
         adamw_betas: tuple[float, float] = (0.9, 0.999),
         adamw_eps: float = 1e-8,
