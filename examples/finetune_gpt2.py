@@ -12,7 +12,6 @@ import tempfile
 import time
 from pydoc_data.topics import topics
 
-import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -26,6 +25,11 @@ import fastoptim.torch
 
 MODEL, TOKENS, BATCH = "distilbert/distilgpt2", 64, 2
 RATES = {"adamw": 1e-4, "adafactor": 1e-3, "schedule-free": 1e-4}
+ORIGINALS = {
+    "adamw": "adamw_torch_fused",
+    "adafactor": "adafactor",
+    "schedule-free": "schedule_free_adamw",
+}
 
 
 class Timer(TrainerCallback):
@@ -54,9 +58,10 @@ def passages():
 
 def optimizer_for(args, rule="adamw", ours=True):
     """A class, with the keywords that the Trainer would have given to the original."""
-    if rule == "adafactor":  # The Trainer's own Adafactor is not torch's.
-        return (fastoptim.torch if ours else torch.optim).Adafactor, {"lr": args.learning_rate}
     original, keywords = Trainer.get_optimizer_cls_and_kwargs(args)
+    if ours and rule == "adafactor":  # transformers' Adafactor has other keywords than torch's.
+        keywords = {"lr": args.learning_rate, "eps": (1e-15, 0), "scale_parameter": False}
+        return fastoptim.torch.Adafactor, keywords
     replacement = fastoptim.torch.AdamW if rule == "adamw" else fastoptim.torch.ScheduleFreeAdamW
     return replacement if ours else original, keywords
 
@@ -69,7 +74,7 @@ def finetune(rule, ours, dataset, steps):
             output,
             max_steps=steps,
             per_device_train_batch_size=BATCH,
-            optim="schedule_free_adamw" if schedule_free else "adamw_torch_fused",
+            optim=ORIGINALS[rule],
             lr_scheduler_type="constant" if schedule_free else "linear",
             learning_rate=RATES[rule],
             weight_decay=0.01,

@@ -166,7 +166,7 @@ static void apply_to_matrices(fo_step *step, fo_item *item, fo_scale scale, adaf
     f.descent = &descent;
     f.variances =
         (fo_variances){tensor->reduced[ROW_VARIANCE].data, tensor->reduced[COLUMN_VARIANCE].data,
-                       gain, fmax(o.eps1, DBL_MIN)};
+                       gain, fmax(o.scale_parameter ? o.eps1 : o.eps1 * o.eps1, DBL_MIN)};
     f.factors.most = 1 / fmax(o.eps1, f.format == FO_FLOAT64 ? sqrt(DBL_MIN) : sqrt(FLT_MIN));
     f.factors.by_row = memset(fo_bytes_of(step->workspace), 0, workspace_bytes(tensor));
     f.factors.by_column =

@@ -11,6 +11,7 @@ import fastoptim.torch as ft
 
 SHAPES = [(5, 7), (33,), (), (0, 3)]
 MORE_RULES = ("Adafactor", "FTRL", "LAMB", "Muon", "ScheduleFreeAdamW")  # See adapter_rules.py.
+OURS = [name for name in ft.__all__ if getattr(ft, name) is not getattr(torch.optim, name, None)]
 STEPPED = [name for name in ft.__all__ if hasattr(getattr(ft, name), "_spec")]
 CLASSES = [name for name in STEPPED if name not in MORE_RULES]
 DENSE = [name for name in CLASSES if name != "SparseAdam"]

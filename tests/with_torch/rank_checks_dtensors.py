@@ -236,14 +236,51 @@ def what_shards_cannot_have_is_refused():
         ft.SGD(crossed, clip_norm=1.0).step()
 
 
+def matrices_of(model):
+    return [p for p in model.parameters() if p.ndim == 2]
+
+
 @check
-def rules_that_need_whole_tensors_refuse_shards():
-    matrices = [p for p in sharded().parameters() if p.ndim == 2]
-    for kind in (ft.Adafactor, ft.LAMB, ft.Muon):
-        with pytest.raises(ValueError, match="needs whole tensors"):
-            kind(matrices).step()
+def rules_that_need_whole_tensors_give_the_unsharded_result():
+    offload = CPUOffloadPolicy(pin_memory=False)
+    for kind, model, single, options in [
+        (ft.Muon, sharded(), network(), {}),
+        (ft.Muon, tensor_parallel(True), network(width=8), {"clip_norm": 0.01}),
+        (ft.Adafactor, tensor_parallel(True), network(width=8), {"ema": 0.5}),
+        (ft.Adafactor, sharded(), network(), {"clip_norm": 0.01}),
+        (ft.LAMB, sharded(offload_policy=offload), network(), {"ema": 0.5}),
+    ]:
+        ends = []
+        for each in (model, single):
+            params = matrices_of(each) if kind is ft.Muon else each.parameters()
+            train(each, optimizer := kind(params, 0.1, **options), 1)
+            optimizer.load_state_dict(optimizer.state_dict())
+            train(each, optimizer, 1, 1)
+            state = [{k: whole(v) for k, v in s.items()} for s in optimizer.state.values()]
+            ends.append([weights(each), state, optimizer.grad_norm or 0.0])
+            if "ema" in options:
+                with optimizer.averaged():
+                    ends[-1].append(weights(each))
+        assert_close(*ends)
     with pytest.raises(ValueError, match="needs whole tensors"):
-        ft.Adagrad(matrices, rowwise=True).step()
+        ft.Adagrad(sharded().parameters(), rowwise=True).step()
+
+
+@check
+def muon_skips_on_all_ranks_and_exchanges_checkpoints_with_torch():
+    model, other = sharded(), sharded("grid")
+    train(model, ours := ft.Muon(matrices_of(model)), 1)
+    save(model, ours, "muon")
+    load(other, theirs := torch.optim.Muon(matrices_of(other)), "muon")
+    states = ([whole(s["momentum_buffer"]) for s in o.state.values()] for o in (ours, theirs))
+    assert_same_bits(*states)
+
+    before, ours.param_groups[0]["nonfinite"] = weights(model), "skip"
+    if dist.get_rank() == 1:
+        model[0].weight.grad.to_local()[0] = torch.nan
+    ours.step()
+    assert ours.skipped_steps == 1
+    assert_same_bits(weights(model), before)
 
 
 @check
@@ -287,7 +324,7 @@ def one_ranks_refusal_ends_the_step_on_all():
         if is_at_fault:
             spoil()
         expected = message if is_at_fault else "failed in another process"
-        with pytest.raises((ValueError, RuntimeError), match=expected):
+        with pytest.raises((ValueError, KeyError, RuntimeError), match=expected):
             optimizer.step()
         assert_same_bits(p.to_local(), before)
 

@@ -86,7 +86,7 @@ def test_the_lightning_recipe_trains_as_torch_does(tmp_path):
     torch.testing.assert_close(*(module.weight for module in modules))
 
 
-@pytest.mark.parametrize(("optim", "name"), [("adamw_torch", "AdamW")])
+@pytest.mark.parametrize(("optim", "name"), [("adamw_torch", "AdamW"), ("adafactor", "Adafactor")])
 def test_the_trainer_recipes_train_as_the_trainers_own_choice_does(optim, name, tmp_path):
     config = transformers.GPT2Config(
         vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
@@ -118,6 +118,22 @@ def test_the_trainer_recipes_train_as_the_trainers_own_choice_does(optim, name, 
 
     example = runpy.run_path(str(ROOT / "examples" / "finetune_gpt2.py"))
     assert example["optimizer_for"](args, name.lower()) == ours.optimizer_cls_and_kwargs
+
+
+@pytest.mark.parametrize("scale", [1, 1e-9, 1e-22])
+@pytest.mark.parametrize("rows", [slice(None), slice(2)], ids=["all rows", "two rows"])
+def test_adafactor_follows_transformers_however_small_the_gradients(scale, rows):
+    ours, theirs = (parameters([(8, 6), (40,), (3, 4, 5)], torch.float32) for _ in range(2))
+    for optimizer in (
+        ft.Adafactor(ours, 0.01, eps=(1e-15, 0), scale_parameter=False),
+        transformers.Adafactor(theirs, 0.01, scale_parameter=False, relative_step=False),
+    ):
+        for step in range(5):
+            give_gradients(optimizer, step)
+            for p in params_of(optimizer):
+                p.grad[rows] *= scale
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
 
 
 def agent_weights(agent):

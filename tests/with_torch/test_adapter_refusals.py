@@ -15,34 +15,16 @@ from torch.nn import Parameter
 
 import fastoptim.torch as ft
 
-
-class Wrapper(torch.Tensor):
-    """Like a quantized tensor, it has no memory where it says."""
-
-    @staticmethod
-    def __new__(cls):
-        return cls._make_wrapper_subclass(cls, (3,), strides=(1,), storage_offset=64)
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        return cls()
-
-
 UNUSABLE = {
     "float16.*float32 or bfloat16": lambda: torch.ones(3, dtype=torch.float16),
     "torch.int64": lambda: torch.ones(3, dtype=torch.int64),
     "float8": lambda: torch.ones(3).to(torch.float8_e4m3fn),
-    "is sparse": lambda: torch.ones(3).to_sparse(),
-    "mkldnn": lambda: torch.ones(3).to_mkldnn(),
-    "negated": lambda: torch.ones(3)._neg_view(),
-    "conjugated": lambda: torch.ones(3, dtype=torch.complex64).conj(),
     "share memory": lambda: torch.ones(1).expand(3),
-    "Wrapper": Wrapper,
 }
 
 
 @pytest.mark.parametrize("problem", UNUSABLE)
-@pytest.mark.parametrize("name", ["SGD", "Adam"])
+@pytest.mark.parametrize("name", ["Lion", "Adam"])
 @pytest.mark.parametrize("earlier_steps", [0, 2])
 def test_refused_parameters_are_named_and_nothing_changes(problem, name, earlier_steps):
     good, bad = Parameter(torch.ones(3)), UNUSABLE[problem]()
@@ -63,7 +45,6 @@ def test_refused_parameters_are_named_and_nothing_changes(problem, name, earlier
     ("spoil", "message"),
     [
         (lambda p: setattr(p, "data", torch.ones(9, dtype=p.dtype)), r"shape \(9,\)"),
-        (lambda p: setattr(p, "data", p.data._neg_view()), "negated"),
         (lambda p: setattr(p, "data", p.data.half()), "float16"),
         (lambda p: setattr(p, "grad", p.data), "overlap|share"),
         (lambda p: p.data.untyped_storage().resize_(0), "storage is missing"),
@@ -81,11 +62,13 @@ def test_a_parameter_spoiled_during_a_run(spoil, message):
     assert repr(optimizer.state_dict()) == before[1]
 
 
-@pytest.mark.parametrize("tie", [lambda p: p, lambda p: Parameter(p.data.T)])
-def test_tied_weights_listed_twice_are_refused(tie):
+@pytest.mark.parametrize(
+    ("kind", "tie"), [(ft.Adam, lambda p: p), (ft.LAMB, lambda p: Parameter(p.data.T))]
+)
+def test_tied_weights_listed_twice_are_refused(kind, tie):
     (p,) = parameters([(3, 3)])
     with warnings.catch_warnings(action="ignore"):  # torch warns of duplicates
-        optimizer = ft.Adam([("embed", p), ("head", tie(p))])
+        optimizer = kind([("embed", p), ("head", tie(p))])
     before = snapshot(optimizer)
     with pytest.raises(ValueError, match=r"'embed' and .*'head'.*once"):
         run(optimizer, 1)
@@ -97,8 +80,8 @@ def test_tied_weights_listed_twice_are_refused(tie):
     [
         ("Adam", {"ema": 1.0}),
         ("Adam", {"clip_value": -1.0}),
-        ("RMSprop", {"alpha": 1.0}),
-        ("SGD", {"momentum": 1.5}),
+        ("RMSprop", {"alpha": float("nan")}),
+        ("SGD", {"momentum": -0.5}),
         ("SGD", {"lr": float("nan")}),
         ("Lion", {"lr": -1e-3}),
         ("Lion", {"weight_decay": -1.0}),

@@ -148,7 +148,7 @@ def test_a_forked_child_finishes_whenever_it_imports_and_first_steps():
     ("torch_module", "message"),
     [
         ("None", "which is not installed"),
-        ("types.SimpleNamespace(Tensor=object, __version__='2.9.1')", "this is torch 2.9.1"),
+        ("types.SimpleNamespace(Tensor=object, __version__='2.9.1')", "2.9.1 (run `pip install"),
     ],
 )
 def test_a_missing_or_old_torch_is_named(torch_module, message):

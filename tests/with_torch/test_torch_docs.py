@@ -2,6 +2,7 @@ import inspect
 
 import pytest
 import torch
+from adapter_pair import OURS
 from doc_pages import blocks, pages
 
 import fastoptim.torch
@@ -16,7 +17,7 @@ def test_the_blocks_run(page, tmp_path, monkeypatch):
         exec(compile(block, page, "exec"), names)
 
 
-@pytest.mark.parametrize("name", fastoptim.torch.__all__)
+@pytest.mark.parametrize("name", OURS)
 def test_a_docstrings_example_trains(name):
     model = torch.nn.Linear(3, 2)
     names = {"fastoptim": fastoptim, "torch": torch, "model": model, "x": torch.ones(3)}

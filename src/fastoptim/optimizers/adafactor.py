@@ -33,7 +33,7 @@ class Adafactor(Optimizer):
         col_var += w*(mean(g*g, axis=-2) - col_var)
         v = row_var @ col_var/max(mean(row_var), eps1)      # a vector: v += w*(g*g - v)
         u = g/sqrt(max(v, eps1**2))
-        size = max(eps2, rms(p))*min(lr, 1/sqrt(t))         # without scale_parameter: size = lr
+        size = max(eps2, rms(p))*min(lr, 1/sqrt(t))
         p = p*(1 - lr*weight_decay) - size*u/max(1, rms(u)/d)
 
     The matrices of a parameter with more axes are its last two.
@@ -43,8 +43,8 @@ class Adafactor(Optimizer):
         beta2_decay: At most 0. The lower it is, the longer the moments remember.
         eps: `eps1`, where None is the epsilon of the arithmetic's dtype, and `eps2`.
         d: Clips the update's root mean square. At least 1.
-        scale_parameter: If false, `lr` is the step itself. With `eps=(1e-30, 1e-3)` that is
-            transformers' Adafactor as its `Trainer` builds it.
+        scale_parameter: If false, `size` is `lr`, and `eps1**2` is the floor of `mean(row_var)`
+            too. With `eps=(1e-15, 0)` that is transformers' Adafactor as its `Trainer` builds it.
 
     `Optimizer` describes the other arguments.
 

@@ -42,7 +42,8 @@ def adafactor(
         assert col_var is not None, "a matrix needs col_var"
         row_var[...] = (1 - gain) * row_var + gain * np.mean(g * g, -1, keepdims=True)
         col_var[...] = (1 - gain) * col_var + gain * np.mean(g * g, -2, keepdims=True)
-        variance = row_var / np.maximum(np.mean(row_var, -2, keepdims=True), eps1) * col_var
+        least = eps1 if scale_parameter else eps1**2
+        variance = row_var / np.maximum(np.mean(row_var, -2, keepdims=True), least) * col_var
     u = g / np.maximum(np.sqrt(variance), eps1)
     size = max(eps[1], _rms(unmasked(p))) * min(lr, 1 / math.sqrt(t)) if scale_parameter else lr
     subtract(p, size / max(1, _rms(u) / d) * u, lr * weight_decay)

@@ -1,10 +1,11 @@
-"""Replacements for `torch.optim`'s classes, with a faster step for parameters on the CPU.
+"""`torch.optim`, with a faster step for parameters on the CPU.
 
-    from fastoptim.torch import AdamW
+    import fastoptim.torch as optim
 
-Each takes the arguments of torch's class, and these extra keywords. Those that are given are kept
-in the parameter groups, and saved with them. The first three apply to the whole step, and the
-others may differ by group.
+The names that it does not replace, such as `lr_scheduler`, are torch's own objects. A replacement
+takes the arguments of torch's class, and these extra keywords. Those that are given are kept in the
+parameter groups, and saved with them. The first three apply to the whole step, and the others may
+differ by group.
 
 - `clip_norm` scales all gradients by `min(1, clip_norm/norm)` within the step, and leaves `.grad`
   as it is.
@@ -21,6 +22,9 @@ After a step, `optimizer.grad_norm` is the norm before clipping, with `clip_norm
 `nonfinite="skip"`, and `optimizer.skipped_steps` counts the steps that were dropped.
 """
 
+import pkgutil
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 try:
@@ -35,7 +39,8 @@ except ModuleNotFoundError as error:
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(
         "fastoptim.torch needs torch 2.10 or later, to read tensors through DLPack's C exchange "
-        f"API, but this is torch {torch.__version__}"
+        f"API, but this is torch {torch.__version__} (run `pip install 'torch>=2.10'`, or use "
+        "torch.optim)"
     )
 
 from fastoptim.torch._adagrad import Adagrad
@@ -59,6 +64,12 @@ from fastoptim.torch._quasi_newton import BFGS, LBFGS
 from fastoptim.torch._schedule_free import ScheduleFreeAdamW
 
 if TYPE_CHECKING:
+    from torch.optim import ASGD as ASGD
+    from torch.optim import Optimizer as Optimizer
+    from torch.optim import Rprop as Rprop
+
+    from fastoptim.torch import lr_scheduler as lr_scheduler
+    from fastoptim.torch import swa_utils as swa_utils
     from fastoptim.torch.defer import defer_gradients
 else:
 
@@ -92,3 +103,20 @@ __all__ = [
     "SparseAdam",
     "defer_gradients",
 ]
+
+
+def _add_the_rest_of_torch_optim() -> None:
+    """The names and the submodules are read from torch, so they include a later release's."""
+    ours = {name: globals()[name] for name in __all__ if name in torch.optim.__all__}
+    theirs = {name: getattr(torch.optim, name) for name in torch.optim.__all__ if name not in ours}
+    globals().update(theirs)
+    __all__.extend(theirs)
+    for _, name, _ in pkgutil.iter_modules(torch.optim.__path__):
+        if not name.startswith("_") and (module := sys.modules.get(f"torch.optim.{name}")):
+            if replaced := {key: kind for key, kind in ours.items() if key in vars(module)}:
+                contents, module = vars(module), ModuleType(name)
+                vars(module).update(contents, __name__=f"{__name__}.{name}", **replaced)
+            sys.modules[f"{__name__}.{name}"] = module
+
+
+_add_the_rest_of_torch_optim()

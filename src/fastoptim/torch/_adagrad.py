@@ -1,13 +1,9 @@
 """Adagrad, which adds `rowwise` to torch's class."""
 
-import inspect
-from typing import Any
-
 import torch
 from torch import optim
-from torch.optim.optimizer import ParamsT
 
-from fastoptim import _checks, optimizers
+from fastoptim import optimizers
 from fastoptim.torch import _fallback, _state
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
@@ -15,29 +11,7 @@ from fastoptim.torch._private import sparse_indices
 from fastoptim.torch._repair import Repair
 
 
-class _Arguments(optim.Adagrad):
-    def __init__(self, params: ParamsT, *args: Any, rowwise: bool = False, **kwargs: Any) -> None:
-        """Hides row-wise parameters from torch's constructor, which would give each a full sum."""
-        own = {"rowwise": True} if _checks.flag("rowwise", rowwise) else {}
-        optim.Optimizer.__init__(self, params, own)
-        groups = self.param_groups
-        members = [group["params"] for group in groups]
-        for group in groups:
-            group["params"] = [] if group.get("rowwise") else group["params"]
-        super().__init__(groups, *args, **kwargs)
-        self.defaults.update(own)
-        for group, params in zip(groups, members, strict=True):
-            group["params"] = params
-
-    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            *inspect.signature(optim.Adagrad.__init__).parameters.values(),
-            inspect.signature(__init__).parameters["rowwise"],
-        ]
-    )
-
-
-class Adagrad(Adapter, _Arguments):
+class Adagrad(Adapter, optim.Adagrad):
     """`torch.optim.Adagrad` as one compiled pass. `fastoptim.Adagrad` has the formula and the
     arguments.
 
@@ -67,7 +41,7 @@ class Adagrad(Adapter, _Arguments):
         if any(group["ema"] is not None for group in groups):
             # The averages start at the first step. torch.distributed.checkpoint takes a step to
             # learn which keys to load, but only if there is no state yet.
-            for p in (p for g in groups for p in g["params"] if not _fallback.takes(g, p)):
+            for p in (p for g in groups for p in g["params"] if not _fallback.takes(self, g, p)):
                 self.state.pop(p, None)
             return
         super()._remake_initial_state()

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
 
@@ -14,6 +14,7 @@ from fastoptim._core.engine import Engine
 from fastoptim._core.runtime import uninterrupted
 from fastoptim.torch import (
     _averages,
+    _batch_norm,
     _fallback,
     _groups,
     _loading,
@@ -38,6 +39,8 @@ class Adapter(torch.optim.Optimizer):
     """
 
     _spec: ClassVar[TorchSpec]
+    _replaced: ClassVar[Any]  # torch's class, or None for a rule that torch lacks
+    _unknown_options: ClassVar[Group]
     # The keys under which a run's progress is kept in its groups.
     _progress_keys: ClassVar[tuple[str, ...]] = _averages.PROGRESS_KEYS
 
@@ -63,10 +66,15 @@ class Adapter(torch.optim.Optimizer):
                 "seed": seed,
             }
         )
+        rule_extras = {
+            name: value
+            for name, default in self._spec.rule_extras.items()
+            if (value := _groups.plain(kwargs.pop(name, default))) != default
+        }
         # Some libraries build a new optimizer with an old one's group as the keywords.
         kwargs = {key: value for key, value in kwargs.items() if key not in self._progress_keys}
         with _threads.fork_safe():
-            super().__init__(params, *args, **kwargs)
+            self._construct(params, rule_extras, args, kwargs)
             self.defaults.update(extras)
             for group in self.param_groups:
                 group.update(extras | _groups.plain_extras(group))
@@ -77,10 +85,29 @@ class Adapter(torch.optim.Optimizer):
         if self._host:
             hosts.check(self._host, self._spec, [*map(self._hyperparameters, self.param_groups)])
 
+    def _construct(self, params: ParamsT, rule_extras: Group, args: Any, kwargs: Any) -> None:
+        """Runs torch's constructor. It does not see the parameters of a group with a keyword that
+        it lacks: it would refuse Muon's convolutions, and give row-wise Adagrad a full sum."""
+        if not self._spec.rule_extras:
+            super().__init__(params, *args, **kwargs)
+            return
+        torch.optim.Optimizer.__init__(self, params, rule_extras)
+        groups = self.param_groups
+        members = [group["params"] for group in groups]
+        for group in groups:
+            if any(group.get(name, x) != x for name, x in self._spec.rule_extras.items()):
+                group["params"] = []
+        super().__init__(groups, *args, **kwargs)
+        self.defaults.update(rule_extras)
+        for group, tensors in zip(groups, members, strict=True):
+            group["params"] = tensors
+
     def __init_subclass__(cls) -> None:
         """Gives each replacement the signature of torch's class, with the extra keywords."""
-        if "_spec" not in vars(cls) or "__init__" in vars(cls):
+        if "_spec" not in vars(cls):
             return
+        cls._replaced = next((k for k in cls.__mro__ if k in _fallback.TORCH_CLASSES), None)
+        cls._unknown_options = _fallback.unknown_options(cls._replaced, cls._spec)
 
         def __init__(self: Adapter, *args: Any, **kwargs: Any) -> None:
             Adapter.__init__(self, *args, **kwargs)
@@ -88,6 +115,10 @@ class Adapter(torch.optim.Optimizer):
         theirs = inspect.signature(cls.__bases__[-1].__init__)  # type: ignore[misc]
         ours = inspect.signature(Adapter.__init__).parameters.values()
         extras = [keyword for keyword in ours if keyword.kind is keyword.KEYWORD_ONLY]
+        for name, default in cls._spec.rule_extras.items():
+            extras.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        # A later torch may give one of our names to a keyword of its own.
+        extras = [keyword for keyword in extras if keyword.name not in theirs.parameters]
         signature = theirs.replace(parameters=[*theirs.parameters.values(), *extras])
         __init__.__signature__ = signature  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign]
@@ -140,25 +171,20 @@ class Adapter(torch.optim.Optimizer):
     def _check_groups(self, groups: list[Group]) -> None:
         groups = [self._hyperparameters(group) for group in groups]
         for group in groups:
-            if _fallback.takes_all(group):
-                self._check_for_torch(group)
-            else:
-                self._spec.configure(group).settings.with_rate(_groups.rate_of(group))
+            if _fallback.config_of(self, group):
+                _groups.rate_of(group)
         _groups.options_of(groups)
 
     def _their_step(self) -> Any:
         return super(Adapter, type(self)).step
 
-    def _check_for_torch(self, group: Group) -> None:
-        flag = "capturable" if group["capturable"] else "differentiable"
-        _fallback.check(self._their_step(), group, f"a group has {flag}=True")
-
     def _remake_initial_state(self) -> None:
         """State that torch's constructor makes has the parameter's dtype, which may not be ours."""
         for group in map(self._hyperparameters, self.param_groups if self.state else ()):
-            for p in (p for p in group["params"] if not _fallback.takes(group, p)):
-                config = self._spec.configure(group, p.ndim).config
-                if p in self.state and (config.state_dtype or p.dtype is torch.bfloat16):
+            for p in group["params"]:
+                differs = group["state_dtype"] or p.dtype is torch.bfloat16
+                if differs and p in self.state and not _fallback.takes(self, group, p):
+                    config = self._spec.configure(group, p.ndim).config
                     self.state[p] = _state.completed(self._spec, config, p, {})
 
     @staticmethod
@@ -190,30 +216,42 @@ class Adapter(torch.optim.Optimizer):
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step(self) -> None:
-        """Reads a record for each parameter, and has the engine write all of the step or none."""
+    def _step(self, tied: Set[int] = frozenset()) -> None:
+        """Reads a record for each parameter, and has the engine write all of the step or none.
+
+        `tied` has the ids of the parameters that a first attempt found to share memory.
+        """
         engine, share = self._engine, None
         with self._lock, _threads.fork_safe():
             groups = [*map(self._hyperparameters, self.param_groups or [{"params": []}])]
             if self._host or hosts.is_distributed():
                 from fastoptim.torch.distributed.share import Share
 
-                share = Share(self._host, self._spec, groups)
-            options = _groups.options_of(groups, share and share.all_reduce)
+                share = Share(self, groups)
+            all_reduce = share.all_reduce if share else None
+            options = _groups.options_of(groups, all_reduce)
             reading, reductions = _records.Reading(self, groups), engine.reductions
             records, commits, name_of = reading.records, reading.commits, reading.name_of
             try:
                 reading.read_gradients(share)
+                for record in (r for r in records if id(r.weight) in tied) if tied else ():
+                    reading.hand_to_torch(record, "shares memory with another parameter")
                 if rejected := engine.step(records, options, commits, name_of, True):
                     for i in rejected:
                         reading.repair_for_step(records[i])
                     engine.step(records, options, commits, name_of)
-            except Exception:
+            except Exception as error:
                 engine.share_failure(options, reductions)
-                raise
+                may_be_tied = type(error) is ValueError and not (tied or all_reduce)
+                if not (may_be_tied and (tied := _fallback.tied(self, groups))):
+                    raise
+                self._step(tied)
+                return
+            if share:
+                share.step_gathered()
         if reading.for_torch:
             with self._lock:
-                _fallback.step(self._their_step(), self, groups, reading.for_torch)
+                _fallback.step(self, groups, reading.for_torch)
 
     def _group_states(self, groups: list[Group], commits: list[Commit]) -> list[State] | None:
         """For one step, the tensors that stand in for state that a class keeps in its groups."""
@@ -222,11 +260,25 @@ class Adapter(torch.optim.Optimizer):
     def _prepare(self, repair: Repair) -> None:
         """Lets a class change a record that is being repaired, such as a parameter's first."""
 
-    def averaged(self) -> AbstractContextManager[None]:
-        """A block in which the parameters hold their `ema` averages, to evaluate or save them.
+    def averaged(
+        self, model: torch.nn.Module | None = None, batches: Iterable[Any] | None = None
+    ) -> AbstractContextManager[None]:
+        """A block in which the parameters hold their averages, to evaluate or save them.
 
         The weights come back bit for bit on leaving it, by an exception or Ctrl-C too.
+
+        BatchNorm's running statistics are those of the training weights, and do not suit the
+        average. So pass the `model` and some `batches` of training inputs. In the block the model
+        is then in evaluation mode, with statistics measured at the average. Its own statistics and
+        modes come back afterwards.
         """
+        if model is None and batches is None:
+            return self._averaged_weights()
+        if not isinstance(model, torch.nn.Module) or batches is None:
+            raise TypeError("averaged() takes no arguments, or a model and batches of its inputs")
+        return _batch_norm.remeasured(self._averaged_weights(), model, batches)
+
+    def _averaged_weights(self) -> AbstractContextManager[None]:
         return _records.averaged(self)
 
     def state_dict(self) -> dict[str, Any]:
@@ -267,13 +319,12 @@ class Adapter(torch.optim.Optimizer):
             self._engine.refuse_while_averaged("load")
             groups, ids = _loading.matched(state_dict["param_groups"], self.param_groups)
             own_keys = set(self.defaults).union(*self.param_groups)
-            is_torchs = isinstance(self, _fallback.TORCH_CLASSES)
             saved, name = state_dict["state"], type(self).__name__
-            _loading.check_rule(self._spec, groups, saved, own_keys, name, is_torchs)
+            _loading.check_rule(self._spec, groups, saved, own_keys, name, bool(self._replaced))
             self._check_groups(groups)
             completed = [self._hyperparameters(group) for group in groups]
             with _threads.fork_safe(), torch.inference_mode(False), torch.no_grad():
-                states = _loading.copied_states(self._spec, completed, ids, saved)
+                states = _loading.copied_states(self, completed, ids, saved)
             uninterrupted(install)
         for post_hook in _private.load_post_hooks(self):
             post_hook(self)

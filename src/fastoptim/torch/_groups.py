@@ -21,11 +21,17 @@ State = dict[str, Any]  # of one parameter
 STEP_EXTRAS: Group = {"clip_norm": None, "nonfinite": "propagate", "seed": 0}
 EXTRAS: Group = STEP_EXTRAS | {"state_dtype": None, "clip_value": None, "ema": None}
 
+# Our keywords for one rule each, which a group likewise holds only if they were given.
+RULE_EXTRAS: Group = {
+    "rowwise": False,
+    "matrix_axes": None,
+    "adamw": False,
+    "scale_parameter": True,
+}
+
 # Options that only some of torch's classes have, with the value that stands for their absence.
 _COMMON: Group = {"weight_decay": 0.0, "maximize": False}
-_IMPLIED: Group = (
-    _COMMON | EXTRAS | dict.fromkeys(("differentiable", "capturable", "rowwise"), False)
-)
+_IMPLIED: Group = _COMMON | EXTRAS | RULE_EXTRAS
 
 ALL_SPECS: list["TorchSpec"] = []
 _CONFIGS_KEPT = 256
@@ -76,11 +82,12 @@ class TorchSpec:
         self.by_rank, self.takes_complex = spec.by_rank, spec.takes_complex
         self.averages = spec.to_average is not None
         self.options = [name for name in spec.options if name not in fixed]
+        self.rule_extras = {name: x for name, x in RULE_EXTRAS.items() if name in self.options}
         self.flags = {name for name, check in spec.options.items() if check is _checks.flag}
         self._spec = spec
         self.fixed = fixed
-        self._keys = (*self.options, *_COMMON, "state_dtype", "clip_value", "ema")
-        self._values_of = itemgetter(*self._keys)
+        self.keys = (*self.options, *_COMMON, "state_dtype", "clip_value", "ema")
+        self._values_of = itemgetter(*self.keys)
         self._configs: dict[tuple[Any, ...], GroupConfig] = {}
         ALL_SPECS.append(self)
 
@@ -94,7 +101,7 @@ class TorchSpec:
             values = plain(values)
         if len(self._configs) >= _CONFIGS_KEPT:
             self._configs.clear()
-        given = dict(zip(self._keys, values, strict=True))
+        given = dict(zip(self.keys, values, strict=True))
         config = self._configs[values, rank] = self._check(given, rank)
         return config
 

@@ -27,7 +27,7 @@ class _Arguments(optim.Optimizer):
 
 class LAMB(Adapter, _Arguments):
     """Adam with each parameter's step scaled to its norm. `fastoptim.LAMB` has the formula and the
-    arguments.
+    arguments. Give biases and norms' gains a group with `"adamw": True`.
 
     ```python
     optimizer = fastoptim.torch.LAMB(model.parameters(), lr=1e-3, weight_decay=0.01)

@@ -1,19 +1,23 @@
 """Reading a state dict. Nothing here changes the optimizer."""
 
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastoptim._core.tree import subject
 from fastoptim.torch import _averages, _fallback, _state
 from fastoptim.torch._groups import (
     ALL_SPECS,
     EXTRAS,
+    RULE_EXTRAS,
     Group,
     State,
     TorchSpec,
     given_extras,
     name_of,
 )
+
+if TYPE_CHECKING:
+    from fastoptim.torch._adapter import Adapter
 
 # DistributedDataParallel and torch.compile put these in the names of the model that they wrap.
 _WRAPPERS = ("module", "_orig_mod")
@@ -36,6 +40,7 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
         # An extra keyword at its default counts as not given, so it cannot turn ours off.
         group = {key: value for key, value in theirs.items() if key not in EXTRAS}
         kept = {key: ours[key] for key in ("params", "param_names", *EXTRAS) if key in ours}
+        kept |= {key: ours[key] for key in RULE_EXTRAS if key in ours and key not in theirs}
         if ours.get("rowwise"):
             kept["rowwise"] = True
         loaded.append(deepcopy(group) | kept | given_extras(theirs))
@@ -54,13 +59,14 @@ def check_rule(
 ) -> None:
     """Refuses the dict of another rule. `own_keys` are those of the optimizer's present groups."""
     # Dicts of older releases of torch lack some of the flags.
-    needed = ["lr", *(name for name in spec.options if name not in spec.flags)]
+    needed = ["lr", *(name for name in spec.options if name not in {*spec.flags, *RULE_EXTRAS})]
     signs = [f"groups have no {name!r}" for group in groups for name in needed if name not in group]
     foreign = {key for other in ALL_SPECS for key in other.elementwise} - {*spec.slots, "average"}
     found = foreign.intersection(key for s in states.values() if isinstance(s, dict) for key in s)
     signs += [f"state has {key!r}" for key in sorted(found)]
     if not is_torchs:  # torch's classes take each other's groups.
-        foreign = {name for other in ALL_SPECS for name in other.options} - own_keys
+        foreign = {name for other in ALL_SPECS for name in other.options}
+        foreign -= {*own_keys, *spec.rule_extras}
         signs += [f"groups have {name!r}" for group in groups for name in group if name in foreign]
     if signs:
         raise ValueError(
@@ -69,19 +75,22 @@ def check_rule(
 
 
 def copied_states(
-    spec: TorchSpec, groups: list[Group], ids: list[Any], saved: dict[Any, State]
+    optimizer: "Adapter", groups: list[Group], ids: list[Any], saved: dict[Any, State]
 ) -> dict[Any, State]:
     """By parameter. `groups` are completed ones."""
-    states, unclaimed = {}, dict(saved)
+    spec, states, unclaimed = optimizer._spec, {}, dict(saved)
     members = [(p, group) for group in groups for p in group["params"]]
     for position, (p, group) in enumerate(members):
         if state := unclaimed.pop(ids[position], None):
+            if not _fallback.config_of(optimizer, group):
+                states[p] = _fallback.loaded(spec, group, p, state)
+                continue
             config = spec.configure(group, p.ndim).config
             problem = _state.why_incomplete(spec, config, state)
             if problem := problem or _state.why_unfit(spec, config, p, state):
                 name = subject("parameter", name_of(groups, position))
                 raise ValueError(f"{name} {problem}; nothing was loaded")
-            if _fallback.takes(group, p):
+            if _fallback.why_parameter(optimizer, group, p):
                 states[p] = _fallback.loaded(spec, group, p, state)
             else:
                 states[p] = _state.loaded(spec, config, p, state)

@@ -1,12 +1,16 @@
 """Replacements that take their signatures, defaults and checks from torch's classes."""
 
+import inspect
+from typing import Any
+
 from torch import optim
+from torch.optim.optimizer import ParamsT
 
 from fastoptim import _checks, optimizers
 from fastoptim.optimizers.muon import MATRIX_SPEC
 from fastoptim.torch import _momentum
 from fastoptim.torch._adapter import Adapter
-from fastoptim.torch._groups import TorchSpec
+from fastoptim.torch._groups import Group, TorchSpec
 from fastoptim.torch._repair import Repair
 
 
@@ -189,7 +193,7 @@ class Adadelta(Adapter, optim.Adadelta):
 
 class Adafactor(Adapter, optim.Adafactor):
     """`torch.optim.Adafactor`, with no temporary of the parameter's size. `fastoptim.Adafactor` has
-    the formula and the arguments.
+    the formula and the arguments, `scale_parameter` too, which torch's class lacks.
 
     ```python
     optimizer = fastoptim.torch.Adafactor(model.parameters(), lr=1e-2)
@@ -208,7 +212,7 @@ class Muon(Adapter, optim.Muon):
     """`torch.optim.Muon`, with its products in float32, or float64 for float64 weights.
 
     `fastoptim.Muon` has the formula and the arguments. Like torch's class, this one takes only
-    matrices: give the other parameters to an `AdamW`.
+    matrices, unless it or a group is given `matrix_axes`. Give the other parameters to an `AdamW`.
 
     ```python
     matrices = [p for p in model.parameters() if p.ndim == 2]
@@ -222,3 +226,10 @@ class Muon(Adapter, optim.Muon):
     """
 
     _spec = TorchSpec(MATRIX_SPEC, count="none", maximize=False)
+
+    def _construct(self, params: ParamsT, rule_extras: Group, args: Any, kwargs: Any) -> None:
+        """Before 2.14, torch's constructor refuses `"spectral_unclamped"`."""
+        given = inspect.signature(optim.Muon).bind(params, *args, **kwargs).arguments
+        del given["params"]
+        chosen = {"adjust_lr_fn": given.pop("adjust_lr_fn", None)}
+        super()._construct(params, rule_extras | chosen, (), given)

@@ -68,11 +68,10 @@ class Reading:
         self._group_states = optimizer._group_states(self.groups, self.commits)
         for g, group in enumerate(self.groups):
             params, first, start = group["params"], start, start + len(group["params"])
-            if group["capturable"] or group["differentiable"]:
-                optimizer._check_for_torch(group)
+            if not (config := _fallback.config_of(optimizer, group)):
                 self.for_torch += (p for p in params if p.grad is not None)
                 continue
-            config, rate = spec.configure(group), rate_of(group)
+            rate = rate_of(group)
             settings, records, unusual = config.settings.with_rate(rate), [], []
             for position, p in enumerate(params, first):
                 if (grad := p.grad) is not None:
@@ -143,13 +142,17 @@ class Reading:
                     partial(record.state.setdefault, CLOCK_KEY, record.average_steps)
                 )
             record.weight = None
-        elif not p.is_cpu:
-            about = f"{subject('parameter', self.name_of(record.name))} is on device '{p.device}'"
-            _fallback.check(self.optimizer._their_step(), self.groups[g], about)
-            self.for_torch.append(p)
-            record.weight = record.gradient = None
+        elif reason := _fallback.why_parameter(self.optimizer, self.groups[g], p):
+            self.hand_to_torch(record, reason)
         else:
             self.repair(record, p.grad)
+
+    def hand_to_torch(self, record: Record, reason: str) -> None:
+        g, p = self.members[record.name]
+        about = f"{subject('parameter', self.name_of(record.name))} {reason}"
+        _fallback.check(self.optimizer, self.groups[g], about)
+        self.for_torch.append(p)
+        record.weight = record.gradient = None
 
     def repair(self, record: Record, grad: Any = None, stand_in: Tensor | None = None) -> None:
         """Fills the record in again, from its parameter or from a plain tensor that stands in."""

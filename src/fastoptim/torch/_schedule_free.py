@@ -1,5 +1,7 @@
 """Schedule-free AdamW, with the groups and state of the `schedulefree` package."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -74,6 +76,17 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
     def eval(self) -> None:
         """Moves the parameters to the average, which is the result of training."""
         self._move("to_average", train_mode=False)
+
+    @contextmanager
+    def _averaged_weights(self) -> Iterator[None]:
+        """The weights come back through `train()`, and so only to rounding error."""
+        was_training = any(group["train_mode"] for group in self.param_groups)
+        try:
+            self.eval()
+            yield
+        finally:
+            if was_training:
+                self.train()
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, in the mode that the optimizer is in."""

@@ -44,11 +44,11 @@ def is_plain(kind: type[Tensor]) -> bool:
 def why_unreadable(tensor: Tensor) -> str | None:
     """The end of a sentence about the tensor, or None if its values are plainly in memory."""
     if not is_plain(type(tensor)):
-        return f"is a {type(tensor).__name__}, which defines its own operations (use torch.optim)"
+        return f"is a {type(tensor).__name__}, which defines its own operations"
     if not tensor.is_cpu:
         return f"is on device '{tensor.device}', and not on the CPU"
     if tensor.is_nested:
-        return "is a nested tensor (use torch.optim)"
+        return "is a nested tensor"
     if tensor.layout not in (torch.strided, torch.sparse_coo):
         return f"has layout {tensor.layout} (use a dense tensor)"
     parts = (sparse_indices(tensor), sparse_values(tensor)) if tensor.is_sparse else (tensor,)
@@ -65,7 +65,7 @@ def why_unwritable(p: Tensor) -> str | None:
         return "is sparse (use a dense tensor; its gradient may be sparse)"
     if p.dtype is torch.float16:
         return (
-            "has dtype torch.float16, whose range is too small to train in (keep the weights in "
+            "has dtype torch.float16, whose range is too small for this rule (keep the weights in "
             "float32 or bfloat16, and use torch.autocast for float16 arithmetic)"
         )
     if p.dtype not in FULL_PRECISION:

@@ -1,18 +1,23 @@
 """This process's share of a model, for one step."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from fastoptim._core.records import Record, needs_whole_tensors
+from fastoptim._core.records import Record, Settings, needs_whole_tensors
 from fastoptim._types import Array
-from fastoptim.torch._fallback import takes_all
-from fastoptim.torch._groups import Group, TorchSpec
-from fastoptim.torch._tensors import is_dtensor
+from fastoptim.optimizers import SGD
+from fastoptim.torch import _fallback
+from fastoptim.torch._groups import Group
+from fastoptim.torch._tensors import is_dtensor, local_of, shards
 from fastoptim.torch.distributed import hosts
 from fastoptim.torch.distributed._private import any_flattened, root_of, shard_of
-from fastoptim.torch.distributed.hosts import Host
+
+if TYPE_CHECKING:
+    from fastoptim.torch._adapter import Adapter
+
+_MEASURING = Settings("sgd", dict.fromkeys(SGD._spec.options, 0), ())
 
 
 class Share:
@@ -23,13 +28,16 @@ class Share:
             none, as under DDP, where every process has all of the gradients.
     """
 
-    def __init__(self, host: Host | None, spec: TorchSpec, groups: list[Group]) -> None:
+    def __init__(self, optimizer: "Adapter", groups: list[Group]) -> None:
         # Parameters without a gradient count too, so that every process comes to the same answer.
         params = [p for group in groups for p in group["params"]]
         one_of_each_type = {type(p): p for p in params}
         self._dtensor_types = {kind for kind, p in one_of_each_type.items() if is_dtensor(p)}
         measures = hosts.measuring_keyword(groups[0])
-        self._host, self._spec, self._groups, self._params = host, spec, groups, params
+        host, self._spec = optimizer._host, optimizer._spec
+        self._optimizer, self._groups, self._params = optimizer, groups, params
+        self._gathered: dict[int, tuple[Group, Any]] = {}  # by id, each parameter with its group
+        self._skipped_steps = optimizer.skipped_steps
         self._places: dict[Any, tuple[int, int]] = {}
         self._ranks, self._device = 1, "cpu"
         process_group = host.process_group if host and measures else None
@@ -40,9 +48,9 @@ class Share:
         self.all_reduce = self._all_reduce if self._process_groups else None
 
     def check(self) -> None:
-        """Refuses what needs more than this share."""
-        host, spec, groups = self._host, self._spec, self._groups
-        ours = [group for group in groups if not takes_all(group)]
+        """Refuses what needs more than this share, unless it can be gathered."""
+        host, spec, groups = self._optimizer._host, self._spec, self._groups
+        ours = [group for group in groups if _fallback.config_of(self._optimizer, group)]
         whole = [group for group in ours if needs_whole_tensors(spec.rule_of(group))]
         averages = any(hosts.averaging_keyword(spec, group) for group in groups)
         if not host and (hosts.measuring_keyword(groups[0]) or whole or averages):
@@ -50,12 +58,26 @@ class Share:
         if host:
             hosts.check(host, spec, groups)
         for group in whole:
-            if (host and host.flat) or any(is_dtensor(p) and p.is_cpu for p in group["params"]):
+            sharded = [p for p in group["params"] if is_dtensor(p) and p.is_cpu]
+            if (host and host.flat) or (sharded and group["rowwise"]):
                 pieces = f"{host.name}'s flat slices" if host and host.flat else "DTensor shards"
                 raise ValueError(
                     f"the rule {spec.rule_of(group)!r} needs whole tensors, and cannot step "
                     f"{pieces} (use DDP, with or without ZeroRedundancyOptimizer)"
                 )
+            if sharded and group["state_dtype"] == "int8":
+                raise TypeError("a parameter is a DTensor, so its state cannot be int8")
+            self._gathered |= {id(p): (group, p) for p in sharded if is_dtensor(p.grad)}
+
+    def step_gathered(self) -> None:
+        """After the engine's step, takes that of each DTensor whose rule needs it whole."""
+        engine = self._optimizer._engine
+        if engine.skipped_steps == self._skipped_steps:
+            norm = engine.grad_norm
+            for group, p in self._gathered.values():
+                limit = group["clip_norm"]
+                scale = 1.0 if limit is None or norm <= limit else limit / norm
+                shards().step_gathered(self._optimizer, group, p, scale)
 
     def _cover(self, meshes: list[Any]) -> None:
         """The model lies on the largest mesh. What is on a slice of it, or on none, is repeated."""
@@ -92,6 +114,12 @@ class Share:
             sharding = p.device_mesh, p.placements
             record.replicas, index = self._place(*sharding)
             record.key += index << 32  # Shards round independently, and replicas alike.
+            if id(p) in self._gathered:
+                # Here the shard only adds to the norm and the checks, in a step with a rate of 0.
+                record.settings, record.state, record.arrays = _MEASURING, {}, None
+                record.weight = shard_of(p)
+                record.gradient = local_of(grad.redistribute(*sharding))
+                continue
             arrays = dict(record.arrays or record.state)
             keys = self._spec.elementwise.intersection(arrays)
             tensors = [arrays[key] for key in keys]
