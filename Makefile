@@ -4,7 +4,6 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc src -type f -not -name '*.pyc')
-DOCUMENTED := fastoptim fastoptim.quasi_newton fastoptim.scipy fastoptim.sklearn fastoptim.torch
 export PATH := $(BIN):$(PATH)
 # Packages are installed without bytecode, so each new process would compile all of torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,12 +31,8 @@ lint: $(VENV)/fastoptim $(VENV)/group-lint $(VENV)/group-torch
 	"$(BIN)/cython-lint" src/fastoptim/_core/*.p[xy][dx]
 	"$(BIN)/clang-format" --dry-run --Werror $$(find csrc tests benchmarks -name '*.[ch]')
 
-docs: $(VENV)/fastoptim $(VENV)/group-docs $(VENV)/group-torch
-	@rm -rf docs/api
-	@"$(BIN)/python" -W error -m pdoc --docformat markdown -o docs/api $(DOCUMENTED)
-	@! grep -r --include='*.html' '<em>' docs/api || \
-	  { echo "A * above was read as emphasis: put the formula in a fenced block"; exit 1; }
-	@echo "The API reference is in docs/api/index.html"
+docs: $(VENV)/fastoptim $(VENV)/group-test-portable
+	@"$(BIN)/python" docs/api_reference.py
 
 figures: $(VENV)/fastoptim $(VENV)/group-test
 	for name in paths loss_curves averages diagnosis factorization deblurring; do \

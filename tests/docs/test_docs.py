@@ -1,10 +1,17 @@
 import pytest
 from doc_pages import pages, run_page
 
+from docs import api_reference
+
 
 @pytest.mark.parametrize("page", pages(with_torch=False))
 def test_the_blocks_run(page, tmp_path):
     run_page(page, tmp_path)
+
+
+def test_the_api_reference_is_that_of_the_code():
+    page = api_reference.PAGE.read_text(encoding="utf-8")
+    assert page == api_reference.rewritten(page), "run `make docs`"
 
 
 def test_the_blocks_of_a_page_share_names_and_a_failure_gives_its_line(tmp_path):

@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from adapter_pair import OURS
 from doc_pages import blocks, pages
 
 import fastoptim.torch
+from docs.api_reference import PAGE, call
 
 
 @pytest.mark.parametrize("page", pages(with_torch=True))
@@ -15,6 +17,13 @@ def test_the_blocks_run(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     for block in blocks(page):
         exec(compile(block, page, "exec"), names)
+
+
+@pytest.mark.parametrize("name", sorted({*OURS} - {*torch.optim.__all__}))
+def test_the_api_reference_has_the_signature_of_what_torch_lacks(name):
+    signature = call(name, getattr(fastoptim.torch, name))
+    without_extras = re.sub(r", clip_norm=.*seed=0", "", signature).replace(", *)", ")")
+    assert f"- {without_extras}" in PAGE.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", OURS)
