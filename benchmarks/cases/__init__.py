@@ -17,6 +17,8 @@ _MODULES = (
     "sharded",
     "outer",
     "rules",
+    "quasi_newton",
+    "corners",
 )
 
 FAMILIES: tuple[Family, ...] = tuple(import_module(f"{__name__}.{x}").FAMILY for x in _MODULES)

@@ -32,7 +32,8 @@ def row_text(row: Result) -> str:
             line += f"{result['status']:>10}"
         for measure in (m for m in ("step", "iteration") if m in result):
             ratio = ratio_of(result, measure, row["ours"][0])
-            line += f"{duration(result[measure]['seconds']):>10}"
+            shown = number if row["kind"] == "count" else duration
+            line += f"{shown(result[measure]['seconds']):>10}"
             line += f"{number(ratio) + 'x' if ratio else '':>8}"
         if "cores" in result and row["kind"] != "import":
             line += f"  {result['cores']:.1f} cores"
@@ -52,8 +53,15 @@ def _beat_the_limit(row: Result) -> list[str]:
     return [k for k, ratio in ratios.items() if ratio and ratio < (ratios.get("limit") or 0)]
 
 
+def _margin(target: Result) -> float:
+    ratio = target.get("ratio", target["factor"]) / target["factor"]
+    return 1 / ratio if target["at_most"] else ratio
+
+
 def targets(run: Result) -> str:
+    """A line for each target, the worst first."""
     found = [(row, target) for row in run["rows"] for target in row["targets"]]
+    found.sort(key=lambda pair: _margin(pair[1]))
     lines = [
         (row["title"], _goal(t), t["rival"] or "", _reached(t), _verdict(t)) for row, t in found
     ]

@@ -25,6 +25,7 @@ Kind = Literal[
     "training",
     "import",
     "custom",
+    "count",  # A trial that gives a count in place of a time.
 ]
 
 CLIP_NORM = 1.0

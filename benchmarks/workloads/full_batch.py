@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,8 @@ def with_optax(objective: Objective, x: Array, history: int) -> None:
         move, state = solver.update(gradient, state, x)
         return state, x + move
 
-    state, step = solver.init(x), jax.jit(update, donate_argnums=0)
+    # The first state holds one array twice, which could not be donated.
+    state, step = jax.tree.map(jax.numpy.copy, solver.init(x)), jax.jit(update, donate_argnums=0)
     while True:
         state, x = step(state, x, objective(np.asarray(x))[1])
 
@@ -75,7 +77,7 @@ def _torch_optimizer(name: str, params: Any, **options: Any) -> Any:
     return cls(params, max_iter=20_000, tolerance_grad=0, tolerance_change=0, **options)
 
 
-def with_torch(objective: Objective, x: Array, history: int, name: str) -> None:
+def with_torch(objective: Objective, x: Array, history: int, optimizer: str) -> None:
     """Without a line search, which is torch's default and its fastest."""
     import torch
 
@@ -86,7 +88,7 @@ def with_torch(objective: Objective, x: Array, history: int, name: str) -> None:
         weights.grad = torch.from_numpy(gradient)
         return loss
 
-    _torch_optimizer(name, [weights], history_size=history).step(closure)
+    _torch_optimizer(optimizer, [weights], history_size=history).step(closure)
 
 
 class OwnWork(Trial):
@@ -125,38 +127,43 @@ class OwnWork(Trial):
 
 
 class _ToGoal(Training):
-    """A run that ends at the first loss under the workload's goal, and counts that as the goal."""
+    """A run for each seed. It ends at the first loss under the goal."""
 
     def __init__(self, workload: Workload, **options: Any) -> None:
         self.options = workload.options | options
 
-    def solver(self, watched: Callable[[float], float]) -> Callable[[], object]:
+    def solver(self, watched: Callable[[float], float], seed: int) -> Callable[[], object]:
         """Sets a run up. Its objective must pass each loss through `watched`."""
         raise NotImplementedError
 
     def new_run(self) -> Run:
-        goal, losses = self.options["goal"], []
+        goal, lowest = self.options["goal"], [math.inf] * self.options.get("seeds", 1)
 
-        def watched(loss: float) -> float:
-            losses.append(loss)
+        def watched(seed: int, loss: float) -> float:
+            lowest[seed] = min(lowest[seed], loss)
             if loss <= goal:
                 raise _EnoughError
             return loss
 
-        def train(solve: Callable[[], object] = self.solver(watched)) -> None:  # noqa: B008
-            with contextlib.suppress(_EnoughError):
-                solve()
+        solvers = [self.solver(partial(watched, seed), seed) for seed in range(len(lowest))]
 
-        return train, lambda: max(goal, min(losses))
+        def train() -> None:
+            for solve in solvers:
+                with contextlib.suppress(_EnoughError):
+                    solve()
+            if max(lowest) > goal:
+                raise WrongResultError(f"it stopped at a loss of {max(lowest):.4g}")
+
+        return train, lambda: goal
 
 
 class Deblurring(_ToGoal):
     """Non-negative least squares for stars and discs under a Gaussian blur, in 256² pixels."""
 
-    def solver(self, watched: Callable[[float], float]) -> Callable[[], object]:
+    def solver(self, watched: Callable[[float], float], seed: int) -> Callable[[], object]:
         from scipy.fft import irfft2, rfft2
 
-        rng, (i, j) = np.random.default_rng(0), np.ogrid[:256, :256]
+        rng, (i, j) = np.random.default_rng(seed), np.ogrid[:256, :256]
         image = 5.0 * (rng.random((256, 256)) < 0.005)
         for row, column, radius in rng.uniform([0, 0, 5], [256, 256, 30], (20, 3)):
             image += np.hypot(i - row, j - column) < radius
@@ -177,11 +184,11 @@ class Deblurring(_ToGoal):
 class Pinn(_ToGoal):
     """A tanh network in float64 that is fitted to a differential equation on a square."""
 
-    def solver(self, watched: Callable[[float], float]) -> Callable[[], object]:
+    def solver(self, watched: Callable[[float], float], seed: int) -> Callable[[], object]:
         import torch
         from torch import nn
 
-        torch.manual_seed(self.options["seed"])
+        torch.manual_seed(seed)
         hidden = [
             m for _ in range(self.options["depth"] - 1) for m in (nn.Linear(20, 20), nn.Tanh())
         ]
@@ -190,7 +197,9 @@ class Pinn(_ToGoal):
             2 * torch.rand(self.options["points"], 2, dtype=torch.float64) - 1
         ).requires_grad_()
         params = list(net.parameters())
-        optimizer = _torch_optimizer(self.options["name"], params, line_search_fn="strong_wolfe")
+        optimizer = _torch_optimizer(
+            self.options["optimizer"], params, line_search_fn="strong_wolfe"
+        )
 
         def closure() -> float:
             optimizer.zero_grad()

@@ -1,0 +1,120 @@
+"""`fastoptim.torch`, beside `torch.optim` with its defaults."""
+
+from functools import partial
+
+from benchmarks.corners import case, normal
+from benchmarks.corners.steps import plain_step, twins
+
+
+def _both(name, make_params, **options):
+    """Our optimizer and torch's, each with its parameters."""
+    import torch
+
+    import fastoptim.torch
+
+    params = make_params(torch), make_params(torch)
+    pairs = zip((fastoptim.torch, torch.optim), params, strict=True)
+    return *(getattr(module, name)(p, **options) for module, p in pairs), *params
+
+
+def _transposed(torch):
+    params = [torch.from_numpy(normal(23, 9, seed=i)).T for i in range(40)]
+    for p in params:
+        p.grad = p.contiguous().cos()
+    return params
+
+
+@case(
+    "torch.{}, 40 transposed 9 x 23",
+    *("SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
+    *("RAdam", "RMSprop"),
+)
+def _(name):
+    ours, plain, p, q = _both(name, _transposed, lr=0.03)
+    return ours.step, plain.step, p, q
+
+
+@case("torch.{}, 77 x 91, beside NumPy", "LAMB", "Lion", "ScheduleFreeAdamW")
+def _(name):
+    import torch
+
+    import fastoptim.torch
+
+    p, q, g = twins(77, 91)
+    (tensor := torch.from_numpy(p)).grad = torch.from_numpy(g)
+    ours = getattr(fastoptim.torch, name)([tensor], lr=0.1)
+    if name == "ScheduleFreeAdamW":
+        ours.train()
+    return ours.step, plain_step(name.lower(), q, g), p, q
+
+
+@case("torch.{}, {} sparse rows of 7,000 x 3", ("SparseAdam", 9), ("SGD", 9), ("SGD", 3000))
+def _(name, count):
+    def table(torch):
+        p, ids = torch.from_numpy(normal(7000, 3)), torch.arange(count)[None] ** 2 % 7000
+        p.grad = torch.sparse_coo_tensor(ids, p[:count].cos(), p.shape, check_invariants=True)
+        return [p]
+
+    ours, plain, p, q = _both(name, table, lr=0.1)
+    return ours.step, plain.step, p, q
+
+
+@case("torch.AdamW, {}", "state_dict", "load_state_dict", "zero_grad")
+def _(action):
+    *optimizers, p, q = _both("AdamW", _transposed)
+    for opt in optimizers:
+        opt.step()
+    arguments = [optimizers[1].state_dict()] if action == "load_state_dict" else []
+    return *(partial(getattr(opt, action), *arguments) for opt in optimizers), p, q
+
+
+@case(
+    "torch.{}, search {}, 30 arrays of 7",
+    ("LBFGS", None),
+    ("LBFGS", "strong_wolfe"),
+    ("BFGS", "strong_wolfe"),
+)
+def _(name, search):
+    import torch
+
+    import fastoptim.torch
+
+    scales = torch.linspace(0.5, 2, 210)
+
+    def solve(cls):
+        params = [torch.ones(7, requires_grad=True) for _ in range(30)]
+        opt = cls(params, line_search_fn=search)
+
+        def closure():
+            opt.zero_grad()
+            (loss := (scales * (torch.cat(params) - 2) ** 2).sum()).backward()
+            return loss
+
+        opt.step(closure)
+        return params
+
+    return partial(solve, getattr(fastoptim.torch, name)), partial(solve, torch.optim.LBFGS)
+
+
+@case(
+    "torch.defer_gradients, {} {:,} x {}, batch {}",
+    ("Linear", 30, 7, 5),
+    ("Linear", 900, 700, 300),
+    ("Embedding", 9000, 12, 4000),
+)
+def _(layer, m, n, batch):
+    import torch
+
+    import fastoptim.torch
+
+    x = torch.from_numpy(normal(batch, m)) if layer == "Linear" else torch.arange(batch) ** 2 % m
+    models = [(torch.manual_seed(0), getattr(torch.nn, layer)(m, n))[1] for _ in range(2)]
+    fastoptim.torch.defer_gradients(models[0])
+
+    def iteration(model, opt):
+        opt.zero_grad()
+        model(x).cos().sum().backward()
+        opt.step()
+
+    steps = [partial(iteration, m, fastoptim.torch.SGD(m.parameters())) for m in models]
+    return *steps, *(model.weight for model in models)
