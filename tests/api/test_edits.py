@@ -60,6 +60,15 @@ def test_an_edit_of_a_parameter_without_gradients_is_one_step_old(groups):
     assert average_of(opt, "w") == pytest.approx(0.01 / (1 - 0.99**501))
 
 
+def test_a_skipped_step_does_not_put_the_average_off():
+    opt = fo.SGD(np.zeros(1), ema=0.5, nonfinite="skip")
+    opt.step(fo.Rows([0], [np.nan]))
+    for value in (0, 0, 7):
+        opt.params[:] = value
+        opt.step(None)
+    assert average_of(opt) == pytest.approx(4)
+
+
 def test_rows_that_were_put_off_keep_their_ema_through_a_load():
     opt = fo.SGD(np.zeros(2), lr=1, ema=0.5)
     opt.step(fo.Rows([1], [1]))

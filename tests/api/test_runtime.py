@@ -235,3 +235,20 @@ def test_threadpoolctl_lists_and_limits_the_pool(imports):
     """
     output = run_python(code, FASTOPTIM_NUM_THREADS="5")
     assert output.split() == ["5", fo.__version__, "2", "2", "5", "5"]
+
+
+def test_a_step_without_memory_can_be_tried_again():
+    code = """
+        import resource, numpy as np, fastoptim as fo
+        opt = fo.SGD(np.zeros(2**24, np.float32), lr=1)
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        opt.accumulate(fo.Rows(np.arange(2**21), np.ones(2**21, np.float32)))
+        resource.setrlimit(resource.RLIMIT_AS, (1, limits[1]))
+        try:
+            opt.step(None)
+        except MemoryError:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+            opt.step(None)
+            print(opt.params.sum() / 2**21)
+    """
+    assert run_python(code) == "-1.0"

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from observing import bits
+from observing import bits, run_python
 
 import fastoptim as fo
 
@@ -90,6 +90,31 @@ def test_a_handler_saves_a_whole_run_at_any_moment(action):
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def test_an_interrupted_assignment_reads_as_it_steps():
+    for moment in itertools.count(1):
+        opt = fo.SGD(np.ones(1), lr=1)
+        with contextlib.suppress(KeyboardInterrupt):
+            with_a_handler_at(moment, interrupt, partial(setattr, opt, "weight_decay", 0.25))
+            break
+        opt.step([0])
+        assert opt.params == 1 - opt.weight_decay
+    assert moment > 10
+
+
+def test_a_load_at_shutdown_ends():
+    code = """
+        import os, numpy as np, fastoptim as fo
+        class Trainer:
+            def __del__(self, write=os.write):
+                self.opt.load_state_dict(self.saved)
+                write(1, b"loaded")
+        trainer = Trainer()
+        trainer.opt = fo.Adam(np.ones(1))
+        trainer.saved = trainer.opt.state_dict()
+    """
+    assert run_python(code) == "loaded"
 
 
 # An interrupt just after `open` leaves the file for the collector to close.

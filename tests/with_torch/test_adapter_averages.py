@@ -111,7 +111,7 @@ def test_keywords_in_a_group_apply_to_that_group():
         p.grad = torch.tensor([-3.0, 0, 3])
     optimizer.step(), optimizer.step()
     assert [p[0].item() for p in averages(optimizer)] == pytest.approx([5, 6, 4])
-    assert [set(state) for state in optimizer.state.values()] == [{"average", "average_until"}]
+    assert [set(state) for state in optimizer.state.values()] == [{"average"}]
 
     optimizer.param_groups[0].update(ema=None, clip_value=1.0)
     optimizer.step()

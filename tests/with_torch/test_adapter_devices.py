@@ -44,6 +44,15 @@ class Elsewhere(Parameter):
 
     is_cpu = False
 
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        """Keeps the engine from reading its memory."""
+        with torch._C._DisableTorchDispatch():
+            return func(*args, **kwargs or {})
+
+    def __new__(cls, data):
+        return torch.Tensor._make_subclass(cls, data.detach(), True)
+
 
 def on_meta(*shape):
     p = Parameter(torch.empty(shape, device="meta", dtype=torch.bfloat16))

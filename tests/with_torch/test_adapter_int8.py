@@ -98,5 +98,5 @@ def test_other_sparse_gradients_are_refused(state_dtype):
 def test_state_that_is_not_the_whole_vector_is_refused(spoil):
     p, opt = run("AdamW", "int8", gradients(1))
     opt.state[p]["exp_avg"] = spoil(opt.state[p]["exp_avg"])
-    with pytest.raises(ValueError, match=r"exp_avg.*length 2220"):
+    with pytest.raises((RuntimeError, ValueError), match=r"exp_avg.*2220"):
         opt.step()

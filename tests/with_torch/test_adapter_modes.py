@@ -94,8 +94,8 @@ def test_a_new_group_takes_the_present_mode():
 def test_state_that_does_not_fit_moves_no_weight():
     optimizer = trained()
     optimizer.state[params_of(optimizer)[1]]["z"] = torch.zeros(2)
-    before = snapshot(optimizer)
+    before = [p.detach().clone() for p in params_of(optimizer)]
     with pytest.raises(RuntimeError, match="its state 'z' has"):
         optimizer.eval()
-    assert_same_bits(snapshot(optimizer), before)
+    assert_same_bits([p.detach() for p in params_of(optimizer)], before)
     assert optimizer.param_groups[0]["train_mode"]

@@ -174,7 +174,7 @@ def test_state_that_the_user_resets_or_replaces():
         first, second, *_ = params_of(optimizer)
         del optimizer.state[first]
         optimizer.state[second]["exp_avg"] = torch.ones_like(second)
-    pair.ours.state[params_of(pair.ours)[1]]["step"] = 3
+    pair.ours.state[params_of(pair.ours)[1]]["step"] = torch.tensor(3)
     pair.run(3).check()
 
 

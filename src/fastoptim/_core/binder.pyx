@@ -431,9 +431,9 @@ cdef int bind_average(Binder self, Py_ssize_t i, Record record) except -1:
         bind_written(self, i, lib.FO_AVERAGE, average, &info)
 
     tensor.average.steps, tensor.average.until, tensor.average.row_until = steps, steps, NULL
-    until = look_up(record.state, CLOCK_KEY)
+    until, record.new_clock = look_up(record.state, CLOCK_KEY), None
     if has_rows and self.owns_state and (until is None or type(until) is int):
-        until = record.state[CLOCK_KEY] = cnp.PyArray_Repeat(
+        until = record.new_clock = cnp.PyArray_Repeat(
             np.array(steps if until is None else until, np.int64), tensor.view.shape[0], 0)
     if until is None or type(until) is int:
         fits &= not has_rows and (until is None or 0 <= until <= steps)

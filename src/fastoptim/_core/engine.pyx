@@ -254,6 +254,8 @@ cdef int store_average_clock(Record record, lib.fo_tensor *tensor) except -1:
     a table that is stepped by rows lets its average wait, since a step must not cost its size."""
     record.average_steps, record.last_ema = tensor.average.steps, record.settings.c.ema
     if tensor.average.row_until and (tensor.settings == NULL or not lib.fo_steps_every_row(tensor)):
+        if record.new_clock is not None:
+            record.state[CLOCK_KEY] = record.new_clock
         return 0
     if tensor.settings == NULL and not catch_up(tensor, &record.settings.c):
         record.state[CLOCK_KEY] = tensor.average.until  # Without memory it waits too.
@@ -277,7 +279,7 @@ cdef int catch_up_under_last_ema(Binder binder) except -1:
         earlier.ema = record.last_ema
         if not catch_up(tensor, &earlier):
             raise MemoryError()
-        if tensor.average.row_until == NULL:
+        if tensor.average.row_until == NULL or record.new_clock is not None:
             del record.state[CLOCK_KEY]
         for row in range(tensor.view.shape[0] if tensor.average.row_until else 0):
             tensor.average.row_until[row] = tensor.average.steps

@@ -40,3 +40,4 @@ cdef class Record:
     cdef public double last_ema
     cdef public uint64_t key
     cdef public int replicas
+    cdef object new_clock  # for the rows' averages; it enters `state` once a step has used it

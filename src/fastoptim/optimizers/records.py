@@ -147,9 +147,8 @@ def entry(record: TreeRecord) -> dict[str, Any]:
     if AVERAGE in record.slots:
         if record.average_steps != record.count:
             found["average_count"] = record.average_steps
-        until = record.state.get(CLOCK_KEY, record.average_steps)
-        if np.count_nonzero(until != record.average_steps):
-            found["averaged_until"] = until
+        if CLOCK_KEY in record.state:
+            found["averaged_until"] = record.state[CLOCK_KEY]
             if not np.isnan(record.last_ema):
                 found["last_ema"] = record.last_ema
     pending = zip(ACCUMULATED, record.accumulated, strict=True)

@@ -19,6 +19,8 @@ from fastoptim.optimizers.hyperparameters import (
 from fastoptim.optimizers.rates import Rates
 from fastoptim.optimizers.spec import STEP_DEFAULTS, Spec
 
+_USUAL = ((), 2, False, False)  # the profile of a real matrix that no group matches
+
 
 class Setup(NamedTuple):
     tree_step: TreeStep
@@ -70,7 +72,7 @@ def build(
 
     keys = [profile_key(*item) for item in arrays.items()]
     # The optimizer's own values come first, and are checked even if groups override them all.
-    numbers = {key: n for n, key in enumerate(dict.fromkeys([((), 2, False, False), *keys]))}
+    numbers = {key: n for n, key in enumerate(dict.fromkeys([_USUAL, *sorted(keys)]))}
     profiles = [Profile(grouping.overrides(key[0]), *key[1:]) for key in numbers]
     given = Hyperparameters(spec, values, profiles)
     rates = rates.with_profiles([profile.overrides for profile in profiles])

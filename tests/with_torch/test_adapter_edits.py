@@ -1,0 +1,140 @@
+"""Runs that the user edits, rebuilds or restores between steps."""
+
+import copy
+
+import pytest
+import torch
+from adapter_pair import parameters, params_of, run, through_a_file
+from observing import run_python
+from torch.nn import Parameter
+
+import fastoptim.torch as ft
+
+
+def average_of(optimizer):
+    with optimizer.averaged():
+        return params_of(optimizer)[0].detach().clone()
+
+
+def test_an_edit_of_an_idle_parameter_has_its_true_age():
+    p = Parameter(torch.zeros(1))
+    optimizer, p.grad = ft.SGD([p], lr=1, ema=0.9), torch.ones(1)
+    for _ in range(10):
+        optimizer.step()
+        p.grad = None
+    p.data.fill_(100)
+    optimizer.step()
+    assert average_of(optimizer).item() == pytest.approx(-1 + 101 * 0.1 / (1 - 0.9**11))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_schedule_free_keeps_an_edit(dtype, resumes):
+    p = Parameter(torch.ones(3, dtype=dtype))
+    (optimizer := ft.ScheduleFreeAdamW([p])).train()
+    run(optimizer, 3)
+    p.data.fill_(5)
+    if resumes:
+        saved, optimizer = through_a_file(optimizer.state_dict()), ft.ScheduleFreeAdamW([p])
+        optimizer.load_state_dict(saved)
+    p.grad.zero_()
+    for _ in range(300):
+        optimizer.step()
+    optimizer.eval()
+    assert p.tolist() == pytest.approx([5] * 3, abs=0.01)
+
+
+def test_schedule_free_takes_a_new_first_beta_only_at_the_average():
+    (optimizer := ft.ScheduleFreeAdamW(parameters([(3,)]), lr=0.1)).train()
+    (group,), (p,) = run(optimizer, 5).param_groups, params_of(optimizer)
+    group["betas"] = (0.5, 0.999)
+    for action in (optimizer.step, optimizer.eval):
+        with pytest.raises(ValueError, match=r"betas\[0\] was 0.9 and is 0.5"):
+            action()
+    group["betas"] = (0.9, 0.999)
+    optimizer.eval()
+    average, group["betas"] = p.detach().clone(), (0.5, 0.999)
+    optimizer.train()
+    optimizer.eval()
+    torch.testing.assert_close(p.detach(), average)
+
+
+def test_parameters_made_in_inference_mode_move_to_their_average_and_load():
+    with torch.inference_mode():
+        (optimizer := ft.ScheduleFreeAdamW([p := torch.zeros(3)], lr=0.1)).train()
+        before = run(optimizer, 3) and p.clone()
+        optimizer.eval()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert (p != before).all()
+
+
+@pytest.mark.parametrize("action", [ft.SGD.state_dict, copy.deepcopy])
+def test_the_averages_cannot_be_saved_as_the_run(action):
+    optimizer = run(ft.SGD(parameters(), ema=0.9), 2)
+    with optimizer.averaged(), pytest.raises(RuntimeError, match=r"inside `with optimizer\.av"):
+        action(optimizer)
+
+
+def test_pruned_and_appended_rows_have_their_own_averages():
+    old = Parameter(torch.arange(6.0).reshape(3, 2) + 1)
+    optimizer = run(ft.Adam([old], lr=0, ema=0.9), 20)
+    new = Parameter(torch.cat([old[1:].detach(), torch.full((1, 2), 5.0)]))
+    optimizer.param_groups[0]["params"] = [new]
+    optimizer.state[new] = {
+        key: value if key == "step" else torch.cat([value[1:], torch.zeros(1, 2)])
+        for key, value in optimizer.state.pop(old).items()
+    }
+    torch.testing.assert_close(average_of(run(optimizer, 1)), new.detach())
+
+
+def test_int8_state_keeps_to_its_parameters_shape():
+    def build(shape):
+        return ft.Adam(parameters([shape], torch.float32), state_dtype="int8")
+
+    optimizer = run(build((64, 128)), 1)
+    with pytest.raises(ValueError, match=r"is for shape \(64, 128\)"):
+        build((128, 64)).load_state_dict(through_a_file(optimizer.state_dict()))
+    (state,) = optimizer.state.values()
+    with pytest.raises(TypeError, match="cannot be indexed by the parameter's rows"):
+        state["exp_avg"][30] = 0
+    state["exp_avg"].share_memory_()
+    with pytest.raises(ValueError, match="int8 in shared memory"):
+        optimizer.step()
+
+
+def test_lion_loads_its_own_state_without_a_count_and_no_other():
+    lion, twin = (run(ft.Lion(parameters()), steps) for steps in (0, 2))
+    with pytest.raises(ValueError, match="so it is not that of Lion"):
+        lion.load_state_dict(run(ft.AdamW(parameters()), 2).state_dict())
+    saved = through_a_file(twin.state_dict())
+    saved["state"] = {i: {"exp_avg": state["exp_avg"]} for i, state in saved["state"].items()}
+    lion.load_state_dict(saved)
+    for p, q in zip(params_of(lion), params_of(twin), strict=True):
+        p.data.copy_(q)
+    torch.testing.assert_close(params_of(run(lion, 2, 2)), params_of(run(twin, 2, 2)))
+
+
+@pytest.mark.parametrize("name", ["Adam", "SGD"])
+def test_a_library_can_rebuild_the_optimizer_from_a_group(name):
+    optimizer = run(getattr(ft, name)(parameters(), ema=0.9), 2)
+    keywords = {key: v for key, v in optimizer.param_groups[0].items() if key != "params"}
+    rebuilt = run(type(optimizer)(parameters(), **keywords), 2)
+    torch.testing.assert_close(average_of(rebuilt), average_of(optimizer))
+
+
+def test_skipped_steps_are_copied():
+    optimizer = run(ft.SGD(parameters(), nonfinite="skip"), 1)
+    params_of(optimizer)[0].grad[0] = torch.nan
+    optimizer.step()
+    assert copy.deepcopy(optimizer).skipped_steps == 1
+
+
+def test_a_plain_step_loads_no_private_name_of_deferral_or_sharding():
+    code = """
+        import sys, torch, fastoptim.torch as ft
+        p = torch.ones(1, requires_grad=True)
+        p.sum().backward()
+        ft.AdamW([p], clip_norm=1, ema=0.9).step()
+        print([name for name in sys.modules if name.startswith("fastoptim") and "_private" in name])
+    """
+    assert run_python(code) == "['fastoptim.torch._private']"
