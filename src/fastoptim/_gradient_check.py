@@ -141,7 +141,8 @@ class _Probe:
         if abs(usual.excess) <= tolerance:
             return None
         # Kinks and curvature want a short step, and rounding a long one. So try them all.
-        slopes, step = [], 0.3
+        slopes: list[float] = []
+        step = 0.3
         while step > self._eps / 100:
             slope, step = self._slope(direction, step), step / _RATIO
             if len(slopes) > 2 and not slope.moved:

@@ -6,7 +6,6 @@ import sys
 import numpy as np
 import pytest
 from array_cases import assert_same_bits, bfloat16, bits, widened
-from observing import bits
 from optimizer_table import VARIANTS, each_class, each_of, each_precision, each_variant, slots_of
 
 import fastoptim as fo
@@ -183,7 +182,8 @@ def test_resumed_run_has_the_same_bits(variant, tmp_path):
         return params, opt.state_dict()
 
     unbroken = run(["narrow", "full"], grads)
-    assert bits(run(["narrow", "full"], grads, seed=8)[0]) != bits(unbroken[0])
+    other_seed = run(["narrow", "full"], grads, seed=8)[0]
+    assert any((other_seed[name] != p).any() for name, p in unbroken[0].items())
     run(["narrow", "full"], grads[:5])
     assert_same_bits(run(["full", "narrow"], grads[5:], resume=True), unbroken)
 

@@ -28,20 +28,22 @@ def test_an_edit_of_an_idle_parameter_has_its_true_age():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("resumes", ["never", "after the edit", "before it", "before the weights"])
 def test_schedule_free_keeps_an_edit(dtype, resumes):
     p = Parameter(torch.ones(3, dtype=dtype))
     (optimizer := ft.ScheduleFreeAdamW([p])).train()
     run(optimizer, 3)
-    p.data.fill_(5)
-    if resumes:
-        saved, optimizer = through_a_file(optimizer.state_dict()), ft.ScheduleFreeAdamW([p])
-        optimizer.load_state_dict(saved)
+    p.data.add_(4 * (resumes != "before it"))
+    if resumes != "never":
+        saved, weights = through_a_file(optimizer.state_dict()), p.detach().clone()
+        p.data.mul_(resumes != "before the weights")
+        (optimizer := ft.ScheduleFreeAdamW([p])).load_state_dict(saved)
+        p.data.copy_(weights + 4 * (resumes == "before it"))
     p.grad.zero_()
     for _ in range(300):
         optimizer.step()
     optimizer.eval()
-    assert p.tolist() == pytest.approx([5] * 3, abs=0.01)
+    assert p.tolist() == pytest.approx([5] * 3, abs=0.04)
 
 
 def test_schedule_free_takes_a_new_first_beta_only_at_the_average():

@@ -131,9 +131,9 @@ class TorchEnd:
                 yield
 
     def resume_from(self, other):
-        self.opt.load_state_dict(through_a_file(other.opt.state_dict()))
         for name, array in self.weights.items():
             array[...] = other.weights[name]
+        self.opt.load_state_dict(through_a_file(other.opt.state_dict()))
 
 
 class Scenario:

@@ -51,5 +51,5 @@ cdef inline int role_of(int operand) noexcept:
     return AVERAGE_ROLE if operand == lib.FO_AVERAGE else operand
 
 
-cdef refusal(kind, str subject, problem)
+cdef refusal(kind, str culprit, problem)
 cdef str why_not_an_array(value)

@@ -26,8 +26,8 @@ cnp.import_array()
 cdef lib.fo_array NO_ARRAY = lib.fo_array(NULL, NULL, 0, False)
 
 
-cdef refusal(kind, str subject, problem):
-    return kind(f"{subject} {problem}; nothing was updated")
+cdef refusal(kind, str culprit, problem):
+    return kind(f"{culprit} {problem}; nothing was updated")
 
 
 cdef str why_not_an_array(value):

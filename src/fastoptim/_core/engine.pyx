@@ -174,7 +174,8 @@ cdef inline double checked_work(Binder binder) except -1:
         if tensor.gradient.kind == lib.FO_OUTER:
             work += tensor.view.size * (1 + tensor.gradient.batch / 16.0)
         elif tensor.gradient.kind == lib.FO_ROWS:
-            work += tensor.view.size if lib.fo_steps_every_row(tensor) else tensor.gradient.row_count
+            work += (tensor.view.size if lib.fo_steps_every_row(tensor)
+                     else tensor.gradient.row_count)
     return work
 
 
@@ -242,8 +243,8 @@ cdef inline int store_progress(Binder binder) except -1:
                 (<double *>count.data)[0] = tensor.updates
             elif count.data:
                 (<float *>count.data)[0] = tensor.updates
-            elif record.settings.count_key is not None and record.settings.count_key in record.state:
-                record.state[record.settings.count_key] = tensor.updates
+            elif (key := record.settings.count_key) is not None and key in record.state:
+                record.state[key] = tensor.updates
         if tensor.view.arrays[lib.FO_AVERAGE].data:
             store_average_clock(record, tensor)
     return 0

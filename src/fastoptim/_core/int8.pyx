@@ -29,7 +29,7 @@ def encode_int8(bits):
     cdef lib.fo_int8_layout layout = int8_layout(np.shape(values))
     cdef cnp.ndarray state = np.empty(lib.fo_int8_bytes(layout), np.int8)
     lib.fo_int8_from_bfloat16(cnp.PyArray_BYTES(state), <uint16_t *>cnp.PyArray_DATA(values),
-                               layout)
+                              layout)
     return state
 
 

@@ -17,7 +17,7 @@ class Origin(NamedTuple):
     """The old record, and for each new row its old one or -1. None if the rows are the same."""
 
     record: TreeRecord
-    index: Array | None
+    rows: Array | None
 
 
 def origins(
@@ -73,7 +73,7 @@ def _index(
     if len(array) < height:
         raise ValueError(f"{changed} ({remedy}){_UNCHANGED}")
     # An array that was resized in place is its own old array.
-    candidates = (old.array, in_container.get(old.name))
+    candidates: tuple[Any, Any] = (old.array, in_container.get(old.name))
     if array is not old.array and not any(
         getattr(a, "shape", None) == before and np.array_equal(a, array[:height], equal_nan=True)
         for a in candidates

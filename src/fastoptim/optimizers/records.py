@@ -73,7 +73,7 @@ def restart_averages(record: TreeRecord) -> None:
 
 def _can_share(record: TreeRecord, origin: Origin) -> bool:
     old = origin.record
-    return origin.index is None and (old.slots, old.weight.strides) == (
+    return origin.rows is None and (old.slots, old.weight.strides) == (
         record.slots,
         record.weight.strides,
     )
@@ -128,7 +128,7 @@ def _take_rows(array: Array, old: Array, index: Array) -> Array:
 def _moved_rows(ids: Array, values: Array, index: Array) -> tuple[Array, Array]:
     """A sparse gradient with new ids. An old row may have become several, or none."""
     order = np.argsort(index, kind="stable")
-    first, last = (np.searchsorted(index[order], ids, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    first, last = np.searchsorted(index[order], [ids, ids + 1])
     source = np.repeat(np.arange(len(ids)), last - first)
     within = np.arange(len(source)) - np.searchsorted(source, source)
     return order[first[source] + within], values[source]

@@ -189,8 +189,7 @@ class Restore:
             require_keys(entry, names, "entry", place, optional * (AVERAGE.name in names))
 
         usable = (s for s in record.slots if s.name in entry and self._means_the_same(s))
-        fills = {s.name: self._slot(record, s, entry) for s in usable if has_shape}
-        fills = {name: fill for name, fill in fills.items() if fill}
+        fills = {s.name: f for s in usable if has_shape and (f := self._slot(record, s, entry))}
         # A rule's state and count go together: a first moment without the second gives wild steps.
         rule_slots = [slot for slot in record.slots if slot is not AVERAGE]
         is_whole = all(slot.when or slot.name in fills for slot in rule_slots)
@@ -211,7 +210,7 @@ class Restore:
             self._changes += [partial(records.start, record, slot) for slot in keys]
             self._set(record, average_steps=0)
             self._set_in_state(record, CLOCK_KEY, None)
-        self._changes += [partial(fill, record.state[name]) for name, fill in fills.items()]  # type: ignore[misc]
+        self._changes += [partial(fill, record.state[name]) for name, fill in fills.items()]
         if AVERAGE.name in fills or (AVERAGE.name in names and stood_still):
             self._match_average_counts(record, entry, count, their_settings.get("ema"))
         if has_weights:

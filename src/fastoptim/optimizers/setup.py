@@ -79,8 +79,8 @@ def build(
 
     origins = assignment.origins(tree_step, earlier and earlier.tree_step, rows)
     slots = [config.state for config in given.configs]
-    for record, key, origin in zip(tree_step.records, keys, origins, strict=True):
-        record.profile = n = numbers[key]
+    for record, profile, origin in zip(tree_step.records, keys, origins, strict=True):
+        record.profile = n = numbers[profile]
         parameter = subject("parameter", record.name)
         if problem := given.why_not_complex(n):
             raise TypeError(f"{parameter} is complex, and {problem}")

@@ -298,6 +298,9 @@ class Adapter(torch.optim.Optimizer):
         state = {k: v.saved() if isinstance(v, _narrow.Int8State) else v for k, v in state.items()}
         return _averages.saved(state, group)
 
+    def _after_load(self, p: Tensor, saved: State, state: State) -> None:
+        """Lets a class add to the copy of a parameter's state that it is about to load."""
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state dict of this class or torch's, as a copy and without loss of precision.

@@ -95,6 +95,7 @@ def copied_states(
             else:
                 states[p] = _state.loaded(spec, config, p, state)
                 _averages.after_load(states[p], group)
+                optimizer._after_load(p, state, states[p])
     return states | unclaimed  # torch keeps entries that belong to no parameter
 
 

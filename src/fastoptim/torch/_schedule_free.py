@@ -16,9 +16,14 @@ from fastoptim.torch import _groups, _records, _threads
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, State, TorchSpec, plain, rate_of
 from fastoptim.torch._repair import Commit
-from fastoptim.torch._tensors import local_of
+from fastoptim.torch._tensors import as_plain, local_of
 
 _AT_THE_START = {"k": 0, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
+
+
+def _checksums(*tensors: Tensor) -> list[int]:
+    local = (as_plain(local_of(t).detach()).float() for t in tensors)
+    return [int(t.view(torch.int32).sum()) for t in local if t.is_cpu]
 
 
 class _Arguments(optim.Optimizer):
@@ -102,7 +107,16 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
         # Otherwise y equals the weights, and is made from them again when it is next needed.
         needs_y = p.dtype is torch.bfloat16 and group["lr_max"] > 0
         saved = super()._saved_state(group, p, state)
-        return {key: value for key, value in saved.items() if key != "y" or needs_y}
+        if not needs_y and saved.pop("y", None) is not None:
+            saved["z"] = saved["z"].detach()
+            saved["z"].checksums = _checksums(p, saved["z"])
+        return saved
+
+    def _after_load(self, p: Tensor, saved: State, state: State) -> None:
+        """If the model has its saved weights already, any later change of them is an edit."""
+        checksums = getattr(saved.get("z"), "checksums", None)
+        if checksums and "y" not in state and checksums == _checksums(p, state["z"]):
+            state["y"] = torch.empty_like(state["z"]).copy_(p)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _move(self, action: Action, **mode: bool) -> None:
