@@ -84,7 +84,7 @@ struct fo_whole_rule {
     double (*extra_work)(const fo_tensor *tensor); /* as for a source */
     const char *(*why_unfit)(const fo_tensor *tensor);
     bool in_c_order;   /* It walks the tensor in C order. */
-    bool takes_rows;   /* It can step some rows and leave the others. */
+    bool takes_rows;   /* It can step some rows alone. A zero gradient leaves a row as it is. */
     bool takes_shards; /* It can step any piece of a tensor without the rest. */
 };
 

@@ -44,8 +44,14 @@ static bool has_plain_arrays(const fo_tensor *tensor)
 }
 
 /* The gradients' scale is not known yet, but it does not matter to a zero gradient. */
-static bool describe_idle_step(const fo_step *step, const fo_tensor *tensor, fo_idle_step *idle)
+static bool describe_idle_step(const fo_step *step, const fo_item *item, fo_idle_step *idle)
 {
+    const fo_tensor *tensor = item->tensor;
+    if (item->whole_rule) {
+        const fo_settings *s = tensor->settings;
+        *idle = (fo_idle_step){.rule.keep = {1, 1, 1}, .kept = 1};
+        return item->whole_rule->takes_rows && !s->weight_decay && isinf(s->low) && isinf(s->high);
+    }
     const fo_plan_request request = fo_request_plan(tensor, (fo_scale){1, 1});
     fo_plan plan;
     fo_make_plan(step, &plan, &request);
@@ -65,8 +71,8 @@ bool fo_let_rows_wait(fo_step *step, const fo_item *item)
     fo_history *history = tensor->history;
     fo_idle_step idle;
     const bool waits = tensor->gradient.kind == FO_ROWS && tensor->gradient.as_dense &&
-                       !item->whole_rule && !step->options->reports && pays_to_wait(tensor) &&
-                       has_plain_arrays(tensor) && describe_idle_step(step, tensor, &idle);
+                       !step->options->reports && pays_to_wait(tensor) &&
+                       has_plain_arrays(tensor) && describe_idle_step(step, item, &idle);
     if (waits && fo_can_extend(history, &tensor->view, &idle)) {
         if (tensor->gradient.row_count)
             fo_catch_up_waiting_rows(history, tensor->gradient.row_ids, tensor->gradient.row_count,

@@ -17,6 +17,9 @@ WAITING = [
     Variant(fo.Adagrad, {"lr_decay": 0.001}),
     Variant(fo.RMSprop, {}),
     Variant(fo.RMSprop, {"momentum": 0.9}),
+    Variant(fo.RMSprop, {"momentum": 0.5, "centered": True}),
+    Variant(fo.NAdam, {}),
+    Variant(fo.RAdam, {}),
     Variant(fo.Adam, {}),
     Variant(fo.Adam, {"amsgrad": True, "eps_mode": "inside"}),
     Variant(fo.AdamW, {"betas": (0.9, 0.95), "weight_decay": 0.1}),
@@ -87,7 +90,7 @@ def test_every_option_with_clipping_and_changing_settings(variant):
 
 
 @each_of(VARIANTS, lambda v: not v.is_elementwise)
-def test_a_rule_that_cannot_wait_has_the_bits_of_its_dense_step(variant):
+def test_a_whole_tensor_rule_has_the_bits_of_its_dense_step(variant):
     start = np.random.default_rng(0).normal(size=(HEIGHT, WIDTH))
     table, dense = fo.Table(start), start.copy()
     ours, theirs = variant.build(table), variant.build(dense)
