@@ -141,7 +141,7 @@ class _Probe:
         if abs(usual.excess) <= tolerance:
             return None
         # Kinks and curvature want a short step, and rounding a long one. So try them all.
-        slopes: list[float] = []
+        slopes: list[_Slope] = []
         step = 0.3
         while step > self._eps / 100:
             slope, step = self._slope(direction, step), step / _RATIO

@@ -8,9 +8,11 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import fastoptim.torch as ft
+from fastoptim.torch.defer import _embedding
 
 INPUTS, OUTPUTS = 1031, 1020  # just large enough to be deferred
-ROWS, WIDTH = 8200, 32  # likewise, for a table
+ROWS, WIDTH = 8200, 32
+_embedding.SMALLEST_TABLE = ROWS * WIDTH  # At its true value these tests take three times as long.
 
 
 @functools.cache

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from fastoptim import _checks
-from fastoptim.torch.defer import _private, _waiting
-from fastoptim.torch.defer._embedding import IS_LAZY, SMALLEST_TABLE, defer_rows
+from fastoptim.torch.defer import _embedding, _private, _waiting
+from fastoptim.torch.defer._embedding import IS_LAZY, defer_rows
 from fastoptim.torch.defer._linear import SMALLEST_LAYER, defer_output
 
 
@@ -78,7 +78,7 @@ def _hook_for(layer: nn.Module, lazy: bool) -> Callable[..., Any] | None:
         return None if 0 < layer.in_features * layer.out_features < SMALLEST_LAYER else defer_output
     if not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return None
-    if layer.num_embeddings * layer.embedding_dim < SMALLEST_TABLE:
+    if layer.num_embeddings * layer.embedding_dim < _embedding.SMALLEST_TABLE:
         return None
     # A sparse embedding's gradient is only its rows already. A sparse bag's repeats them.
     return None if layer.sparse and isinstance(layer, nn.Embedding) and not lazy else defer_rows

@@ -15,7 +15,7 @@ from fastoptim.torch.defer._gradient import DTYPES, DeferredGradient
 from fastoptim.torch.defer._private import Recorded
 from fastoptim.torch.defer._terms import Lookup, Terms, are_rows_worth_keeping
 
-SMALLEST_TABLE = 1 << 18  # weights; below this, the Python calls cost more than the gradient
+SMALLEST_TABLE = 750_000  # weights; below this, the Python calls cost more than the gradient
 
 # The attribute that a layer has after `defer_gradients(lazy=True)`.
 IS_LAZY = "_fastoptim_is_lazy"

@@ -81,7 +81,7 @@ class DeferredGradient(Tensor):
     def let_rows_wait(self, record: Record, config: Config) -> None:
         """For a step that moves every row."""
         if (terms := self.terms) and terms.is_lazy and not terms.products:
-            _waiting.let_rows_wait(record, config)
+            _waiting.let_rows_wait(record, config, terms.id_count())
 
     def plain(self) -> Tensor:
         """A plain tensor over the same memory."""

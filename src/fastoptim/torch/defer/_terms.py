@@ -42,6 +42,8 @@ class Lookup(NamedTuple):
         return values if self.weights is None else values.mul_(self.weights[:, None])
 
     def for_step(self) -> Rows:
+        if self.bounds is None and self.values.dtype is not torch.bfloat16:
+            return Rows(self.ids.numpy(), self.values.numpy(), copy=False)
         if self.bounds is None:
             return Rows(self.ids, self.values, copy=False)
         return pooled_rows(self.ids, self.bounds, self.values, self.weights)
@@ -78,6 +80,9 @@ class Terms(NamedTuple):
             return False
         row_count = sum([part.values.shape[0] for part in self.lookups])
         return self.is_sparse or are_rows_worth_keeping(row_count, shape)
+
+    def id_count(self) -> int:
+        return sum([part.ids.numel() for part in self.lookups])
 
     def for_step(self, shape: torch.Size) -> Rows | Sum:
         """The sum as the engine reads it, over the same memory."""

@@ -37,17 +37,38 @@ _NEEDS_NO_VALUES = {
     *(Tensor.is_floating_point, Tensor.is_complex, Tensor.requires_grad_),
     *(torch.numel, torch.is_floating_point, torch.is_complex),
 }
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+# What a lookup in a hidden table costs, counted in updates of one element.
+_WORK_PER_ID, _WORK_PER_ELEMENT = 256, 4
 
 # The attributes that we keep on a storage, whose Python object lasts as long as it does.
 _HIDDEN, _WHY_NEVER_HIDDEN = "_fastoptim_hidden", "_fastoptim_why_never_hidden"
+_BACKOFF = "_fastoptim_backoff"
+
+_BORROWED = "its memory is that of a file or an array (first set weight.data = weight.data.clone())"
+
+
+class _Backoff:
+    """A table that is read whole after every step is faster left plain. So each time that this
+    happens in a row, hiding pauses for twice as long."""
+
+    steps_hidden = misses = pause = 0
+
+    def allows_hiding(self) -> bool:
+        if self.steps_hidden:
+            self.misses = min(self.misses + 1, 10) if self.steps_hidden == 1 else 0
+            self.steps_hidden, self.pause = 0, 2**self.misses // 16
+        self.pause -= 1
+        return self.pause < 0
 
 
 class _Backlog:
     """The steps that a table's rows have yet to take. Its hidden tensors share it."""
 
-    def __init__(self, tensor_count: int) -> None:
+    def __init__(self, tensor_count: int, backoff: _Backoff) -> None:
         self.rows: WaitingRows | None = WaitingRows()
-        self.tensor_count = tensor_count
+        self.tensor_count, self.backoff = tensor_count, backoff
         self.thread = threading.get_ident()
 
     def finish(self) -> None:
@@ -104,6 +125,13 @@ class _Waiting:
         if func in _NEEDS_NO_VALUES:
             with _private.without_subclass_functions():
                 return func(*args, **kwargs or {})
+        if func == _GET_DATA:
+            # Libraries ask for `p.data.device` at every step. The alias is hidden as its source is.
+            with _private.without_subclass_functions():
+                alias = func(*args)
+            if _hidden_of(alias):
+                alias.__class__ = WaitingTensor
+            return alias
         if func in ROW_READERS and len(types) <= 2 and all(kind in (cls, Tensor) for kind in types):
             with _private.without_subclass_functions():
                 result = ROW_READERS[func](func, *args, **kwargs or {})
@@ -161,11 +189,11 @@ def why_never_hidden(tensor: Tensor) -> str | None:
         return "it is in shared memory, or was made in inference mode"
     # torch marks a storage as not resizable if its memory belongs to something else. It does the
     # same when NumPy merely borrows the memory, which counts as an alias, so keep the first answer.
-    reason = None if storage.resizable() else "its memory is that of a file or an array"
+    reason = None if storage.resizable() else _BORROWED
     return vars(storage).setdefault(_WHY_NEVER_HIDDEN, reason)  # type: ignore[no-any-return]
 
 
-def let_rows_wait(record: Record, config: Config) -> None:
+def let_rows_wait(record: Record, config: Config, id_count: int) -> None:
     """Hides the record's weight and state, if it can, and gives the engine their memory instead."""
     keys = [slot.name for slot in config.slots if slot and slot.extent == "element"]
     tensors = [record.weight, *map(record.state.get, keys)]
@@ -173,8 +201,14 @@ def let_rows_wait(record: Record, config: Config) -> None:
         return
     if not all(isinstance(x, Tensor) for x in tensors):
         return  # The first step makes the state.
-    if not any(why_never_hidden(x) or _private.has_alias(x) for x in [*map(reveal, tensors)]):
-        backlog = _Backlog(len(tensors))
+    height, width = record.weight.shape
+    if id_count * (_WORK_PER_ELEMENT * width + _WORK_PER_ID) > height * width:
+        return
+    if any(why_never_hidden(x) or _private.has_alias(x) for x in [*map(reveal, tensors)]):
+        return
+    backoff = vars(_private.storage_of(record.weight)).setdefault(_BACKOFF, _Backoff())
+    if backoff.allows_hiding():
+        backlog = _Backlog(len(tensors), backoff)
         for tensor in tensors:
             _hide(tensor, backlog)
         _give_memory(record, keys, tensors)
@@ -189,6 +223,7 @@ def _give_memory(record: Record, keys: list[str], tensors: list[Any]) -> bool:
     is_same = len(memory) == len(tensors) == backlog.tensor_count
     if not is_same or backlog.thread != threading.get_ident():
         return False
+    backlog.backoff.steps_hidden += 1
     record.weight, record.waiting = memory[0], rows
     record.arrays = record.state | dict(zip(keys, memory[1:], strict=True))
     return True
