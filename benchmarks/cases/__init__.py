@@ -14,6 +14,8 @@ _MODULES = (
     "sparse",
     "numpy_loops",
     "torch_loops",
+    "tables",
+    "table_runs",
     "sharded",
     "outer",
     "rules",

@@ -15,6 +15,7 @@ from table_uses import ALIASES, COPIES, EDITS, through_a_file, values_of
 from torch import nn
 
 import fastoptim.torch as ft
+from examples import recommender
 
 RULES = {
     "SGD": {"lr": 0.1, "weight_decay": 0.1},
@@ -50,7 +51,9 @@ class Run:
 
     def tensor(self, name):
         weight = self.model.weight
-        return weight if name == "weight" else self.optimizer.state[weight][name]
+        if name in ("weight", "data"):
+            return weight if name == "weight" else weight.data
+        return self.optimizer.state[weight][name]
 
     def everything(self):
         weight = self.model.weight
@@ -128,14 +131,14 @@ def test_learned_weights_of_a_bag():
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
-@pytest.mark.parametrize("name", ["weight", "exp_avg"])
+@pytest.mark.parametrize("name", ["weight", "data", "exp_avg"])
 @pytest.mark.parametrize("use", [*COPIES, *EDITS])
 def test_reads_and_edits(use, name):
     run = check_runs(lambda run: (COPIES | EDITS)[use](run.tensor(name)))
     assert run.waited == (use != "thread")
 
 
-@pytest.mark.parametrize("name", ["weight", "exp_avg"])
+@pytest.mark.parametrize("name", ["weight", "data", "exp_avg"])
 @pytest.mark.parametrize("use", ALIASES)
 def test_an_alias_follows_later_steps(use, name):
     def scenario(run):
@@ -145,6 +148,19 @@ def test_an_alias_follows_later_steps(use, name):
 
     run = check_runs(scenario)
     assert run.waited == (use not in ("shared", "sent to a process")), "once the alias is gone"
+
+
+def test_rows_go_on_waiting_while_data_is_kept_but_not_read():
+    def scenario(run):
+        data = run.model.weight.data
+        seen = data.device, data.shape
+        run.train()
+        assert run.waits == run.ours
+        run.model.weight.detach()
+        run.train()
+        return seen, data.clone()
+
+    assert check_runs(scenario).waited
 
 
 def test_a_numpy_array_that_the_table_was_made_from_stays_current():
@@ -379,6 +395,19 @@ def test_native_code_that_takes_the_address_gets_an_error():
     check_runs(scenario)
 
 
+def test_a_table_that_is_read_at_every_step_is_seldom_hidden():
+    def scenario(run):
+        waits = []
+        for _ in range(40):
+            run.train(1)
+            waits.append(run.waits)
+            run.model.weight.data.renorm_(2, 0, 5.0)
+        assert sum(waits) < 10
+        run.train(40)
+
+    assert check_runs(scenario).waited
+
+
 def test_remove():
     def scenario(run):
         if run.ours:
@@ -400,6 +429,16 @@ def test_a_dropped_run_frees_its_memory_without_the_garbage_collector():
         assert memory() is None
     finally:
         gc.enable()
+
+
+def test_the_example_trains_as_torch_does(monkeypatch):
+    for name, value in {"USERS": 20_000, "ITEMS": 20_000, "STEPS": 20}.items():
+        monkeypatch.setattr(recommender, name, value)
+    results = []
+    for ours in (True, False):
+        model, batches, _ = recommender.new_run()
+        results.append([*recommender.train(model.double(), batches, ours).values()])
+    assert_close(*results, 1e-9)
 
 
 def test_lazy_is_a_flag():
