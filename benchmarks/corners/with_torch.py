@@ -34,6 +34,27 @@ def _(name):
     return ours.step, plain.step, p, q
 
 
+def _many(torch, count):
+    params = [torch.from_numpy(row.copy()) for row in normal(count, 11, 13)]
+    for p in params:
+        p.grad = p.cos()
+    return params
+
+
+@case("torch.SGD, 10,000 tensors, momentum {}", 0, 0.9)
+def _(momentum):
+    ours, plain, p, q = _both("SGD", partial(_many, count=10_000), momentum=momentum)
+    return ours.step, plain.step, p, q
+
+
+@case("torch.{}, build and first step on 2,000 tensors, beside fused", "Adagrad", "AdamW", "SGD")
+def _(name):
+    *optimizers, p, q = _both(name, partial(_many, count=2000))
+    ours, fused = map(type, optimizers)
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    return lambda: ours(p, **options).step(), lambda: fused(q, fused=True, **options).step(), p, q
+
+
 @case("torch.{}, 77 x 91, beside NumPy", "LAMB", "Lion", "ScheduleFreeAdamW")
 def _(name):
     import torch

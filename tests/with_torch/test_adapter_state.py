@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from adapter_pair import CLASSES, assert_same_bits, every_case, parameters, params_of, run, snapshot
+from adapter_pair import (
+    CASES,
+    CLASSES,
+    assert_same_bits,
+    every_case,
+    parameters,
+    params_of,
+    run,
+    snapshot,
+)
 
 import fastoptim.torch as ft
 
@@ -80,3 +89,26 @@ def test_the_count_passes_float32s_limit(name, dtype, start):
     run(optimizer, 5)
     optimizer.load_state_dict(optimizer.state_dict())
     assert int(snapshot(run(optimizer, 2))[1][0]["step"]) == start + 7
+
+
+def of_every_kind():
+    dtypes = [torch.float32, torch.bfloat16, torch.complex64, torch.float64]
+    params = [p for dtype in dtypes for p in parameters([(3, 2), (4,), (2, 5)], dtype)]
+    params[2].data = params[2].data.T
+    return params[::2] + params[1::2]
+
+
+@pytest.mark.parametrize(("name", "options"), [case for case in CASES if case[0] != "SparseAdam"])
+def test_parameters_that_start_together_start_as_each_would_alone(name, options):
+    together = run(getattr(ft, name)(of_every_kind(), **options), 2)
+    alone = run(getattr(ft, name)([{"params": [p]} for p in of_every_kind()], **options), 2)
+    assert_same_bits(snapshot(together), snapshot(alone))
+    assert [*map(id, together.state)] == [id(p) for p in params_of(together) if p in together.state]
+
+
+def test_a_first_step_that_is_skipped_leaves_no_state():
+    optimizer = ft.Adam(params := parameters([(3,)] * 3), nonfinite="skip")
+    for p in params:
+        p.grad = p.detach() / 0
+    optimizer.step()
+    assert not optimizer.state

@@ -8,6 +8,9 @@ from libc.stdint cimport uint64_t
 
 from fastoptim._core cimport library as lib
 
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void *op)
+
 cdef dict RULES = {lib.fo_rule_name(i).decode(): i for i in range(lib.fo_rule_count())}
 cdef list OPTIONS = [lib.fo_rule_options(i).decode().split(", ") for i in RULES.values()]
 cdef dict EXTENTS = {
@@ -122,3 +125,5 @@ cdef class Record:
         self.state, self.settings, self.last_ema = state, settings, NAN
         if type(name) is int:
             self.key = name
+            # Such a record lasts for one step. Thousands of them would set off full collections.
+            PyObject_GC_UnTrack(<void *>self)

@@ -1,5 +1,6 @@
 """Reading a torch optimizer's groups and state into the engine's records."""
 
+from collections import defaultdict
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from fastoptim._core.tensors import TensorReader
 from fastoptim._core.tree import subject
 from fastoptim._gradients import Rows, as_dense
 from fastoptim._tensors import as_ndarray
-from fastoptim.torch import _averages, _fallback, _groups, _private, _threads
+from fastoptim.torch import _averages, _fallback, _groups, _private, _state, _threads
 from fastoptim.torch._groups import Group, GroupConfig, State, plain, rate_of
 from fastoptim.torch._repair import Commit, Repair
 from fastoptim.torch._tensors import as_plain, is_dtensor, is_plain, local_of, why_unwritable
@@ -49,7 +50,11 @@ class Reading:
         self.records: list[Record] = []
         self.written: list[Tensor] = []
         self.for_torch: list[Tensor] = []
-        self.commits: list[Commit] = [partial(_private.increment_versions, self.written)]
+        self._first_states: dict[Tensor, State] = {}
+        self.commits: list[Commit] = [
+            partial(_private.increment_versions, self.written),
+            partial(optimizer.state.update, self._first_states),
+        ]
         self.name_of = partial(_groups.name_of, groups)
         self._group_states: list[State] | None = None
 
@@ -72,16 +77,20 @@ class Reading:
                 self.for_torch += (p for p in params if p.grad is not None)
                 continue
             rate = rate_of(group)
-            settings, records, unusual = config.settings.with_rate(rate), [], []
+            settings, records, unusual, new = config.settings.with_rate(rate), [], [], []
+            has_slots = bool(config.config.state)
             for position, p in enumerate(params, first):
                 if (grad := p.grad) is not None:
-                    records.append(
-                        record := Record(position, p, grad, state_of(p, _NO_STATE), settings)
-                    )
+                    state = state_of(p, _NO_STATE)
+                    records.append(record := Record(position, p, grad, state, settings))
                     written.append(p)
                     if type(grad) is not usual_type or grad.is_sparse:
                         unusual.append(record)
+                    elif has_slots and state is _NO_STATE:
+                        new.append(record)
 
+            if len(new) > 1 and not share and _state.starts_alike(config.config):
+                self._start_together(new)
             if group["ema"] is not None:
                 records = self._with_averages(g, first, records, settings)
             if spec.by_rank:
@@ -95,6 +104,21 @@ class Reading:
             for record in unusual:
                 self._convert_gradient(record, config)
             self.records += records
+
+    def _start_together(self, records: list[Record]) -> None:
+        """Gives parameters their first state. A repair takes as long as many steps of a small
+        tensor, so only the first of each dtype gets one, and the others follow its example."""
+        by_dtype = defaultdict(list)
+        for record in records:
+            # Each gets its entry now, so that the optimizer's state is in the parameters' order.
+            record.state = self._first_states[record.weight] = {}
+            if _state.is_ordinary(record.weight):
+                by_dtype[record.weight.dtype].append(record)
+        for example, *others in by_dtype.values():
+            p = example.weight
+            self.repair_for_step(example)
+            if example.weight is p:  # Otherwise it is complex, or torch steps it.
+                _state.start_like(self.optimizer._spec, example, others)
 
     def _convert_gradient(self, record: Record, config: GroupConfig) -> None:
         grad, kinds = record.gradient, self.optimizer._spec.gradients
@@ -152,6 +176,7 @@ class Reading:
         about = f"{subject('parameter', self.name_of(record.name))} {reason}"
         _fallback.check(self.optimizer, self.groups[g], about)
         self.for_torch.append(p)
+        self._first_states.pop(p, None)
         record.weight = record.gradient = None
 
     def repair(self, record: Record, grad: Any = None, stand_in: Tensor | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from fastoptim._core.records import CLOCK_KEY
+from fastoptim._core.records import CLOCK_KEY, Record
 from fastoptim._state.buffers import PAGE, STAGGER
 from fastoptim._state.slots import AVERAGE, Slot
 from fastoptim.optimizers.spec import Config
@@ -23,6 +23,7 @@ from fastoptim.torch._tensors import (
 )
 
 _LARGE = 1 << 22  # elements; below this, staggering showed no gain
+_PLAIN = torch.nn.Parameter, Tensor
 _LAST_FLOAT32_COUNT = 1 << 24
 
 
@@ -71,6 +72,28 @@ def completed(
     if isinstance(until := state.get(CLOCK_KEY), Tensor):
         state[CLOCK_KEY] = until.long().contiguous() if until.ndim else int(until)
     return state
+
+
+def starts_alike(config: Config) -> bool:
+    """Whether every parameter's first state is the same numbers, and zeros of its own shape."""
+    arrays = [slot for slot in config.state if slot.extent != "tensor"]
+    return all((s.extent, s.initial) == ("element", 0) and s.format != "int8" for s in arrays)
+
+
+def is_ordinary(p: Tensor) -> bool:
+    return type(p) in _PLAIN and p.is_cpu and p.layout is torch.strided and p.numel() < _LARGE
+
+
+@torch.inference_mode(False)
+def start_like(spec: TorchSpec, example: Record, others: list[Record]) -> None:
+    """Fills in the first states of ordinary parameters, from one with their dtype and group."""
+    zeros_like = torch.zeros_like
+    for key, value in example.state.items():
+        dtype, is_array = value.dtype, key in spec.elementwise
+        for other in others:
+            other.state[key] = zeros_like(other.weight, dtype=dtype) if is_array else value.clone()
+    for other in others:
+        other.settings = example.settings
 
 
 def loaded(spec: TorchSpec, config: Config, p: Tensor, saved: State) -> State:
