@@ -8,7 +8,7 @@
 #include "threads/tasks.h"
 
 /* A pass takes the vectors a block at a time, so that what it reads twice is still in the cache. */
-enum { FO_BLOCK_BYTES = 4096, FO_MOST_TASKS = 128, FO_MOST_TRIANGLE_TASKS = 16 };
+enum { FO_BLOCK_BYTES = 8192, FO_MOST_TASKS = 128, FO_MOST_TRIANGLE_TASKS = 16 };
 
 /* What a pass finds. The blocks' maxima are combined, and their sums added. */
 typedef struct {
