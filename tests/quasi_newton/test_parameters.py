@@ -1,5 +1,6 @@
 """Containers, layouts, dtypes, kinds of gradient, memory, and what is refused."""
 
+import copy
 import dataclasses
 import threading
 import tracemalloc
@@ -141,7 +142,7 @@ SHARED = np.zeros(4)
     ("params", "options", "error", "words"),
     [
         ([], {}, ValueError, "0 weights"),
-        ({"w": [1.0]}, {}, TypeError, "parameter 'w/0' must be a plain NumPy array"),
+        ({"w": [1.0]}, {}, TypeError, "parameter 'w/0' is a float, which cannot be updated"),
         (np.arange(3), {}, TypeError, "dtype int"),
         (np.broadcast_to(1.0, 3), {}, ValueError, "read-only"),
         ([SHARED, SHARED[1:]], {}, ValueError, "share memory"),
@@ -198,3 +199,41 @@ def test_threads_that_share_an_optimizer_take_turns(cls):
     for thread in threads:
         thread.join()
     assert_array_equal(x, alone)
+
+
+def test_a_table_is_a_parameter_also_while_another_optimizer_has_rows_waiting():
+    table = fo.Table(np.ones((5000, 4)))
+    opt, adam = fo.LBFGS(table), fo.AdamW(table, lr=0.1, weight_decay=0.5)
+    for row in range(4):
+        adam.step(fo.Rows([row], np.ones((1, 4))))
+    opt.minimize(lambda: (np.sum((table[0] - 3) ** 2), fo.Rows([0], 2 * (table[[0]] - 3))))
+    np.testing.assert_allclose(table[[0, 99], 0], [3, 0.95**4])
+
+
+@pytest.mark.parametrize("culprit", ["the callback", "loss_and_grads"])
+def test_an_array_that_is_replaced_during_a_run_is_named(culprit):
+    params = {"w": np.ones(3)}
+
+    def replace(*_):
+        params["w"] = params["w"].copy()
+
+    def loss_and_grads():
+        if culprit == "loss_and_grads":
+            replace()
+        return np.cosh(params["w"]).sum(), {"w": np.sinh(params["w"])}
+
+    with pytest.raises(RuntimeError, match=f"{culprit} put another array"):
+        fo.LBFGS(params).minimize(loss_and_grads, callback=replace)
+
+
+def test_a_copy_that_has_lost_the_model_says_so():
+    buffer = np.ones(4)
+    buffer, opt = copy.deepcopy((buffer, fo.LBFGS(buffer[:2])))
+
+    def loss_and_grads():
+        return buffer @ buffer, 2 * buffer[:2]
+
+    with pytest.raises(RuntimeError, match="this optimizer is a copy"):
+        opt.minimize(loss_and_grads)
+    opt.params = buffer[:2]
+    assert opt.minimize(loss_and_grads).loss == pytest.approx(2)

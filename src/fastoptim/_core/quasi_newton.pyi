@@ -18,6 +18,7 @@ OUT_OF_EVALUATIONS: tuple[int, str]
 NOT_FINITE_AT_START: tuple[int, str]
 NOT_FINITE_AHEAD: tuple[int, str]
 
+def why_not_weights(value: object) -> str | None: ...
 def why_not_writable(array: Array) -> str | None: ...
 
 class _Problem(Protocol):

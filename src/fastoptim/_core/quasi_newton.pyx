@@ -5,6 +5,7 @@ from libc.stdint cimport uintptr_t
 
 from fastoptim._core cimport arrays
 from fastoptim._core cimport library as lib
+from fastoptim._core.binder cimport why_not_an_array
 
 import threading
 
@@ -85,6 +86,10 @@ cdef dict ENDS = {
                             "or the loss is noisy or not smooth"),
     FO_NOT_FINITE: NOT_FINITE_AHEAD,
 }
+
+
+def why_not_weights(value):
+    return why_not_an_array(value)
 
 
 def why_not_writable(cnp.ndarray array not None):

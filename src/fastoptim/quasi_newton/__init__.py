@@ -99,7 +99,7 @@ class QuasiNewton:
         step is under `tolerance` times the largest weight. With 0, it goes on to the loss's noise.
 
         `callback(result)` is called after each step. It stops the run by returning True or raising
-        StopIteration, and it may save the optimizer or edit the weights.
+        StopIteration, and it may save the optimizer or edit the weights in place.
         """
         if not callable(loss_and_grads):
             raise TypeError("pass a function that returns (loss, grads), and not the gradients")
@@ -122,6 +122,7 @@ class QuasiNewton:
                     now = Result(progress["loss"], steps, evaluations, False, "running")
                     if _asks_to_stop(callback, now):
                         return core.BY_CALLBACK
+                    weights.refuse_if_replaced("the callback")
                     weights.read()
                     if not np.array_equal(solver.trial, solver.point):
                         return core.RESTART
@@ -136,6 +137,8 @@ class QuasiNewton:
                 *counts, status, reason = solver.run(weights, stop, max_steps, limit)
             finally:
                 del weights.function
+        if status != core.STOPPED:
+            weights.refuse_if_replaced("loss_and_grads")
         if status == core.BAD_START:
             raise FloatingPointError(f"{reason} (the loss is {counts[0]})")
         return Result(*counts, status == core.CONVERGED, reason)  # type: ignore[call-arg,arg-type]

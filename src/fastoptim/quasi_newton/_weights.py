@@ -8,20 +8,26 @@ import numpy as np
 
 from fastoptim import _checks, kernels
 from fastoptim._core.overlap import Region, refuse_overlap
-from fastoptim._core.quasi_newton import Solver, why_not_writable
+from fastoptim._core.quasi_newton import Solver, why_not_weights, why_not_writable
 from fastoptim._core.tree import Tree, a_kind, subject
+from fastoptim._table import Table
 from fastoptim._types import Array, ArrayTree
 
 _EPSILONS = {"bfloat16": 2**-7, "float32": 2**-23, "float64": 2**-52}
+_NOT_TWO_SIDES = (
+    "bounds must be (lower, upper), and not a pair for each weight as in SciPy; "
+    "give the two sides as numbers or NumPy arrays"
+)
 
 
 def checked_arrays(tree: Tree, params: ArrayTree) -> list[Array]:
     arrays, regions = [], []
     for name, leaf in zip(tree.names, tree.leaves(params, "parameter"), strict=True):
         what = subject("parameter", name)
-        if not isinstance(leaf, np.ndarray) or np.ma.is_masked(leaf):
-            hint = "; for tensors, use fastoptim.torch" if "torch" in str(type(leaf)) else ""
-            raise TypeError(f"{what} must be a plain NumPy array, not {a_kind(leaf)}{hint}")
+        if isinstance(leaf, Table):
+            leaf = leaf._array
+        if problem := why_not_weights(leaf):
+            raise TypeError(f"{what} {problem}")
         if leaf.real.dtype.name not in _EPSILONS:
             raise TypeError(f"{what} has dtype {leaf.dtype} (it must be float32 or float64)")
         if problem := why_not_writable(leaf):
@@ -44,7 +50,9 @@ class Weights:
         self.params, self.tree = params, Tree(params)
         self.arrays = checked_arrays(self.tree, params)
         self._leaves, self._layout = self._found()
-        sides = (None, None) if bounds is None else _checks.pair("bounds", bounds)
+        sides = (None, None) if bounds is None else bounds
+        if not isinstance(sides, list | tuple | np.ndarray) or len(sides) != 2:
+            raise ValueError(_NOT_TWO_SIDES)
         self.bounded = any(side is not None for side in sides)
         epsilons = [_EPSILONS[a.real.dtype.name] for a in self.arrays if a.size] or [0]
         dtype = np.float32 if min(epsilons) > _EPSILONS["float64"] else np.float64
@@ -59,14 +67,23 @@ class Weights:
 
     def _found(self) -> tuple[list[Any], list[Any]]:
         leaves = self.tree.leaves(self.params, "parameter")
+        for table in (leaf for leaf in leaves if isinstance(leaf, Table)):
+            table._waiting.catch_up()  # Another optimizer may have left rows waiting.
         return leaves, [
-            (id(a), a.shape, a.dtype, a.flags.writeable) if isinstance(a, np.ndarray) else None
+            (id(a), a.shape, a.dtype, a.flags.writeable) if isinstance(a, np.ndarray) else id(a)
             for a in leaves
         ]
 
     def are_current(self) -> bool:
         """Whether the container still holds these arrays."""
         return self._found()[1] == self._layout
+
+    def refuse_if_replaced(self, by: str) -> None:
+        if not self.are_current():
+            raise RuntimeError(
+                f"{by} put another array in the container during the run; change a parameter in "
+                "place, as in `params[name][...] = values`"
+            )
 
     def shapes(self) -> dict[str, list[int]]:
         """A complex array has a last axis of 2."""
@@ -85,10 +102,7 @@ class Weights:
     def _set_bounds(self, lower: Any, upper: Any) -> None:
         is_lone_pair = self.tree.names == ("",) and self.arrays[0].size == 2
         if is_lone_pair and isinstance(lower, list | tuple) and isinstance(upper, list | tuple):
-            raise ValueError(
-                "bounds must be (lower, upper), and not a pair for each weight as in SciPy; "
-                "give the two sides as NumPy arrays"
-            )
+            raise ValueError(_NOT_TWO_SIDES)
         sides = [
             [side] * len(self.arrays)
             if side is None or isinstance(side, int | float) or getattr(side, "ndim", 1) == 0
