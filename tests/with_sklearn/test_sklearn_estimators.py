@@ -384,3 +384,13 @@ def test_an_unknown_release_warns_and_trains_with_its_own_code(version, monkeypa
         estimators = runpy.run_path(fastoptim.sklearn._estimators.__file__)
     _, theirs, y = pair()
     assert_same(estimators["MLPClassifier"](**USUAL).fit(X, y), theirs.fit(X, y), 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sure_mistakes_have_scikit_learns_clipped_loss(dtype):
+    x, y = 300 * np.eye(30, dtype=dtype), np.arange(30) % 3
+    ours, theirs = (
+        module.MLPClassifier(random_state=0).partial_fit(x, y, classes=range(3)).loss_
+        for module in (fastoptim.sklearn, neural_network)
+    )
+    assert ours == pytest.approx(theirs, rel=1e-5)

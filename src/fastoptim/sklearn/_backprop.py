@@ -12,6 +12,7 @@ from sklearn.neural_network import _base
 from sklearn.neural_network import _multilayer_perceptron as mlp
 
 from fastoptim import Outer
+from fastoptim._core.training import cross_entropy
 from fastoptim._types import Array
 from fastoptim.sklearn._lbfgs import fit_lbfgs
 from fastoptim.sklearn._solvers import Gradient, adopt, is_defined_in
@@ -43,7 +44,21 @@ def _relu_derivative(output: Array, delta: Array) -> None:
     delta *= output != 0  # scikit-learn assigns through a mask, which mispredicts its branches.
 
 
-_FASTER: dict[str, Any] = {"inplace_relu": _relu, "inplace_relu_derivative": _relu_derivative}
+def _logistic(x: Array) -> None:
+    with np.errstate(over="ignore", under="ignore"):  # SciPy's expit takes one element at a time.
+        np.exp(np.negative(x, out=x), out=x)
+        x += 1
+        np.reciprocal(x, out=x)
+
+
+def _tanh_derivative(output: Array, delta: Array) -> None:
+    slope = np.square(output)
+    delta *= np.subtract(1, slope, out=slope)
+
+
+_FASTER: dict[str, Any] = {
+    f"inplace{f.__name__}": f for f in (_relu, _relu_derivative, _logistic, _tanh_derivative)
+}
 
 
 def _fastest(function: Callable[..., None]) -> Any:
@@ -51,9 +66,39 @@ def _fastest(function: Callable[..., None]) -> Any:
     return _FASTER.get(function.__name__, function) if is_defined_in(function, _base) else function
 
 
-def _sum_of_squares(matrix: Any) -> float:
-    values = matrix if isinstance(matrix, np.ndarray) else matrix.data
-    return float(np.vdot(values, values))
+def _sum_of_squares(x: Array | Outer) -> float:
+    """For a product that is not stored, this is the bound of Cauchy and Schwarz."""
+    if isinstance(x, Outer):
+        return _sum_of_squares(x.a) * _sum_of_squares(x.b)
+    return float(np.vdot(x, x))
+
+
+def _loss_and_error(
+    model: Any, output: Array, y: Array, sample_weight: Array | None
+) -> tuple[Any, Array]:
+    """The loss of the last layer's sums, and its gradient times the batch's size or weight."""
+    is_binary = model.loss == "log_loss" and model.out_activation_ == "logistic"
+    loss_function = mlp.LOSS_FUNCTIONS["binary_log_loss" if is_binary else model.loss]
+    activation = mlp.ACTIVATIONS[model.out_activation_]
+    usual = sample_weight is None and is_defined_in(loss_function, _base)
+    kind = usual and is_defined_in(activation, _base) and (activation.__name__, loss_function.__name__)
+    if kind == ("inplace_softmax", "log_loss") and (found := cross_entropy(output, y, None)):
+        loss, error = found
+        error *= len(y)
+        # scikit-learn clips the probabilities, which shows only in the loss of a sure mistake.
+        if error.min() > 64 * np.finfo(error.dtype).eps - 1:
+            return loss, error
+    _fastest(activation)(output)
+    error = output - y
+    if kind == ("inplace_identity", "squared_loss") and np.isfinite(sum_ := np.vdot(error, error)):
+        loss = sum_ / (2 * error.size)
+    else:
+        loss = loss_function(y, output, sample_weight)
+    # Targets in float64 would otherwise make each later product convert float32 weights.
+    error = error.astype(output.dtype, copy=False)
+    if sample_weight is not None:
+        error *= sample_weight[:, None]
+    return loss, error
 
 
 def _loss_and_gradients(
@@ -65,35 +110,32 @@ def _loss_and_gradients(
         return None
     inputs, output = [], X
     for weights, bias in zip(model.coefs_, model.intercepts_, strict=True):
+        if inputs:
+            _fastest(mlp.ACTIVATIONS[model.activation])(output)
         inputs.append(output)
         output = output @ weights
         output += bias
-        is_last = len(inputs) == len(model.coefs_)
-        _fastest(mlp.ACTIVATIONS[model.out_activation_ if is_last else model.activation])(output)
-    is_binary = model.loss == "log_loss" and model.out_activation_ == "logistic"
-    loss_function = mlp.LOSS_FUNCTIONS["binary_log_loss" if is_binary else model.loss]
-    loss = loss_function(y, output, sample_weight)
+    loss, delta = _loss_and_error(model, output, y, sample_weight)
     penalty = sum(np.vdot(w, w) for w in model.coefs_)
     loss += 0.5 * model.alpha * penalty / total
     scale = 1 / float(total)
     decay = float(model.alpha) * scale
 
-    # Targets in float64 would otherwise make each product below convert float32 weights.
-    delta = (output - y).astype(output.dtype, copy=False)
-    if sample_weight is not None:
-        delta *= sample_weight[:, None]
-    coef_grads, intercept_grads = [], []
-    for i, weights in reversed(list(enumerate(model.coefs_))):
-        # Adam squares the gradient, in the dtype of the weights here and in that of the targets in
-        # scikit-learn. By Cauchy-Schwarz this bounds the square, for the intercepts too.
-        square = max(_sum_of_squares(inputs[i]), len(y)) * _sum_of_squares(delta) * scale * scale
-        if not square + decay * decay * float(penalty) < float(np.finfo(weights.dtype).max) / 4:
-            return None
-        coef_grads.append(Gradient(_product(inputs[i], delta), scale, decay))
-        intercept_grads.append(Gradient(delta.sum(0), scale))
-        if i:
-            delta = delta @ weights.T
-            _fastest(mlp.DERIVATIVES[model.activation])(inputs[i], delta)
+    coef_grads, intercept_grads, squares, ones = [], [], 0.0, np.ones(len(y), delta.dtype)
+    with np.errstate(all="ignore"):  # After an overflow, scikit-learn's own code takes the batch.
+        for i in reversed(range(len(inputs))):
+            product, sums = _product(inputs[i], delta), ones @ delta
+            squares += _sum_of_squares(product) + _sum_of_squares(sums)
+            coef_grads.append(Gradient(product, scale, decay))
+            intercept_grads.append(Gradient(sums, scale))
+            if i:
+                delta = delta @ model.coefs_[i].T
+                _fastest(mlp.DERIVATIVES[model.activation])(inputs[i], delta)
+    # Adam squares the gradient, in the dtype of the weights here and in that of the targets in
+    # scikit-learn.
+    largest = squares * scale * scale + decay * decay * float(penalty)
+    if not largest < float(np.finfo(model.coefs_[0].dtype).max) / 4:
+        return None
     return loss, coef_grads[::-1], intercept_grads[::-1]
 
 
