@@ -25,9 +25,9 @@ typedef enum { FO_LOSS_DONE, FO_LOSS_BAD_LABEL, FO_LOSS_NO_MEMORY } fo_loss_stat
 fo_loss_status fo_cross_entropy(const fo_loss_batch *batch, double *loss);
 
 /* Averages an (outer, length, inner) array along its middle axis, in place, passing over NaNs.
- * `weights` is scratch space for `inner` values. */
+ * `scratch` has room for `2*inner` values. */
 void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
-             bool bias_correction, double *weights);
+             bool bias_correction, double *scratch);
 
 bool fo_all_finite(const char *x, fo_format format, ptrdiff_t length);
 

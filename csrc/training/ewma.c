@@ -21,24 +21,31 @@ static inline double fold_in(double mean, double *weight, double x, double beta)
     return fabs(next) < DBL_MIN ? 0 : next; /* A subnormal would stick, and be slow. */
 }
 
-void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
-             bool bias_correction, double *weights)
+/* `means` and `weights` have room for `inner` values. */
+static inline void average_rows(double *x, ptrdiff_t length, ptrdiff_t inner, double beta,
+                                bool bias_correction, double *means, double *weights)
 {
-    for (ptrdiff_t k = 0; k < outer; k++) {
-        double *const x = series + k * length * inner;
-        for (ptrdiff_t i = 0; i < inner; i++)
-            weights[i] = 0;
-        for (ptrdiff_t t = 0; t < length; t++)
-            for (ptrdiff_t i = 0; i < inner; i++)
-                x[t * inner + i] =
-                    fold_in(t ? x[(t - 1) * inner + i] : NAN, &weights[i], x[t * inner + i], beta);
-
-        double bias = 0; /* 1 - beta^t */
-        for (ptrdiff_t t = 0; t < length && !bias_correction; t++) {
-            bias = beta * bias + (1 - beta);
-            for (ptrdiff_t i = 0; i < inner; i++)
-                x[t * inner + i] *= bias;
+    for (ptrdiff_t i = 0; i < inner; i++)
+        means[i] = NAN, weights[i] = 0;
+    double bias = 0; /* 1 - beta^t */
+    for (ptrdiff_t t = 0; t < length; t++, x += inner) {
+        bias = bias_correction ? 1 : beta * bias + (1 - beta);
+        for (ptrdiff_t i = 0; i < inner; i++) {
+            means[i] = fold_in(means[i], &weights[i], x[i], beta);
+            x[i] = bias * means[i];
         }
+    }
+}
+
+void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
+             bool bias_correction, double *scratch)
+{
+    for (ptrdiff_t k = 0; k < outer; k++, series += length * inner) {
+        double mean, weight; /* Those of a lone series stay in registers. */
+        if (inner == 1)
+            average_rows(series, length, 1, beta, bias_correction, &mean, &weight);
+        else
+            average_rows(series, length, inner, beta, bias_correction, scratch, scratch + inner);
     }
 }
 

@@ -375,3 +375,11 @@ def test_a_gradient_that_has_lost_its_digits_is_not_called_flat(n, dtype, large,
 def test_a_gradient_that_is_truly_flat_has_no_curvature(flat):
     lowest, highest = curvature.extreme_eigenvalues(lambda x: [flat(x[0]), x[1]], [0.01, 1.0])
     assert_allclose([lowest, highest], [0, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize("decades", [0.3, 12])
+def test_a_newton_step_of_148_weights_takes_columns_only_where_iteration_fails(decades):
+    curvatures, x, calls = np.logspace(0, decades, 148), np.linspace(0.5, 1, 148), []
+    step = curvature.newton_step(lambda x: calls.append(x) or curvatures * np.sinh(x), x)
+    assert_allclose(step, -np.tanh(x), rtol=1e-6 if decades < 1 else 1e-3)
+    assert (len(calls) < 200) == (decades < 1)

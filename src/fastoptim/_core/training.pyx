@@ -28,7 +28,7 @@ cdef extern from "fastoptim_training.h" nogil:
 
     int fo_cross_entropy(const fo_loss_batch *batch, double *loss)
     void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
-                 bint bias_correction, double *weights)
+                 bint bias_correction, double *scratch)
     bint fo_all_finite(const char *x, int format, ptrdiff_t length)
     void fo_move_mean(double *mean, const char *x, int format, ptrdiff_t length, double gain)
 
@@ -82,9 +82,9 @@ def ewma(series, double beta, bint bias_correction):
     cdef cnp.ndarray result = np.array(series, np.float64, order="C")
     cdef ptrdiff_t outer, length, inner
     outer, length, inner = np.shape(result)
-    cdef cnp.ndarray weights = np.empty(inner)
+    cdef cnp.ndarray room = np.empty(2 * inner)
     cdef double *data = <double *>cnp.PyArray_DATA(result)
-    cdef double *scratch = <double *>cnp.PyArray_DATA(weights)
+    cdef double *scratch = <double *>cnp.PyArray_DATA(room)
     if cnp.PyArray_SIZE(result):
         with nogil:
             fo_ewma(data, outer, length, inner, beta, bias_correction, scratch)

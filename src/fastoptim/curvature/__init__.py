@@ -41,6 +41,7 @@ __all__ = [
 
 _MAX_PRODUCTS = 5000
 _ALWAYS_DENSE = 200  # Up to here a column for each weight costs about what an iteration does.
+_ALWAYS_DENSE_FOR_A_STEP = 20  # The same for Newton's step, whose iteration is shorter.
 _MOST_DENSE = 1000
 
 
@@ -102,6 +103,7 @@ def _solve(
     progress: bool,
     question: Callable[[Gradient, Dense | Krylov], T],
     shortcut: Callable[[Gradient], T | None] = lambda _: None,
+    always_dense: int = _ALWAYS_DENSE,
 ) -> T:
     """Answers a question about the Hessian, unless `shortcut` answers it without."""
     _scipy.load("sparse.linalg")
@@ -113,7 +115,7 @@ def _solve(
         size = gradient.x.size
         if size > max(_ALWAYS_DENSE, min(_MOST_DENSE, max_products // 3)):
             return question(gradient, Krylov(gradient, max_products))
-        if size > _ALWAYS_DENSE:  # Columns resolve more, so they take over where iteration fails.
+        if size > always_dense:  # Columns resolve more, so they take over where iteration fails.
             with contextlib.suppress(ConvergenceError):
                 return question(gradient, Krylov(gradient, 2 * size, strict=True))
         return question(gradient, Dense(gradient))
@@ -257,7 +259,7 @@ def newton_step(
     def answer(gradient: Gradient, hessian: Dense | Krylov) -> ArrayTree:
         return gradient.weights.tree(hessian.solve(-gradient.g, damping))
 
-    return _solve(grad_fn, x, max_products, progress, answer, at_rest)
+    return _solve(grad_fn, x, max_products, progress, answer, at_rest, _ALWAYS_DENSE_FOR_A_STEP)
 
 
 def loss_along(

@@ -5,6 +5,7 @@ import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,8 @@ from fastoptim._core.tree import Tree, subject
 from fastoptim._types import Array, ArrayTree
 
 T = TypeVar("T")
+
+_EPSILONS = {np.float32: 2.0**-23, np.float64: 2.0**-52}
 
 
 class Weights:
@@ -30,6 +33,7 @@ class Weights:
         self._shapes = [a.shape for a in arrays]
         self._dtypes = [_working_dtype(a) for a in arrays]
         self._ends = np.cumsum([a.size for a in arrays], dtype=np.intp)
+        self._spans = [slice(*span) for span in pairwise([0, *self._ends.tolist()])]
         if not any(a.size for a in arrays):
             raise ValueError(f"there are no {noun}s: every array is empty")
         self.eps = 0.0
@@ -40,6 +44,8 @@ class Weights:
         arrays = []
         for name, leaf in zip(self._tree.names, self._tree.leaves(tree, noun), strict=True):
             arrays.append(np.asarray(leaf))
+            if type(leaf) is np.ndarray and leaf.dtype.kind == "f":
+                continue
             if not np.can_cast(arrays[-1].dtype, np.longdouble) or np.ma.is_masked(leaf):
                 kind = arrays[-1].dtype if type(leaf) is np.ndarray else type(leaf).__name__
                 raise TypeError(f"{subject(noun, name)} must hold real numbers, not {kind}")
@@ -53,7 +59,7 @@ class Weights:
                     f"{subject(noun, name)} has shape {array.shape} but should have shape {shape}"
                 )
             if noun != "direction":
-                self.eps = max(self.eps, float(np.finfo(_working_dtype(array)).eps))
+                self.eps = max(self.eps, _EPSILONS[_working_dtype(array)])
         return np.concatenate([a.ravel() for a in arrays], dtype=np.float64, casting="unsafe")
 
     def finite(self, tree: ArrayTree, noun: str) -> Array:
@@ -82,8 +88,7 @@ class Weights:
             return False
 
     def _split(self, vector: Array) -> list[Array]:
-        parts = np.split(vector, self._ends[:-1])
-        return [part.astype(dtype) for part, dtype in zip(parts, self._dtypes, strict=True)]
+        return [vector[s].astype(dtype) for s, dtype in zip(self._spans, self._dtypes, strict=True)]
 
     def tree(self, vector: Array) -> Any:
         parts = zip(self._split(vector), self._shapes, strict=True)
