@@ -121,7 +121,7 @@ _RUNS = (
         equation=full_batch.poisson,
         depth=2,
         points=256,
-        goal=1e-5,
+        goal=1e-6,
         seeds=3,
     ),
     _pinn(

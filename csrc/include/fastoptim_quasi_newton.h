@@ -47,6 +47,9 @@ typedef struct {
     double first_step;                      /* the first multiple of the direction to try */
     double sufficient_decrease, flattening; /* c1 and c2 of the Wolfe conditions */
     int max_trials;
+    /* A history of 20 pairs or more holds a network's stiff directions, so the usual scale s'y/y'y
+     * is too small for the others. This moves it a quarter of the way to s's/s'y, in logarithms. */
+    bool raises_scale;
 } fo_search_options;
 
 typedef struct {

@@ -52,7 +52,7 @@ fo_solver *fo_solver_init(void *memory, const fo_solver_config *config)
     lay_out(work, config, &next);
     work->free_count = config->size;
     work->solver.config = *config;
-    work->solver.options = (fo_search_options){1, 1e-4, 0.9, 30};
+    work->solver.options = (fo_search_options){1, 1e-4, 0.9, 30, false};
     work->solver.executor = fo_pool_executor();
     return &work->solver;
 }

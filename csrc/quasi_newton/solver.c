@@ -8,6 +8,8 @@
 /* Steps that leave the loss as it was may still shrink the gradient, so a few are allowed. */
 enum { MAX_STALLS = 10 };
 
+enum { LONG_HISTORY = 20 }; /* see `raises_scale` */
+
 static fo_workspace *enter(fo_solver *s)
 {
     fo_workspace *work = (fo_workspace *)s;
@@ -65,6 +67,8 @@ static void advance(const fo_block *b, const void *unit)
     if (s->config.dense && s->config.bounded)
         k->multiply(change, change, b->work->is_free + b->at, b->bytes);
     fo_add_dot(b, 1, step, change);
+    if (s->options.raises_scale)
+        fo_add_dot(b, 3, step, step);
     fo_scale_block(b, b->scratch, *(const double *)unit, change);
     fo_add_dot(b, 2, b->scratch, b->scratch);
 }
@@ -78,18 +82,18 @@ static double unit_for(const fo_solver *s, double norm)
 }
 
 typedef struct {
-    double step_norm, slope, product, scale; /* the last three are s'g, s'y and s'y/y'y */
+    double step_norm, slope, product, scale, square; /* the last four are s'g, s'y, s'y/y'y, s's */
 } pair_summary;
 
 static pair_summary advance_to_trial(fo_workspace *work)
 {
     fo_progress *p = &work->solver.progress;
     const double unit = unit_for(&work->solver, fmax(work->trial_norm, p->gradient_norm));
-    const fo_totals *found = fo_over_blocks(work, advance, &unit, 3, 8);
+    const fo_totals *found = fo_over_blocks(work, advance, &unit, 4, 8);
     const double *sums = found->sums;
     p->gradient_norm = work->trial_norm;
     p->weight_norm = found->maxima[1];
-    return (pair_summary){found->maxima[0], sums[0], sums[1], sums[1] * unit / sums[2] * unit};
+    return (pair_summary){found->maxima[0], sums[0], sums[1], sums[1] * unit / sums[2] * unit, sums[3]};
 }
 
 void fo_solver_push(fo_solver *s)
@@ -264,6 +268,9 @@ static void accept(fo_workspace *work, double loss)
         p->curvature = work->steepest ? 0 : -search->t * pair.slope;
     if (work->steepest && had_history)
         forget(work, kept);
+    const double room = pair.square / pair.product / pair.scale;
+    if (kept && work->solver.count >= LONG_HISTORY && room > 1 && isfinite(room))
+        p->scale *= sqrt(sqrt(room));
     p->decrease = search->wolfe ? p->loss - loss : INFINITY;
     p->earlier_step_norm = p->step_norm;
     p->step_norm = search->wolfe ? pair.step_norm : INFINITY;

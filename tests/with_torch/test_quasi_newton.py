@@ -234,3 +234,19 @@ def test_the_recipe_in_the_docs():
     fit.optimizer = LBFGS(fit.params)
     names = run_recipe("docs/quasi-newton.md", "closure", model=model, closure=fit.closure)
     assert names["optimizer"].result.converged
+
+
+def test_a_search_raises_the_first_scale_once_the_history_is_long():
+    x, curvatures = torch.ones(500, dtype=torch.float64), torch.logspace(0, 4, 500).double()
+    optimizer = LBFGS([x], max_iter=1, line_search_fn="strong_wolfe")
+
+    def closure():
+        x.grad = curvatures * x
+        return x @ x.grad / 2
+
+    for count in range(1, 23):
+        optimizer.step(closure)
+        state = optimizer.state_dict()["state"][0]
+        s, y, share = state["old_stps"][-1], state["old_dirs"][-1], 0.25 * (count >= 20)
+        expected = (s @ y / (y @ y)) ** (1 - share) * (s @ s / (s @ y)) ** share
+        assert state["H_diag"] == pytest.approx(expected.item())

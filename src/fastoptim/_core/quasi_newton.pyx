@@ -33,6 +33,7 @@ cdef extern from "fastoptim_quasi_newton.h" nogil:
     ctypedef struct fo_search_options:
         double first_step, sufficient_decrease, flattening
         int max_trials
+        bint raises_scale
 
     ctypedef struct fo_solver:
         fo_solver_config config
@@ -165,8 +166,9 @@ cdef class Solver:
             self.threads = max(1, min(threads, lib.FO_MAX_THREADS))
             self.gomp_parallel, self.omp_get_thread_num = openmp or (0, 0)
 
-    def set_search(self, double first_step=1, double c1=1e-4, double c2=0.9, int max_trials=30):
-        self.c.options = fo_search_options(first_step, c1, c2, max_trials)
+    def set_search(self, double first_step=1, double c1=1e-4, double c2=0.9, int max_trials=30,
+                   bint raises_scale=False):
+        self.c.options = fo_search_options(first_step, c1, c2, max_trials, raises_scale)
 
     @property
     def trial(self):

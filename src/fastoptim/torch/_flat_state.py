@@ -16,6 +16,12 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _dense_gradient(p: Tensor) -> Tensor:
+    if (grad := p.grad) is None:
+        return p.new_zeros((), dtype=torch.float32).expand(_real(p).shape)
+    return _real(grad if grad.layout is torch.strided else grad.to_dense())
+
+
 def _layout(params: list[Tensor]) -> list[Any]:
     return [(id(p), p.shape, p.dtype, p.device) for p in params]
 
@@ -91,13 +97,9 @@ class FlatState(dict[str, Any]):
         if not self._first_loss:
             self._first_loss.append(loss)
         with torch.no_grad():
-            for p, part in zip(self._params, self._gradients, strict=True):
-                if (grad := p.grad) is None:
-                    part.zero_()
-                else:
-                    part.copy_(_real(grad if grad.layout is torch.strided else grad.to_dense()))
-                    if self.sign < 0:
-                        part.neg_()
+            torch._foreach_copy_(self._gradients, list(map(_dense_gradient, self._params)))
+            if self.sign < 0:
+                torch._foreach_neg_(self._gradients)
             return self.sign * float(loss)
 
     def exported(self) -> dict[str, Any]:

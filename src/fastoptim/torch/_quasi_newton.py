@@ -31,7 +31,7 @@ def _search(state: FlatState, group: Mapping[str, Any]) -> _Outcome:
         change = min(progress["step_norm"], progress["decrease"])
         return _SMALL_CHANGE if steps and change < size * group["tolerance_change"] else None
 
-    solver.set_search(first_step=float(group["lr"]), max_trials=25)
+    solver.set_search(first_step=float(group["lr"]), max_trials=25, raises_scale=True)
     # The first search is always finished, or a low limit could keep every call from moving.
     return solver.run(state, stop, group["max_iter"], group["max_eval"], least_steps=1)
 
