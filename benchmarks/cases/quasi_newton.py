@@ -114,15 +114,15 @@ _RUNS = (
     _deblurring(),
     _pinn(
         "poisson",
-        "Poisson PINN, 501 weights, 3 seeds",
+        "Poisson PINN, 501 weights, 2 seeds",
         "LBFGS",
         1.5,
-        1,
+        3,
         equation=full_batch.poisson,
         depth=2,
         points=256,
         goal=1e-6,
-        seeds=3,
+        seeds=2,
     ),
     _pinn(
         "burgers",

@@ -42,7 +42,12 @@ def with_pylbfgs(objective: Objective, x: Array, history: int) -> None:
     from lbfgs import LBFGS
 
     def fill(x: Array, gradient: Array) -> float:
-        loss, gradient[:] = objective(x)
+        try:
+            loss, gradient[:] = objective(x)
+        except (
+            _EnoughError
+        ):  # An exception cannot pass through PyLBFGS, but a minimum ends its run.
+            loss, gradient[:] = -1e300, 0
         return loss
 
     solver = LBFGS()
@@ -116,13 +121,14 @@ class OwnWork(Trial):
         return list(np.diff(marks)[1::2]), losses
 
     def check(self) -> None:
-        losses = self._run()[1]
-        if len(losses) < self.count or not losses[-1] < 0.01 * losses[0]:
-            raise WrongResultError(f"its loss is {losses[-1]:.3g} after {len(losses)} evaluations")
+        """Each turn checks its own run."""
 
     def turn(self, seconds: float, statistic: str) -> Turn:
         cpu, start = time.process_time(), time.perf_counter()
-        gap = statistics.median(self._run()[0][self.history + 2 :])
+        gaps, losses = self._run()
+        if len(losses) < self.count or not losses[-1] < 0.01 * losses[0]:
+            raise WrongResultError(f"its loss is {losses[-1]:.3g} after {len(losses)} evaluations")
+        gap = statistics.median(gaps[self.history + 2 :])
         return Turn(gap, gap, (time.process_time() - cpu) / (time.perf_counter() - start))
 
 

@@ -93,7 +93,8 @@ static pair_summary advance_to_trial(fo_workspace *work)
     const double *sums = found->sums;
     p->gradient_norm = work->trial_norm;
     p->weight_norm = found->maxima[1];
-    return (pair_summary){found->maxima[0], sums[0], sums[1], sums[1] * unit / sums[2] * unit, sums[3]};
+    return (pair_summary){found->maxima[0], sums[0], sums[1], sums[1] * unit / sums[2] * unit,
+                          sums[3]};
 }
 
 void fo_solver_push(fo_solver *s)

@@ -81,7 +81,9 @@ def _loss_and_error(
     loss_function = mlp.LOSS_FUNCTIONS["binary_log_loss" if is_binary else model.loss]
     activation = mlp.ACTIVATIONS[model.out_activation_]
     usual = sample_weight is None and is_defined_in(loss_function, _base)
-    kind = usual and is_defined_in(activation, _base) and (activation.__name__, loss_function.__name__)
+    kind = (
+        usual and is_defined_in(activation, _base) and (activation.__name__, loss_function.__name__)
+    )
     if kind == ("inplace_softmax", "log_loss") and (found := cross_entropy(output, y, None)):
         loss, error = found
         error *= len(y)
@@ -108,7 +110,8 @@ def _loss_and_gradients(
     total = len(y) if sample_weight is None else sample_weight.sum()
     if not total > 0:  # The decay would be negative, which a kernel refuses.
         return None
-    inputs, output = [], X
+    inputs: list[Any] = []
+    output = X
     for weights, bias in zip(model.coefs_, model.intercepts_, strict=True):
         if inputs:
             _fastest(mlp.ACTIVATIONS[model.activation])(output)
