@@ -13,6 +13,7 @@
 
 #include "../../csrc/threads/os.h"
 #include "fastoptim.h"
+#include "fastoptim_training.h"
 #include "workload.h"
 
 enum { CALLERS = 4 };
