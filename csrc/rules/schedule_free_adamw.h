@@ -34,6 +34,7 @@ typedef struct {
     real eps, rate, weight_decay, low, high;
     real share, follow; /* y takes `share` of its way to z, and `follow` of z's own move */
     bool first, has_bounds, keeps_y, keeps_offset, rounds_y, writes_state;
+    bool is_usual; /* a later update of an offset, without bounds */
 } schedule_free_adamw_coefficients;
 
 static inline schedule_free_adamw_coefficients
@@ -62,6 +63,7 @@ schedule_free_adamw_prepare(schedule_free_adamw_options o, step_info *step)
         c.share = share;
         c.follow = 1 - o.beta1 * (1 - share);
         c.first = step->t == 1;
+        c.is_usual = c.keeps_offset && !c.first && !c.has_bounds;
     } else if (o.action != SCHEDULE_FREE_FOLLOW_EDITS) {
         c.share = o.action == SCHEDULE_FREE_FROM_AVERAGE ? 1 - o.beta1 : 1 - 1 / o.beta1;
     }
@@ -87,7 +89,7 @@ FO_INLINE vec schedule_free_bounded(const schedule_free_adamw_coefficients *c, v
     return c->has_bounds ? vec_min(vec_splat(c->high), vec_max(vec_splat(c->low), x)) : x;
 }
 
-FO_INLINE vec schedule_free_adamw_update(const schedule_free_adamw_coefficients *c, element *e)
+FO_INLINE vec schedule_free_move(const schedule_free_adamw_coefficients *c, element *e)
 {
     const vec v = e->state[0] = average_in_square(c->beta2, e->state[0], e->g);
     vec y = e->p, z = e->state[SCHEDULE_FREE_Z];
@@ -117,4 +119,15 @@ FO_INLINE vec schedule_free_adamw_update(const schedule_free_adamw_coefficients 
         e->state[SCHEDULE_FREE_Y] = next_y;
     }
     return c->rounds_y ? (vec)((vec_mask)(e->p - schedule_free_weight(c, next_y)) & finite) : move;
+}
+
+FO_INLINE vec schedule_free_adamw_update(const schedule_free_adamw_coefficients *c, element *e)
+{
+    if (__builtin_expect(!c->is_usual, 0))
+        return schedule_free_move(c, e);
+    /* With the flags as constants, the compiler drops their branches. */
+    schedule_free_adamw_coefficients usual = *c;
+    usual.first = usual.has_bounds = usual.keeps_y = usual.rounds_y = false;
+    usual.keeps_offset = usual.writes_state = true;
+    return schedule_free_move(&usual, e);
 }

@@ -46,6 +46,11 @@ class _Schedule:
         return f"{self._maker.__name__}({', '.join(map(repr, self._arguments))})"
 
 
+def _unchecked(schedule: Schedule) -> Schedule:
+    """A faster equal, for a caller whose `k` is always a count."""
+    return schedule._formula if isinstance(schedule, _Schedule) else schedule
+
+
 def _is_built_in(schedule: Any) -> bool:
     """Whether it is made of this module's schedules alone."""
     return isinstance(schedule, _Schedule) and all(
@@ -144,7 +149,7 @@ def one_cycle(peak: float, steps: int, warmup_fraction: float = 0.3) -> Schedule
 
 def warmup(schedule: Rate, steps: int) -> Schedule:
     """`schedule(0) * k/steps` at first, then `schedule(k - steps)`. A number stays constant."""
-    after = (
+    after = _unchecked(
         schedule if callable(schedule) else piecewise([], [_checks.non_negative("lr", schedule)])
     )
     steps = _checks.integer("steps", steps, 0)

@@ -21,6 +21,7 @@ import pytest
 from observing import bits, refused, run_python
 
 import fastoptim as fo
+from fastoptim._checkpoint.npy import Stored
 
 
 def fresh(names=("W",), steps=0, cls=fo.Momentum, shape=(2, 3), dtype=np.float32, **options):
@@ -441,3 +442,11 @@ def test_load_into_a_read_only_parameter_changes_nothing(tmp_path):
     params["b"].flags.writeable = False
     with refused(ValueError, "parameter 'b' is read-only", params, opt):
         opt.load(tmp_path / "run")
+
+
+def test_a_file_that_is_overwritten_during_a_load_is_an_error(path, monkeypatch):
+    copy_to = Stored.copy_to
+    monkeypatch.setattr(Stored, "copy_to", lambda *a: (os.utime(path, (1, 1)), copy_to(*a)))
+    (opt := fo.SGD(np.ones(1))).save(path)
+    with pytest.raises(OSError, match="overwritten during the load"):
+        opt.load(path)

@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from array_cases import MATRIX_LAYOUTS, Layout, assert_same_bits, bfloat16, wide
 from optimizer_table import each_class, each_variant, slots_of
 
 import fastoptim as fo
+from fastoptim._state.narrow import converted
 
 SHAPES = [(), (0,), (3, 0), (5,), (200,), (50, 3), (7, 33), (3, 130), (4, 5, 13), (2, 1500)]
 FORMATS = [None, "bfloat16", "int8"]
@@ -324,3 +326,27 @@ def test_state_of_another_length_is_refused(state_dtype):
 def test_initial_value_is_encoded():
     opt = fo.Adagrad({"p": np.ones((3, 70))}, initial_accumulator_value=0.1, state_dtype=np.int8)
     assert state_of(opt, (3, 70))[0] == pytest.approx(0.1, rel=2**-8)
+
+
+@pytest.mark.parametrize("shape", [(150_001,), (40_001, 5), (2_001, 70), (3, 70_001), (7, 0)])
+@pytest.mark.parametrize("dtypes", [(None, "int8"), ("int8", "bfloat16")])
+def test_a_load_that_converts_in_pieces_gives_what_one_piece_would(shape, dtypes):
+    p = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    old, new = (fo.RMSprop(p, centered=True, state_dtype=dtype) for dtype in dtypes)
+    old.step(p.copy())
+    old.save(file := io.BytesIO())
+    new.load(io.BytesIO(file.getvalue()))
+    saved, found = (opt.state_dict()["state"][""] for opt in (old, new))
+    for key, mean in ("mean", None), ("s", saved["mean"]):
+        assert np.array_equal(found[key], converted(saved[key], shape, found[key].dtype, mean))
+
+
+def test_a_load_that_converts_takes_little_memory(tmp_path):
+    p = np.ones((50_000, 64), np.float32)
+    fo.Adam(p).save(tmp_path / "run")
+    opt = fo.Adam(p, state_dtype="int8")
+    tracemalloc.start()
+    opt.load(tmp_path / "run")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < p.nbytes / 5

@@ -6,13 +6,11 @@ import json
 import math
 import zipfile
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import IO, Any, TypeAlias, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 import numpy as np
 
 from fastoptim._checkpoint import npy, streams
-from fastoptim._types import Array
 
 FORMAT = "fastoptim checkpoint"
 
@@ -21,7 +19,6 @@ _SMALL_BYTES = 1024
 # A compressed manifest may grow to this size, or by this factor.
 _MANIFEST_BYTES, _MANIFEST_GROWTH = 2**22, 100
 
-Fill: TypeAlias = Callable[[Array], None]
 _T = TypeVar("_T")
 
 
@@ -75,34 +72,26 @@ class Archive:
         position, start = file.tell(), file.read(2)
         if not b"PK".startswith(start):
             raise ValueError("it is not a fastoptim checkpoint (it is not an .npz file)")
-        self._zip = _or_damaged(_ZipFile, file)
+        self._file, self._zip = file, _or_damaged(_ZipFile, file)
         # zipfile finds the last archive of a file, wherever the file stood.
         if start and all(member.header_offset != position for member in self._zip.infolist()):
             raise ValueError("the file is truncated or damaged, or holds more than one checkpoint")
         self.snapshot = self._manifest()
 
-    def verified(self, member: Any, check: Callable[[npy.Header], None]) -> Fill:
-        """Has `check` accept a member's header, then verifies its length and checksum.
-
-        Returns the function that copies it into an array.
-        """
-        with _or_damaged(self._zip.open, f"{member}.npy") as file:
+    def verified(self, member: Any, check: Callable[[npy.Header], None]) -> npy.Stored:
+        """Has `check` accept a member's header, then verifies its length and checksum."""
+        name = f"{member}.npy"
+        with _or_damaged(self._zip.open, name) as file:
             header = _or_damaged(npy.read_header, file)
             check(header)
-            data = _or_damaged(_verify, file, math.prod(header.shape) * header.dtype.itemsize)
+            size = math.prod(header.shape) * header.dtype.itemsize
+            data = _or_damaged(_verify, file, size)
         if data is not None:
-            return partial(_fill_from_memory, data, header)
-        return partial(self._fill, member)
-
-    def _fill(self, member: str, array: Array) -> None:
-        try:
-            with self._zip.open(f"{member}.npy") as file:
-                npy.read_into(file, npy.read_header(file), array)
-        except Exception as error:
-            raise OSError(
-                f"the file changed or failed after it was verified ({error}), so only part of it "
-                "is loaded"
-            ) from error
+            return npy.Stored(io.BytesIO(data), 0, header)
+        if self._zip.getinfo(name).compress_type == zipfile.ZIP_STORED:
+            # The data ends where zipfile stopped, and reading it there saves a second checksum.
+            return npy.Stored(self._file, self._file.tell() - size, header)
+        return npy.Stored(self._zip.open(name), self._zip.getinfo(name).file_size - size, header)
 
     def _manifest(self) -> dict[str, Any]:
         try:
@@ -121,10 +110,6 @@ class Archive:
         if not isinstance(manifest, dict) or manifest.pop("format", None) != FORMAT:
             raise ValueError("it is not a fastoptim checkpoint")
         return manifest
-
-
-def _fill_from_memory(data: bytes, header: npy.Header, array: Array) -> None:
-    npy.read_into(io.BytesIO(data), header, array)
 
 
 def _verify(file: IO[bytes], size: int) -> bytes | None:

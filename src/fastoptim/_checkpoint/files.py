@@ -32,6 +32,7 @@ def for_reading(file: File) -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
         if isinstance(file, _PATHS):
             file = stack.enter_context(open(file, "rb"))
+            stack.enter_context(_unchanged(file))
         else:
             _require_binary(file, "read")
             file = cast(IO[bytes], streams.Reader(file))
@@ -40,6 +41,14 @@ def for_reading(file: File) -> Iterator[IO[bytes]]:
             shutil.copyfileobj(stream, file)
             file.seek(0)
         yield file
+
+
+@contextlib.contextmanager
+def _unchanged(file: IO[bytes]) -> Iterator[None]:
+    before = os.fstat(file.fileno())
+    yield
+    if stat.S_ISREG(before.st_mode) and os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
+        raise OSError("the file was overwritten during the load, which may have mixed the two")
 
 
 def for_writing(file: File) -> contextlib.AbstractContextManager[IO[bytes]]:

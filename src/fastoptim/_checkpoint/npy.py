@@ -41,10 +41,26 @@ def read_header(file: IO[bytes]) -> Header:
     return _parsed(start[-2:] + file.read(int.from_bytes(start[-2:], "little")))
 
 
-def read_into(file: IO[bytes], header: Header, array: Array) -> None:
-    """Reads the data that follows `header` into an array of its shape and any layout."""
-    for piece in _pieces(array.T if header.fortran_order else array):
-        piece[...] = np.frombuffer(file.read(piece.nbytes), header.dtype).reshape(piece.shape)
+class Stored:
+    """An array whose data lies at `start` in a file."""
+
+    def __init__(self, file: IO[bytes], start: int, header: Header) -> None:
+        self._file, self._start = file, start
+        self.shape, self.fortran_order, self.dtype = header
+
+    def copy_to(self, array: Array, skipped_bytes: int = 0) -> Array:
+        """`array` may have any layout."""
+        self._file.seek(self._start + skipped_bytes)
+        for piece in _pieces(array.T if self.fortran_order else array):
+            if len(data := self._file.read(piece.nbytes)) < piece.nbytes:
+                raise OSError("the file shrank after it was verified, so only part of it is loaded")
+            piece[...] = np.frombuffer(data, self.dtype).reshape(piece.shape)
+        return array
+
+    def __getitem__(self, rows: slice) -> Array:
+        """A range of rows, of an array in C order."""
+        array = np.empty((rows.stop - rows.start, *self.shape[1:]), self.dtype.newbyteorder("="))
+        return self.copy_to(array, rows.start * array[:1].nbytes)
 
 
 def _pieces(array: Array) -> Iterator[Array]:

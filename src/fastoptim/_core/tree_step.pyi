@@ -36,10 +36,10 @@ class TreeStep:
     def accumulate(self, grads: Any, settings: tuple[Settings, ...]) -> None: ...
     def step(
         self,
-        grads: Any,
-        grad_scale: float,
-        report: bool,
         settings: tuple[Settings, ...],
         rates: tuple[float, ...] | Callable[[int], tuple[float, ...]],
         options: StepOptions,
+        grads: Any,
+        grad_scale: float,
+        report: bool,
     ) -> dict[str, Norms] | None: ...

@@ -212,8 +212,8 @@ cdef class TreeStep:
 
     # The step
 
-    def step(self, grads, grad_scale, report, tuple settings not None, rates,
-             StepOptions options not None):
+    def step(self, tuple settings not None, rates, StepOptions options not None, grads, grad_scale,
+             report):
         """`settings` and `rates` have one entry for each profile. `rates` may also be a function of
         the step count that returns them."""
         cdef size_t reductions = self.engine.reductions

@@ -4,12 +4,13 @@ NumPy has neither format. bfloat16 is held as its bits, and int8 state as one ve
 block headers, which means something only beside the parameter's shape.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
 from fastoptim._checkpoint.npy import BFLOAT16_BITS
-from fastoptim._core.int8 import decode_int8, encode_int8
+from fastoptim._core.int8 import decode_int8, encode_int8, int8_bytes
 from fastoptim._state.slots import Shape
 from fastoptim._types import Array
 
@@ -69,3 +70,30 @@ def converted(array: Array, shape: Shape, dtype: np.dtype[Any], mean: Array | No
     if mean is not None and (share := _LEAST_VARIANCE.get(array.dtype)):
         values = np.maximum(values, np.square(widened(mean, shape)) / (1 - share))
     return rounded(np.asarray(values), dtype)
+
+
+def convert_into(array: Array, shape: Shape, saved: Any, mean: Any) -> None:
+    """`converted`, some rows at a time. `saved` and `mean` need only a dtype, and to be sliced."""
+    width = math.prod(shape[1:])
+    in_block = max(
+        1, 64 // max(width, 1)
+    )  # The rows of one int8 block stay together.
+    height = in_block * max(1, 2**16 // max(in_block * width, 1))
+    for start in range(0, shape[0], height):
+        rows = slice(start, min(start + height, shape[0]))
+        given = [
+            None if a is None else np.concatenate([a[s] for s in _slices(a.dtype, shape, rows)])
+            for a in (saved, mean)
+        ]
+        piece: Any = converted(given[0], (rows.stop - start, *shape[1:]), array.dtype, given[1])  # type: ignore[arg-type]
+        for s in _slices(array.dtype, shape, rows):
+            array[s], piece = np.split(piece, [s.stop - s.start])
+
+
+def _slices(dtype: np.dtype[Any], shape: Shape, rows: slice) -> list[slice]:
+    """Where some rows are in a state array. Those of int8 state have codes, and then headers."""
+    if dtype != INT8:
+        return [rows]
+    ends = [(row, *shape[1:]) for row in (rows.start, rows.stop)]
+    headers = (math.prod(shape) + int8_bytes(end) - math.prod(end) for end in ends)
+    return [slice(*map(math.prod, ends)), slice(*headers)]

@@ -24,7 +24,7 @@ from fastoptim.optimizers.restore import Unmatched
 from fastoptim.optimizers.setup import Setup, build
 from fastoptim.optimizers.spec import Spec
 
-_REBUILT_IN_A_COPY = ("_tree_step", "_engine", "_engine_rates", "_hyperparameters", "_readers")
+_REBUILT_IN_A_COPY = ("_tree_step", "_engine", "_step", "_hyperparameters", "_readers")
 _T = TypeVar("_T")
 
 
@@ -65,6 +65,7 @@ class Optimizer:
     _grouping: Grouping
     _hyperparameters: Hyperparameters
     _rates: Rates
+    _step: Callable[[ArrayTree, float, bool], dict[str, Norms] | None]
     _why_orphaned: str | None = None  # for a copy that may not hold the model's arrays
     _needs_a_look = False  # at that, or at state from an old checkpoint, before the next step
 
@@ -88,7 +89,8 @@ class Optimizer:
             _grouping=setup.grouping,
             _hyperparameters=setup.hyperparameters,
             _rates=setup.rates,
-            _engine_rates=setup.rates.for_engine(),
+            _step=_bound_step(setup.tree_step, setup.hyperparameters, setup.rates),
+            _needs_a_look=self._needs_a_look,
             _readers=set(),
         )
 
@@ -138,8 +140,7 @@ class Optimizer:
         """
         if self._needs_a_look:
             self._make_ready()
-        tree_step, given, rates = self._tree_step, self._hyperparameters, self._engine_rates
-        return tree_step.step(grads, grad_scale, report, given.settings, rates, given.step_options)
+        return self._step(grads, grad_scale, report)
 
     def accumulate(self, grads: ArrayTree) -> None:
         """Adds a micro-batch to a sum, which the next `step` takes with its own `grads`, or None.
@@ -213,7 +214,8 @@ class Optimizer:
         self._set_rates(self._rates.with_scale(scale))
 
     def _set_rates(self, rates: Rates) -> None:
-        vars(self).update(_rates=rates, _engine_rates=rates.for_engine())
+        step = _bound_step(self._tree_step, self._hyperparameters, rates)
+        vars(self).update(_rates=rates, _step=step)
 
     @property
     def step_count(self) -> int:
@@ -409,7 +411,8 @@ class Optimizer:
             later = given.with_value(name, value, self._tree_step.records)
             if name == "ema":
                 self._engine.refuse_while_averaged("assign ema")
-            vars(self).update({name: later.values[name]}, _hyperparameters=later)
+            step = _bound_step(self._tree_step, later, self._rates)
+            vars(self).update({name: later.values[name]}, _hyperparameters=later, _step=step)
             return
         if (
             given
@@ -425,6 +428,10 @@ class Optimizer:
     def __repr__(self) -> str:
         arrays = f"<{len(self._tree_step.records)} arrays>"
         return f"{type(self).__name__}({arrays}, lr={self._rates!r}{self._hyperparameters!r})"
+
+
+def _bound_step(tree_step: TreeStep, given: Hyperparameters, rates: Rates) -> Callable[..., Any]:
+    return partial(tree_step.step, given.settings, rates.for_engine(), given.step_options)
 
 
 def _spec_of(kind: Any) -> Spec | None:

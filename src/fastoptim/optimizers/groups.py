@@ -1,9 +1,12 @@
 """Hyperparameters for some of the parameters."""
 
 import copy
+import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import takewhile
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -67,10 +70,14 @@ class Group:
         overrides = "".join(f", {key}={value!r}" for key, value in self.overrides.items())
         return f"Group({self.select!r}{overrides})"
 
-    def _matches(self, name: str, array: Array) -> bool:
-        if isinstance(self.select, str):
-            return name == self.select or fnmatchcase(name, self.select)
-        return bool(self.select(name, array))
+    def _matches(self, names: list[str], arrays: Mapping[str, Array]) -> list[str]:
+        """`names` are sorted, so that a glob looks only at those that start as it does."""
+        if not isinstance(self.select, str):
+            return [name for name in names if self.select(name, arrays[name])]
+        start = re.split(r"[*?[]", self.select)[0]
+        later = map(names.__getitem__, range(bisect_left(names, start), len(names)))
+        alike = takewhile(lambda name: name.startswith(start), later)
+        return [name for name in alike if name == self.select or fnmatchcase(name, self.select)]
 
 
 def _left_behind(name: str, array: Array) -> NoReturn:
@@ -81,32 +88,35 @@ def _left_behind(name: str, array: Array) -> NoReturn:
 
 
 class Grouping(NamedTuple):
-    """The groups, and for each whether it matches each parameter's name."""
+    """The groups, and for each parameter's name the positions of those that match it."""
 
     groups: tuple[Group, ...] = ()
-    answers: tuple[dict[str, bool], ...] = ()
+    answers: Mapping[str, tuple[int, ...]] = {}
 
     def applied(
         self, groups: Iterable[Group] | None, arrays: Mapping[str, Array], ask_again: bool
     ) -> Self:
         """The grouping of other groups or parameters. A group that is new must match one."""
         groups = (groups,) if isinstance(groups, Group) else tuple(groups or ())
-        earlier, answers = dict(zip(self.groups, self.answers, strict=True)), []
-        for group in groups:
+        earlier: dict[Group, list[str]] = {group: [] for group in self.groups}
+        for name in self.answers.keys() & arrays.keys():
+            for g in self.answers[name]:
+                earlier[self.groups[g]].append(name)
+        answers: dict[str, tuple[int, ...]] = dict.fromkeys(arrays, ())
+        names, new_names = sorted(arrays), sorted(arrays.keys() - self.answers.keys())
+        for g, group in enumerate(groups):
             if not isinstance(group, Group):
                 raise TypeError(f"groups must hold fastoptim.Group objects, not {group!r}")
-            known = earlier.get(group, {})
-            if ask_again and group.select is not _left_behind:
-                known = {}
-            answer = {n: known[n] if n in known else group._matches(n, arrays[n]) for n in arrays}
-            if group not in earlier and not any(answer.values()):
+            if group in earlier and (not ask_again or group.select is _left_behind):
+                matches = earlier[group] + group._matches(new_names, arrays)
+            else:
+                matches = group._matches(names, arrays)
+            if group not in earlier and not matches:
                 shown = ", ".join(map(repr, list(arrays)[:8])) + ", ..." * (len(arrays) > 8)
                 raise ValueError(f"{group!r} matches no parameter; the names are {shown}")
-            answers.append(answer)
-        return type(self)(groups, tuple(answers))
-
-    def matching(self, name: str) -> tuple[int, ...]:
-        return tuple([g for g, answer in enumerate(self.answers) if answer[name]])
+            for name in set(matches):
+                answers[name] += (g,)
+        return type(self)(groups, answers)
 
     def overrides(self, matching: Iterable[int]) -> dict[str, Any]:
         """Each setting from the first of these groups that has it."""

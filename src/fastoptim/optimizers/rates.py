@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from fastoptim import _checks
+from fastoptim import _checks, schedules
 from fastoptim._state import old_formats
 from fastoptim._types import Rate
 
@@ -80,8 +80,6 @@ class Rates(NamedTuple):
     def at(self, k: int) -> tuple[float, ...]:
         """Each profile's rate after `k` steps."""
         lr = self.lr(k)
-        if len(self.own_rates) == 1:
-            return (rate_at(lr, k),)
         factor = lr / self._anchor if self.assigned is not None and self._anchor else self.scale
         return tuple(
             _checks.non_negative(
@@ -91,8 +89,22 @@ class Rates(NamedTuple):
         )
 
     def for_engine(self) -> tuple[float, ...] | Callable[[int], tuple[float, ...]]:
-        varies = self.follows_schedule or any(map(callable, self.own_rates))
-        return self.at if varies else self.at(0)
+        """The rates, or a function that gives them. It runs at each step, so the usual case of one
+        schedule for all has a short one."""
+        if not callable(self.base) or self.assigned is not None:
+            return self.at if any(map(callable, self.own_rates)) else self.at(0)
+        if any(own is not None for own in self.own_rates):
+            return self.at
+        schedule, scale, scales = schedules._unchecked(self.base), self.scale, self.own_scales
+        most, are_alike = max(scales), min(scales) == max(scales)
+
+        def at(k: int) -> tuple[float, ...]:
+            lr = scale * rate_at(schedule, k)
+            if not lr * most < math.inf:
+                _checks.non_negative("lr", lr * most)
+            return (lr,) * len(scales) if are_alike else tuple([own * lr for own in scales])
+
+        return at
 
     def with_lr(self, lr: Any) -> Self:
         rate = _checked(lr)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fastoptim import _checks
-from fastoptim._checkpoint.archive import Fill
-from fastoptim._checkpoint.npy import BFLOAT16_BITS, Header
+from fastoptim._checkpoint.npy import BFLOAT16_BITS, Header, Stored
 from fastoptim._checks import MAX_COUNT
 from fastoptim._core.records import CLOCK_KEY
 from fastoptim._core.tree import subject
@@ -27,8 +26,8 @@ _KEYS_FROM_VERSION_2 = ("lr_scale", "lr_scale_anchor", "schedule", "groups")
 _ABOUT_THE_AVERAGE = ("average_count", "averaged_until", "last_ema")
 
 # A source is given what a snapshot holds in an array's place, and a check for that array's header.
-# It returns the function that copies the array in.
-Source: TypeAlias = Callable[[Any, Callable[[Header], None]], Fill]
+Source: TypeAlias = Callable[[Any, Callable[[Header], None]], Array | Stored]
+Fill: TypeAlias = Callable[[Array], object]  # copies something that was saved into a live array
 
 
 class Unmatched(NamedTuple):
@@ -51,10 +50,19 @@ def explaining(what: str) -> Iterator[None]:
         raise ValueError(f"cannot load {what}: {error}; nothing was changed") from error
 
 
-def from_memory(value: Any, check: Callable[[Header], None]) -> Fill:
+def from_memory(value: Any, check: Callable[[Header], None]) -> Array:
     saved = np.asarray(value)
     check(Header(saved.shape, False, saved.dtype))
-    return partial(np.copyto, src=saved)
+    return saved
+
+
+def filler(saved: Array | Stored) -> Fill:
+    return saved.copy_to if isinstance(saved, Stored) else partial(np.copyto, src=saved)
+
+
+def _copied(saved: Array | Stored) -> Array:
+    filler(saved)(array := np.empty(saved.shape, saved.dtype.newbyteorder("=")))
+    return array
 
 
 def checked(snapshot: Any, tree_step: TreeStep) -> tuple[dict[str, Any], int]:
@@ -249,7 +257,7 @@ class Restore:
                 like = np.broadcast_to(np.empty((), dtype), wanted)
                 _require_like(header, like, f"{key!r} of {parameter}")
 
-            return self._read(entry[key], check)
+            return _copied(self._source(entry[key], check))
 
         dense_key, ids_key, rows_key = records.ACCUMULATED
         dense = ids = rows = None
@@ -283,7 +291,7 @@ class Restore:
         what = f"{slot.name!r} of {subject('parameter', record.name)}"
         if slot.extent != "tensor":
             try:
-                return self._source(value, lambda header: _require_like(header, live, what))
+                return filler(self._source(value, partial(_require_like, live=live, what=what)))
             except _MisfitError:
                 return self._converted(record, slot, entry) or self._array(value, live, what)
         number = _checks.number(what, value)
@@ -292,7 +300,7 @@ class Restore:
         return lambda array: array.fill(number)
 
     def _converted(self, record: TreeRecord, slot: Slot, entry: Mapping[str, Any]) -> Fill | None:
-        """For state of another `state_dtype`. It is converted now, since that takes memory."""
+        """For state of another `state_dtype`."""
         shape, dtype = record.shape, record.state[slot.name].dtype
 
         def check(header: Header) -> None:
@@ -305,27 +313,18 @@ class Restore:
             return None
         means = (s.name for s in record.slots if s.long_name == slot.mean)
         try:
-            saved = self._read(entry[slot.name], check)
-            mean = next((self._read(entry[name], check) for name in means if name in entry), None)
+            saved = self._source(entry[slot.name], check)
+            mean = next((self._source(entry[name], check) for name in means if name in entry), None)
         except _MisfitError:
             return None
-        return partial(np.copyto, src=narrow.converted(saved, shape, dtype, mean))
-
-    def _read(self, value: Any, check: Callable[[Header], None]) -> Array:
-        """A copy of a saved array in native byte order, if `check` accepts its header."""
-        headers: list[Header] = []
-
-        def check_and_keep(header: Header) -> None:
-            check(header)
-            headers.append(header)
-
-        fill = self._source(value, check_and_keep)
-        fill(array := np.empty(headers[0].shape, headers[0].dtype.newbyteorder("=")))
-        return array
+        if shape and not any(getattr(a, "fortran_order", False) for a in (saved, mean)):
+            return partial(narrow.convert_into, shape=shape, saved=saved, mean=mean)
+        whole_mean = None if mean is None else _copied(mean)
+        return filler(narrow.converted(_copied(saved), shape, dtype, whole_mean))
 
     def _array(self, value: Any, live: Array, what: str) -> Fill | None:
         try:
-            return self._source(value, lambda header: _require_like(header, live, what))
+            return filler(self._source(value, partial(_require_like, live=live, what=what)))
         except _MisfitError:
             if self._strict:
                 raise
@@ -342,7 +341,7 @@ class Restore:
             until = _checks.integer(what, until, 0, steps)
         elif until is not None:
             rows = np.empty(record.shape[:1], np.int64)
-            self._source(until, lambda header: _require_like(header, rows, what))(rows)
+            filler(self._source(until, partial(_require_like, live=rows, what=what)))(rows)
             if ((rows < 0) | (rows > steps)).any():
                 raise ValueError(f"{what} lies outside 0 to its count")
             until = rows if rows.ndim else int(rows)

@@ -56,7 +56,8 @@ def build(
     arrays = _arrays_by_name(tree_step)
     before = earlier.grouping if earlier else grouping or Grouping()
     grouping = before.applied(groups, arrays, ask_again=updated is None)
-    kept = [group in before.groups for group in grouping.groups if "lr" in group.overrides]
+    earlier_groups = set(before.groups)
+    kept = [group in earlier_groups for group in grouping.groups if "lr" in group.overrides]
     if not all(kept):
         rates = rates.for_new_group_rates(keeps_others=any(kept))
     for key in {key for group in grouping.groups for key in group.overrides}:
@@ -68,7 +69,7 @@ def build(
 
     def profile_key(name: str, a: Array) -> tuple[Any, ...]:
         is_bfloat16 = a.dtype.itemsize == 2 and spec.variant is not None
-        return grouping.matching(name), spec.rank(a.ndim), a.dtype.kind == "c", is_bfloat16
+        return grouping.answers[name], spec.rank(a.ndim), a.dtype.kind == "c", is_bfloat16
 
     keys = [profile_key(*item) for item in arrays.items()]
     # The optimizer's own values come first, and are checked even if groups override them all.

@@ -1,6 +1,7 @@
 """An optimizer described as data, which its class, `fastoptim.kernels` and the adapter all read."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from fastoptim import _checks
@@ -114,16 +115,14 @@ class Spec(NamedTuple):
         parameter = {"ndim": ndim, "is_bfloat16": is_bfloat16}
         spec = self.variant(self, options | parameter) if self.variant else self
         state_dtype = _checks.state_dtype(given["state_dtype"])
-        switches = options | {"ndim < 2": ndim < 2, "ndim >= 2": ndim >= 2}
+        switches: dict[Any, Any] = options | {"ndim < 2": ndim < 2, "ndim >= 2": ndim >= 2}
 
-        def value(field: Any) -> Any:
-            return switches.get(field, field)
-
-        def in_use(slot: Slot) -> Slot:
-            when = slot.when if slot.when in options else None
-            return slot._replace(initial=value(slot.initial), when=when).stored_as(state_dtype)
-
-        slots = tuple(in_use(s) if s and value(s.when or True) else None for s in spec.slots)
+        slots = tuple([
+            _in_use(s, switches.get(s.initial, s.initial), s.when in options, state_dtype)
+            if s and switches.get(s.when, True)
+            else None
+            for s in spec.slots
+        ])  # fmt: skip
         ema = None if given["ema"] is None else _checks.decay("ema", given["ema"])
         if ema is not None and spec.to_average:
             raise ValueError("ema cannot be used with a schedule-free rule, which keeps an average")
@@ -132,13 +131,14 @@ class Spec(NamedTuple):
             "options": spec._rule_options(options),
             "slots": slots,
             "weight_decay": _checks.non_negative("weight_decay", given["weight_decay"]),
-            "decoupled": value(spec.decoupled),
+            "decoupled": switches.get(spec.decoupled, spec.decoupled),
             "maximize": _checks.flag("maximize", given["maximize"]),
             "clip_value": _checks.bound("clip_value", given["clip_value"]),
             "ema": ema,
             "bounds": _checks.interval("bounds", given["bounds"]),
         }
-        uses_count, basis = bool(value(spec.uses_count)), spec.basis(options) if spec.basis else {}
+        uses_count = bool(switches.get(spec.uses_count, spec.uses_count))
+        basis = spec.basis(options) if spec.basis else {}
         return Config(arguments, slots, uses_count, state_dtype, ema, spec.takes_complex, basis)
 
     def _rule_options(self, options: Mapping[str, Any]) -> dict[str, float]:
@@ -151,6 +151,12 @@ class Spec(NamedTuple):
             elif name not in not_the_rules:
                 flat[name] = value
         return flat
+
+
+@lru_cache(maxsize=256)  # Some schedulers assign a hyperparameter at every step.
+def _in_use(slot: Slot, initial: float | str, is_optional: bool, state_dtype: str | None) -> Slot:
+    when = slot.when if is_optional else None
+    return slot._replace(initial=initial, when=when).stored_as(state_dtype)
 
 
 def step_options(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastoptim import _checks
-from fastoptim._checkpoint.archive import Fill
 from fastoptim._checkpoint.npy import Header, storable
 from fastoptim._core.quasi_newton import Solver
 from fastoptim._core.tree import subject
@@ -22,7 +21,7 @@ VERSION = 3
 class Plan(NamedTuple):
     """A checked load. Nothing that the user holds changes until the copies are made."""
 
-    copies: list[tuple[Fill, Array]]
+    copies: list[tuple[restore.Fill, Array]]
     step_count: int
     unmatched: restore.Unmatched
 
@@ -52,7 +51,7 @@ def fill(solver: Solver, saved: Mapping[str, Any], source: restore.Source) -> No
     def copy(key: str, array: Array) -> None:
         if key not in saved:
             raise ValueError(f"it lacks {key!r}")
-        source(saved[key], partial(_require_like, array, repr(key), True))(array)
+        restore.filler(source(saved[key], partial(_require_like, array, repr(key), True)))(array)
 
     if (triangle := solver.triangle()) is not None:
         copy("inverse_hessian", triangle)
@@ -115,7 +114,7 @@ def prepare(
         if with_weights and name in entries:
             check = partial(_require_like, array, subject("parameter", name), False)
             try:
-                copies.append((source(entries[name].get("weights"), check), array))
+                copies.append((restore.filler(source(entries[name].get("weights"), check)), array))
             except _MisfitError:
                 if strict:
                     raise
