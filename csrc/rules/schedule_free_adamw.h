@@ -23,7 +23,6 @@ enum {
 /* The values of `action`. All but the first take a gradient of zero, and no second moment. */
 enum {
     SCHEDULE_FREE_UPDATE,
-    SCHEDULE_FREE_FOLLOW_EDITS, /* only brings z up to date */
     SCHEDULE_FREE_TO_AVERAGE,   /* moves the weights from y to x */
     SCHEDULE_FREE_FROM_AVERAGE, /* and back */
     SCHEDULE_FREE_SHOW_AVERAGE  /* moves them to x, and leaves the state as it is */
@@ -64,7 +63,7 @@ schedule_free_adamw_prepare(schedule_free_adamw_options o, step_info *step)
         c.follow = 1 - o.beta1 * (1 - share);
         c.first = step->t == 1;
         c.is_usual = c.keeps_offset && !c.first && !c.has_bounds;
-    } else if (o.action != SCHEDULE_FREE_FOLLOW_EDITS) {
+    } else {
         c.share = o.action == SCHEDULE_FREE_FROM_AVERAGE ? 1 - o.beta1 : 1 - 1 / o.beta1;
     }
     step->weight_decay = 0;

@@ -17,6 +17,8 @@ from fastoptim._types import Array, ArrayTree
 from fastoptim.optimizers import Optimizer, copies
 from fastoptim.quasi_newton import QuasiNewton
 
+_NOT_COPIED = ("_tree", "_copy_probe")
+
 
 class EarlyStopping:
     """Keeps the weights with the lowest loss, and says when to stop.
@@ -40,7 +42,7 @@ class EarlyStopping:
 
     _opt: Optimizer | QuasiNewton | None = None
     _params: ArrayTree
-    _why_orphaned: str | None = None
+    _copy_probe: copies.CopyProbe | None = None  # Only a copy has one.
 
     def __init__(self, params: Optimizer | QuasiNewton | ArrayTree, patience: int) -> None:
         self._patience = _checks.integer("patience", patience, 0)
@@ -68,35 +70,30 @@ class EarlyStopping:
         tree = Tree(params)
         self._best_in_order(tree.names)
         _require_arrays(tree.names, tree.leaves(params, "parameter"))
-        vars(self).update(_params=params, _tree=tree, _why_orphaned=None)
+        vars(self).update(_params=params, _tree=tree, _copy_probe=None)
 
-    def __getstate__(self) -> tuple[dict[str, Any], ...]:
-        attributes = {name: value for name, value in vars(self).items() if name != "_tree"}
+    def __getstate__(self) -> tuple[Any, ...]:
+        attributes = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
         if self._opt is not None:
             return (attributes,)
         leaves = self._tree.leaves(self._params, "parameter")
         named = zip(self._tree.names, leaves, strict=True)
         arrays = {name: leaf for name, leaf in named if isinstance(leaf, np.ndarray)}
-        return attributes, copies.witness(list(arrays), list(arrays.values()))
+        return attributes, copies.CopyProbe(arrays, self._copy_probe)
 
-    def __setstate__(self, state: tuple[dict[str, Any], ...]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         # The best weights are overwritten in place, so even a shallow copy gets its own.
         vars(self).update(state[0], _best=list(map(np.array, state[0]["_best"])))
         if self._opt is None:
-            self._tree = Tree(self._params)
-            self._why_orphaned = self._why_orphaned or copies.why_orphaned(state[1])
+            self._tree, self._copy_probe = Tree(self._params), state[1]
 
     def _weights(self) -> tuple[tuple[str, ...], list[Any]]:
         """The names and the arrays that the container holds now."""
-        if self._why_orphaned:
-            raise RuntimeError(
-                f"this EarlyStopping is a copy, and {self._why_orphaned}, so it may not follow the "
-                "model. Assign your model's arrays to its `params`"
-            )
+        copies.refuse_if_orphaned(self._copy_probe, "stopper")
         if (opt := self._opt) is None:
             tree = self._tree
         else:
-            copies.refuse_if_orphaned(opt._why_orphaned)
+            copies.refuse_if_orphaned(opt._copy_probe)
             tree = opt._tree_step.tree if isinstance(opt, Optimizer) else opt._weights.tree
         return tree.names, tree.leaves(self.params, "parameter")
 

@@ -48,6 +48,24 @@ def test_a_known_array_takes_its_state_to_another_name():
     assert moves(opt) == {"0": [-2], "1": [0], "view": [-1]}
 
 
+def test_arrays_that_moved_within_the_container_wait_for_an_assignment():
+    opt = fo.SGD(params := [np.zeros(1), np.zeros(1)], lr=1, momentum=0.5)
+    opt.step([[2], [4]])
+    params[:] = params[1], np.zeros(1)
+    with refused(ValueError, "parameter '0' was '1' (write opt.params = opt.params", params):
+        opt.step([[0], [0]])
+    opt.params = params
+    opt.step([[0], [0]])
+    assert [p.item() for p in params] == [-6, 0]
+
+
+def test_a_loose_load_takes_the_state_of_a_frozen_parameter():
+    opt = fo.SGD({"w": np.zeros(3)}, lr=1, momentum=0.9, groups=[fo.Group("w", frozen=True)])
+    opt.load_state_dict(with_momentum_1_2_3().state_dict(), strict=False)
+    opt.groups = None
+    assert moves(opt) == {"w": [-0.9, -1.8, -2.7]}
+
+
 @each_of(FULLEST, lambda v: v.is_elementwise or "rowwise" in v.options)
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
 def test_reordered_rows_go_on_as_before(variant, state_dtype):

@@ -60,6 +60,12 @@ class Layer:
     w: np.ndarray
 
 
+class Foreign:
+    def __init__(self):
+        self.memory = np.ones(1)
+        self.__array_interface__ = self.memory.__array_interface__
+
+
 CONTAINERS = {
     "array": lambda w: w,
     "list": lambda w: [w],
@@ -72,8 +78,7 @@ CONTAINERS = {
 @pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
 @pytest.mark.parametrize("length", [2, 3], ids=["whole", "part of a buffer"])
 def test_a_copy_trains_the_models_array_or_points_to_params(clone, container, length):
-    model = SimpleNamespace(buffer=np.ones(length))
-    model.w = model.buffer[:2]
+    model = SimpleNamespace(w=np.ones(length)[:2])
     model.params = container(model.w)  # A second holder must not pass for the model's use of it.
     model.opt = fo.SGD(model.params, lr=1, momentum=0.5)
     model.opt.step(container(np.ones(2)))
@@ -85,6 +90,24 @@ def test_a_copy_trains_the_models_array_or_points_to_params(clone, container, le
         model.opt.params = container(model.w)
     model.opt.step(container(np.ones(2)))
     assert model.w.tolist() == [-1.5, -1.5]
+
+
+@pytest.mark.parametrize("clone", ["deepcopy", "pickle 2", "pickle 5"])
+@pytest.mark.parametrize("view", [np.transpose, np.ravel, lambda w: w[:]])
+def test_a_whole_view_works_only_if_the_model_holds_it(clone, view):
+    w = np.ones((2, 3))
+    model, opt = CLONES[clone]((v := view(w), fo.SGD(v, lr=1)))
+    opt.step(np.ones(v.shape))
+    assert not model.any()
+    model, opt = CLONES[clone]((w, fo.SGD(v, lr=1)))
+    with refused(RuntimeError, "was a view of another array", opt):
+        opt.step(np.ones(v.shape))
+
+
+def test_a_view_of_another_librarys_array_is_refused():
+    opt = copy.deepcopy(fo.SGD(np.asarray(Foreign())))
+    with refused(RuntimeError, "was a view of a", opt):
+        opt.step([1])
 
 
 @pytest.mark.parametrize("clone", ["deepcopy", "pickle 5"])

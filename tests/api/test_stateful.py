@@ -172,13 +172,6 @@ class LiveOptimizer(RuleBasedStateMachine):
         for name, parameter in self.model.parameters.items():
             parameter.frozen = name in frozen
             parameter.bounds = (-1, 0.5) if name in bounded else None
-            if parameter.frozen:
-                parameter.accumulated = []
-            if not parameter.count and parameter.ema:  # It may have had no state.
-                parameter.average_steps = self.opt.state_dict()["state"][name].get(
-                    "average_count", 0
-                )
-                parameter.uncorrected_average = (1 - 0.9**parameter.average_steps) * parameter.p
         self.save()
 
     @healthy
@@ -241,7 +234,7 @@ class LiveOptimizer(RuleBasedStateMachine):
         self.step(name, layout, "dense")  # The first may have been dropped for a micro-batch.
         old, before = self.leaves[name], bits(self.leaves[name])
         self.leaves[name] = LAYOUTS[layout](old / 2)
-        self.model.parameters[name].p /= 2
+        self.model.parameters[name].edit(self.model.parameters[name].p / 2)
         self.refill()
         self.step(name, layout, "dense")
         assert bits(old) == before
@@ -339,6 +332,7 @@ class LiveOptimizer(RuleBasedStateMachine):
     @rule(clone=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]))
     def go_on_with_a_copy(self, clone):
         self.params, self.leaves, self.opt = clone((self.params, self.leaves, self.opt))
+        self.opt.params = self.params  # Some layouts are parts of larger arrays.
 
     @healthy
     @rule()

@@ -319,7 +319,7 @@ def test_change_of_format_takes_no_wild_step(variant, old, new):
 @pytest.mark.parametrize("state_dtype", FORMATS)
 def test_state_of_another_length_is_refused(state_dtype):
     saved = fo.Adam({"p": np.ones(65, np.float32)}, state_dtype="int8").state_dict()
-    with pytest.raises(ValueError, match=r"'m' of parameter 'p' has shape \(69,\)"):
+    with pytest.raises(ValueError, match=r"parameter 'p' is for shape \(65,\)"):
         fo.Adam({"p": np.ones(64, np.float32)}, state_dtype=state_dtype).load_state_dict(saved)
 
 

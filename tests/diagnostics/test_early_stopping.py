@@ -70,7 +70,7 @@ def test_a_copy_of_early_stopping_that_has_lost_the_model_says_so():
     stopper.update(1)
     buffer, stopper = pickle.loads(pickle.dumps((buffer + 1, stopper)))
     for action in (stopper.restore, lambda: stopper.update(0)):
-        with pytest.raises(RuntimeError, match="Assign your model's arrays to its `params`"):
+        with pytest.raises(RuntimeError, match="Assign your model's arrays to `stopper.params`"):
             action()
     with pytest.raises(ValueError, match="'1' was added or removed"):
         stopper.params = [buffer]

@@ -44,6 +44,11 @@ class ReferenceParameter:
         for array, part in zip(arrays, parts, strict=True):
             array[where] = part
 
+    def edit(self, p):
+        if self.variant.cls is fo.ScheduleFreeAdamW:
+            self.state[1] += p - self.p
+        self.p = p
+
     def grow(self, rows):
         height, kept = len(self.p), self.state
         self.p = np.concatenate([self.p, rows])
@@ -90,7 +95,7 @@ class ReferenceOptimizer:
         jobs = []
         for parameter in self.parameters.values():
             gradients, parameter.accumulated = parameter.accumulated, []
-            if gradients:
+            if gradients and not parameter.frozen:
                 g, present = parameter.densified(gradients)
                 jobs.append((parameter, g * grad_scale, present))
         self.grad_norm = math.sqrt(sum(np.sum(g * g) for _, g, _ in jobs))

@@ -46,11 +46,39 @@ def test_schedule_free_keeps_an_edit(dtype, resumes):
     assert p.tolist() == pytest.approx([5] * 3, abs=0.04)
 
 
+def test_an_edit_of_a_parameter_that_was_always_frozen_is_one_step_old():
+    optimizer = ft.SGD([p := torch.zeros(1)], ema=0.99)
+    for step in range(501):
+        p.fill_(step == 500)
+        optimizer.step()
+    assert average_of(optimizer).item() == pytest.approx(0.01 / (1 - 0.99**501))
+
+
+@pytest.mark.parametrize("how", ["z too", "z replaced", "undone after a state dict"])
+def test_schedule_free_does_not_follow_an_edit_twice(how):
+    (optimizer := ft.ScheduleFreeAdamW([p := torch.ones(3)], lr=0.01)).train()
+    run(optimizer, 1 if how == "z too" else 3)
+    weights, state = p.clone(), optimizer.state[p]
+    p.add_(4)
+    if how == "z too":
+        state["z"].add_(4)
+    elif how == "z replaced":
+        state["z"] = state["z"] + 4
+    else:
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        p.copy_(weights)
+    before = p.clone()
+    p.grad.zero_()
+    for _ in range(100):
+        optimizer.step()
+    torch.testing.assert_close(p, before, atol=0.05, rtol=0)
+
+
 def test_schedule_free_takes_a_new_first_beta_only_at_the_average():
     (optimizer := ft.ScheduleFreeAdamW(parameters([(3,)]), lr=0.1)).train()
     (group,), (p,) = run(optimizer, 5).param_groups, params_of(optimizer)
     group["betas"] = (0.5, 0.999)
-    for action in (optimizer.step, optimizer.eval):
+    for action in (optimizer.step, optimizer.eval, optimizer.state_dict):
         with pytest.raises(ValueError, match=r"betas\[0\] was 0.9 and is 0.5"):
             action()
     group["betas"] = (0.9, 0.999)
@@ -77,6 +105,15 @@ def test_the_averages_cannot_be_saved_as_the_run(action):
         action(optimizer)
 
 
+def test_a_row_that_is_reset_in_place_starts_its_average_again():
+    optimizer = run(ft.Adam([p := torch.ones(3, 2)], lr=0, ema=0.9), 20)
+    p[1] = 5
+    for value in optimizer.state[p].values():
+        value[1:2].zero_() if value.ndim else None
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    torch.testing.assert_close(average_of(run(optimizer, 1)), p)
+
+
 def test_pruned_and_appended_rows_have_their_own_averages():
     old = Parameter(torch.arange(6.0).reshape(3, 2) + 1)
     optimizer = run(ft.Adam([old], lr=0, ema=0.9), 20)
@@ -98,7 +135,7 @@ def test_int8_state_keeps_to_its_parameters_shape():
         build((128, 64)).load_state_dict(through_a_file(optimizer.state_dict()))
     (state,) = optimizer.state.values()
     with pytest.raises(TypeError, match="cannot be indexed by the parameter's rows"):
-        state["exp_avg"][30] = 0
+        state["exp_avg"].clone().data[30] = 0
     state["exp_avg"].share_memory_()
     with pytest.raises(ValueError, match="int8 in shared memory"):
         optimizer.step()

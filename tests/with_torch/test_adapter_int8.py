@@ -94,7 +94,7 @@ def test_other_sparse_gradients_are_refused(state_dtype):
         run("SparseAdam", state_dtype, [gradients(1)[0].to_sparse()], start)
 
 
-@pytest.mark.parametrize("spoil", [lambda m: m.clone()[:-1], lambda m: m.repeat(2)[::2]])
+@pytest.mark.parametrize("spoil", [lambda m: m.detach()[:-1], lambda m: m.repeat(2)[::2]])
 def test_state_that_is_not_the_whole_vector_is_refused(spoil):
     p, opt = run("AdamW", "int8", gradients(1))
     opt.state[p]["exp_avg"] = spoil(opt.state[p]["exp_avg"])

@@ -234,7 +234,6 @@ class Scenario:
     def run(self):
         moves = [self.step] * 8 + [self.change] * 3 + [self.averages] * 2
         moves += [self.nonfinite_step, self.freeze_or_thaw, self.edit, self.resume]
-        # A step comes first, since torch keeps no average for a parameter that was always frozen.
         for move in [self.step, *(self.pick(moves) for _ in range(MOVES)), self.averages]:
             self.log.append(f"{move.__name__} {move() or ''}")
             self.compare("weights")

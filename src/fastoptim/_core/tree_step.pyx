@@ -142,6 +142,7 @@ cdef class TreeStep:
     @cython.boundscheck(False)
     cdef list read_parameters(self):
         cdef list arrays = self.tree.leaves(self.params, "parameter")
+        cdef bint is_replaced = False
         cdef Py_ssize_t i
         cdef TreeRecord record
         for i in range(len(arrays)):
@@ -151,7 +152,22 @@ cdef class TreeStep:
                 problem = f"has dtype {array.dtype} but was complex"
             if problem is not None:
                 raise refusal(TypeError, subject("parameter", record.name), problem)
+            is_replaced |= arrays[i] is not record.leaf
+        if is_replaced:
+            self.refuse_moved(arrays)
         return arrays
+
+    cdef int refuse_moved(self, list leaves) except -1:
+        """An array that has moved within the container would get another one's state."""
+        cdef TreeRecord record
+        cdef dict left = {id(record.leaf): record.name for record, leaf in zip(self.records, leaves)
+                          if leaf is not record.leaf}
+        for record, leaf in zip(self.records, leaves):
+            if id(leaf) in left:
+                raise refusal(ValueError, subject("parameter", record.name),
+                              f"was {left[id(leaf)]!r} (write opt.params = opt.params, and its "
+                              "state goes with it)")
+        return 0
 
     @cython.boundscheck(False)
     cdef list read_gradients(self, grads, bint to_keep):

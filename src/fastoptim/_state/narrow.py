@@ -75,9 +75,7 @@ def converted(array: Array, shape: Shape, dtype: np.dtype[Any], mean: Array | No
 def convert_into(array: Array, shape: Shape, saved: Any, mean: Any) -> None:
     """`converted`, some rows at a time. `saved` and `mean` need only a dtype, and to be sliced."""
     width = math.prod(shape[1:])
-    in_block = max(
-        1, 64 // max(width, 1)
-    )  # The rows of one int8 block stay together.
+    in_block = max(1, 64 // max(width, 1))  # The rows of one int8 block stay together.
     height = in_block * max(1, 2**16 // max(in_block * width, 1))
     for start in range(0, shape[0], height):
         rows = slice(start, min(start + height, shape[0]))

@@ -24,7 +24,14 @@ from fastoptim.optimizers.restore import Unmatched
 from fastoptim.optimizers.setup import Setup, build
 from fastoptim.optimizers.spec import Spec
 
-_REBUILT_IN_A_COPY = ("_tree_step", "_engine", "_step", "_hyperparameters", "_readers")
+_REBUILT_IN_A_COPY = (
+    "_tree_step",
+    "_engine",
+    "_step",
+    "_hyperparameters",
+    "_readers",
+    "_copy_probe",
+)
 _T = TypeVar("_T")
 
 
@@ -66,8 +73,8 @@ class Optimizer:
     _hyperparameters: Hyperparameters
     _rates: Rates
     _step: Callable[[ArrayTree, float, bool], dict[str, Norms] | None]
-    _why_orphaned: str | None = None  # for a copy that may not hold the model's arrays
-    _needs_a_look = False  # at that, or at state from an old checkpoint, before the next step
+    _copy_probe: copies.CopyProbe | None = None  # Only a copy has one.
+    _check_before_step = False  # True after a load or a copy
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are the `locals()` of a class's constructor."""
@@ -90,7 +97,7 @@ class Optimizer:
             _hyperparameters=setup.hyperparameters,
             _rates=setup.rates,
             _step=_bound_step(setup.tree_step, setup.hyperparameters, setup.rates),
-            _needs_a_look=self._needs_a_look,
+            _check_before_step=self._check_before_step,
             _readers=set(),
         )
 
@@ -138,7 +145,7 @@ class Optimizer:
         With `report`, it returns `{name: (gradient, update, weight)}`, the 2-norms of each
         parameter that was updated.
         """
-        if self._needs_a_look:
+        if self._check_before_step:
             self._make_ready()
         return self._step(grads, grad_scale, report)
 
@@ -177,7 +184,7 @@ class Optimizer:
         ```
         """
         self._change("params", lambda: self._rebuilt(params, self.groups, rows=rows))
-        self._why_orphaned = None
+        self._copy_probe = None
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -307,7 +314,7 @@ class Optimizer:
                     commit = self._prepare_load(saved.snapshot, saved.verified, True, strict)
                 return uninterrupted(commit)
 
-        copies.refuse_if_orphaned(self._why_orphaned)
+        copies.refuse_if_orphaned(self._copy_probe)
         return self._locked(load)
 
     def _snapshot(self) -> dict[str, Any]:
@@ -330,19 +337,21 @@ class Optimizer:
         """Checks a snapshot, and returns the function that copies it in."""
         (saved, version), tree_step = restore.checked(saved, self._tree_step), self._tree_step
         kind, rates, setup = saved["optimizer"], self._rates, None
-        same_class = kind == self._kind()
+        same_class, updated = kind == self._kind(), restore.updated(saved["state"])
         if _checks.flag("strict", strict):
             if not same_class:
                 raise ValueError(f"it was saved by {kind} but this optimizer is {self._kind()}")
             names = dict.fromkeys(tree_step.tree.names)
             restore.require_keys(saved["state"], names, "parameter", "the state")
             run_settings.require_same(saved, self._settings_after(saved["step_count"]))
-            # A frozen parameter has its rule's state only if the run has updated it.
-            updated = restore.updated(saved["state"])
-            if any(r.frozen and (r.name in updated) != r.has_rule_state for r in tree_step.records):
-                setup = self._rebuilt(self.params, self.groups, updated=updated)
-                tree_step = setup.tree_step
             rates = rates.restored(saved)
+        else:
+            updated = updated if same_class else set()
+            updated |= {record.name for record in tree_step.records if record.count}
+        # A frozen parameter has its rule's state only if the run has updated it.
+        if any(r.frozen and (r.name in updated) != r.has_rule_state for r in tree_step.records):
+            setup = self._rebuilt(self.params, self.groups, updated=updated)
+            tree_step = setup.tree_step
         saved = old_formats.with_present_entries(saved, version, tree_step.records)
         their_spec = self._spec if same_class else _spec_of(kind)
         configs = (setup.hyperparameters if setup else self._hyperparameters).configs
@@ -355,7 +364,7 @@ class Optimizer:
             if setup:
                 self._switch_to(setup)
             self._set_rates(rates)
-            self._needs_a_look = True
+            self._check_before_step = True
             if same_class and plan.same_parameters:
                 self._engine.step_count = saved["step_count"]
                 self._engine.skipped_steps = saved["skipped_steps"]
@@ -377,24 +386,24 @@ class Optimizer:
             self._weights("step")
             uninterrupted(lambda: [*map(old_formats.take_in_weights, self._tree_step.records)])
 
-        copies.refuse_if_orphaned(self._why_orphaned)
+        copies.refuse_if_orphaned(self._copy_probe)
         if any(old_formats.AWAITS_WEIGHTS in record.state for record in self._tree_step.records):
             self._locked(take_in_weights)
-        self._needs_a_look = False
+        self._check_before_step = False
 
     def __getstate__(self) -> dict[str, Any]:
         weights = self._locked(lambda: self._weights("copy or pickle it"), only_reads=True)
+        arrays = dict(zip(self._tree_step.tree.names, weights, strict=True))
         return {
             "attributes": {k: v for k, v in vars(self).items() if k not in _REBUILT_IN_A_COPY},
             "params": self.params,
             "values": self._hyperparameters.values,
             "snapshot": Optimizer.state_dict(self),
-            "witness": copies.witness(self._tree_step.tree.names, weights),
+            "probe": copies.CopyProbe(arrays, self._copy_probe),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["attributes"])
-        self._why_orphaned = self._why_orphaned or copies.why_orphaned(state["witness"])
+        vars(self).update(state["attributes"], _copy_probe=state["probe"])
         given = self._spec, self._kind(), state["params"], self.groups, state["values"], self._rates
         updated = restore.updated(state["snapshot"]["state"])
         self._adopt(build(*given, grouping=self._grouping, updated=updated))

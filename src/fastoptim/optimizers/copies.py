@@ -1,10 +1,12 @@
-"""Noticing that a copied optimizer cannot hold the arrays of the copied model.
+"""Noticing that a copied optimizer does not hold the arrays of the copied model.
 
-joblib stores an array anew at each reference to it, and every copier turns the parts of one buffer
-into separate arrays. Either way the copy would train weights that its model never reads.
+joblib stores an array anew at each reference to it, and every copier turns a view into a separate
+array. Either way the copy would train weights that its model never reads.
 """
 
-from collections.abc import Sequence
+import mmap
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,35 +14,56 @@ import numpy as np
 from fastoptim._core.tree import subject
 from fastoptim._types import Array
 
-_PROBE = np.zeros(1)
+# Unpickled and memory-mapped arrays lie in these, and no model computes with them.
+_RAW_MEMORY = (bytes, bytearray, memoryview, mmap.mmap)
 
 
-def witness(names: Sequence[str], arrays: Sequence[Array]) -> dict[str, Any]:
-    """What to send along with a copy: one tiny array twice, and the name of any partial view."""
-    parts = (name for name, array in zip(names, arrays, strict=True) if _is_part(array))
-    return {"probes": [_PROBE, _PROBE], "part": next(parts, None)}
+class CopyProbe:
+    """Travels with a copy, and sees how the copier treats shared arrays.
+
+    Args:
+        arrays: The parameters, by name.
+        earlier: The probe that came with the object being copied, if that is a copy too.
+    """
+
+    _reason: str | None = None
+    _bases: Mapping[str, weakref.ref[Array]] = {}
+
+    def __init__(self, arrays: Mapping[str, Array], earlier: "CopyProbe | None") -> None:
+        self._arrays, self._reason = arrays, earlier.why_orphaned() if earlier else None
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        reason, bases = self._reason, {}
+        for name, array in self._arrays.items():
+            base = array
+            while isinstance(base.base, np.ndarray):
+                base = base.base
+            if 0 < array.nbytes < base.nbytes:
+                reason = reason or f"{subject('parameter', name)} was part of a larger array"
+            elif base.base is not None and not isinstance(base.base, _RAW_MEMORY):
+                owner = type(base.base).__name__
+                reason = reason or f"{subject('parameter', name)} was a view of a {owner}"
+            elif base.base is None and base is not array:
+                # A model may hold `w.T` itself, or `w`. If it is `w`, the copy of `w` lives on.
+                bases[name] = base
+        return reason, bases, *[np.zeros(1)] * 2
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._reason, bases, first, second = state
+        self._bases = {name: weakref.ref(base) for name, base in bases.items()}
+        if first is not second:
+            self._reason = "its copier stores an array anew at each reference"
+
+    def why_orphaned(self) -> str | None:
+        for name in (name for name, base in self._bases.items() if base() is not None):
+            return f"{subject('parameter', name)} was a view of another array that was copied"
+        return self._reason
 
 
-def _is_part(array: Array) -> bool:
-    whole: Any = array  # It may be a Table.
-    while isinstance(getattr(whole, "base", None), np.ndarray):
-        whole = whole.base
-    return whole is not array and 0 < array.nbytes < whole.nbytes
-
-
-def why_orphaned(copied_witness: dict[str, Any]) -> str | None:
-    first, second = copied_witness["probes"]
-    if first is not second:
-        return "its copier stores an array anew at each reference"
-    if copied_witness["part"] is not None and first is not _PROBE:  # A shallow copy has the views.
-        return f"{subject('parameter', copied_witness['part'])} was part of a larger array"
-    return None
-
-
-def refuse_if_orphaned(reason: str | None) -> None:
-    if reason:
+def refuse_if_orphaned(probe: CopyProbe | None, owner: str = "opt") -> None:
+    if probe and (reason := probe.why_orphaned()):
         raise RuntimeError(
-            f"this optimizer is a copy, and {reason}, so its arrays may not be your model's. "
-            "Assign your model's arrays to `opt.params`, or write `opt.params = opt.params` to "
+            f"this is a copy, and {reason}, so its arrays may not be your model's. Assign your "
+            f"model's arrays to `{owner}.params`, or write `{owner}.params = {owner}.params` to "
             "keep these; nothing was updated"
         )

@@ -11,7 +11,7 @@ from fastoptim.optimizers.base import Optimizer
 from fastoptim.optimizers.spec import Config, SharedOptions, Spec
 
 # What a step does, in the C rule's order. csrc/rules/schedule_free_adamw.h describes each.
-Action = Literal["update", "follow_edits", "to_average", "from_average", "show_average"]
+Action = Literal["update", "to_average", "from_average", "show_average"]
 
 _V = Slot("v", "exp_avg_sq")
 _Z = Slot("z", "z", format="full", initial="weights", remembers_weights=True)

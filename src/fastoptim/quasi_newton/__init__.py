@@ -61,7 +61,7 @@ class QuasiNewton:
     arrays, numbers and None. Weights outside the bounds are clipped before the first evaluation.
     """
 
-    _why_orphaned: str | None = None  # for a copy that may not hold the model's arrays
+    _copy_probe: copies.CopyProbe | None = None  # Only a copy has one.
 
     def __init__(
         self, params: ArrayTree, history: int | None, self_scaling: bool, bounds: Any
@@ -109,7 +109,7 @@ class QuasiNewton:
         limit = math.inf
         if max_evaluations is not None:
             limit = _checks.integer("max_evaluations", max_evaluations, 1)
-        copies.refuse_if_orphaned(self._why_orphaned)
+        copies.refuse_if_orphaned(self._copy_probe)
         weights, counted = self._current_weights(), 0
         solver = weights.solver
 
@@ -151,7 +151,7 @@ class QuasiNewton:
     @params.setter
     def params(self, params: ArrayTree) -> None:
         self._switch_to(params, self._bounds)
-        self._why_orphaned = None
+        self._copy_probe = None
 
     @property
     def bounds(self) -> Any:
@@ -207,7 +207,7 @@ class QuasiNewton:
         with other parameters or settings. Without, this loads the weights that fit by name, from a
         checkpoint of any optimizer, and the history if all of them fit and the class is the same.
         """
-        copies.refuse_if_orphaned(self._why_orphaned)
+        copies.refuse_if_orphaned(self._copy_probe)
         with files.for_reading(path) as file:
             with restore.explaining(files.name_of(path)):
                 saved = archive.Archive(file)
@@ -242,14 +242,14 @@ class QuasiNewton:
 
     def __getstate__(self) -> tuple[Any, ...]:
         attributes = {name: value for name, value in vars(self).items() if name != "_weights"}
+        probe = attributes.pop("_copy_probe", None)
         weights = self._current_weights()
-        witness = copies.witness(weights.tree.names, weights.arrays)
-        return attributes, self.params, QuasiNewton.state_dict(self), witness
+        probe = copies.CopyProbe(dict(zip(weights.tree.names, weights.arrays, strict=True)), probe)
+        return attributes, self.params, QuasiNewton.state_dict(self), probe
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        attributes, params, snapshot, witness = state
-        vars(self).update(attributes)
-        self._why_orphaned = self._why_orphaned or copies.why_orphaned(witness)
+        attributes, params, snapshot, probe = state
+        vars(self).update(attributes, _copy_probe=probe)
         self._weights = self._new_weights(params, self._bounds)
         QuasiNewton.load_state_dict(self, snapshot, strict=False)
 

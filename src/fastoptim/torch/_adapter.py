@@ -296,7 +296,7 @@ class Adapter(torch.optim.Optimizer):
 
     def _saved_state(self, group: Group, p: Tensor, state: State) -> State:
         state = {k: v.saved() if isinstance(v, _narrow.Int8State) else v for k, v in state.items()}
-        return _averages.saved(state, group)
+        return _averages.saved(p, state, group)
 
     def _after_load(self, p: Tensor, saved: State, state: State) -> None:
         """Lets a class add to the copy of a parameter's state that it is about to load."""

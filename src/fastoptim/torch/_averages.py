@@ -10,13 +10,15 @@ from torch import Tensor
 
 from fastoptim._core.records import AVERAGE_KEY, CLOCK_KEY
 from fastoptim.torch._groups import Group, State
+from fastoptim.torch._private import version_of
 from fastoptim.torch._tensors import why_unreadable
 
 PROGRESS_KEYS = ("ema_steps", "last_ema")
 
 
-def saved(state: State, group: Group) -> State:
+def saved(p: Tensor, state: State, group: Group) -> State:
     """A state dict always has the clock, as a tensor, so that its keys never vary."""
+    start_new_rows(p, state.get(AVERAGE_KEY))
     until = state.get(CLOCK_KEY, group.get("ema_steps", 0))
     if AVERAGE_KEY not in state or isinstance(until, Tensor):
         return state
@@ -35,16 +37,17 @@ def after_load(state: State, group: Group) -> None:
 
 
 def mark_as_ours(average: Tensor) -> None:
-    vars(average)["averaged_shape"] = tuple(average.shape)
+    vars(average)["as_last_seen"] = average.shape, version_of(average)
 
 
-def start_new_rows(p: Tensor, average: Tensor) -> None:
-    """Code that prunes and appends rows rebuilds every tensor of the state, with zeros for the new
-    rows. In an average that we did not make, such a row starts at its weights."""
-    if type(average) is not Tensor or vars(average).get("averaged_shape") == average.shape:
+def start_new_rows(p: Tensor, average: Tensor | None) -> None:
+    """Code that appends or resets rows gives them zeros in every tensor of the state. In an average
+    that someone else has made or edited, a zero therefore starts at its weight."""
+    if type(average) is not Tensor:
         return
-    if average.shape == p.shape and p.ndim and not (why_unreadable(p) or why_unreadable(average)):
-        is_new = ~average.reshape(len(p), p.numel() // max(len(p), 1)).any(1)
+    if vars(average).get("as_last_seen") == (average.shape, version_of(average)):
+        return
+    if average.shape == p.shape and not (why_unreadable(p) or why_unreadable(average)):
         with torch.inference_mode():
-            average[is_new] = p.detach()[is_new].to(average.dtype)
+            average.copy_(average.where(average != 0, p.detach()))
         mark_as_ours(average)

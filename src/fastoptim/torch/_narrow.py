@@ -29,8 +29,15 @@ class Int8State(Tensor):
     __getitem__ = __setitem__ = index_select = narrow = select = _refuse
     index_fill_ = index_copy_ = index_put_ = masked_fill_ = _refuse
 
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return _labelled(self, self.parameter_shape, Int8State)
+
+    def clone(self, **options: Any) -> Tensor:
+        return _labelled(super().clone(**options), self.parameter_shape, Int8State)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _labelled(self.clone(), self.parameter_shape, Int8State)
+        return self.clone()
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Int8State({self.detach()!r})"

@@ -24,6 +24,11 @@ sparse_indices = Tensor._indices
 sparse_values = Tensor._values
 
 
+def version_of(tensor: Tensor) -> int:
+    """torch's own operations in place raise it, and the engine's writes to state do not."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

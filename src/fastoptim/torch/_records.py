@@ -138,18 +138,12 @@ class Reading:
     def _with_averages(
         self, g: int, first: int, records: list[Record], settings: Any
     ) -> list[Record]:
-        """Adds the idle parameters, whose averages advance too, and gives each record its clock.
-
-        A parameter that has never required a gradient is a constant, and has no average.
-        """
+        """Adds the idle parameters, whose averages advance too, and gives each record its clock."""
         group, with_gradient = self.groups[g], {record.name: record for record in records}
         steps, ema, records = group.get("ema_steps", 0), plain(group["ema"]), []
         for position, p in enumerate(group["params"], first):
             if (record := with_gradient.get(position)) is None:
-                state = self.optimizer.state.get(p, _NO_STATE)
-                if not (p.requires_grad or AVERAGE_KEY in state):
-                    continue
-                record = Record(position, p, None, state, settings)
+                record = Record(position, p, None, self.optimizer.state.get(p, _NO_STATE), settings)
             record.average_steps, record.last_ema = steps, group.get("last_ema", ema)
             _averages.start_new_rows(p, record.state.get(AVERAGE_KEY))
             records.append(record)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, optim
@@ -15,8 +16,9 @@ from fastoptim.optimizers.schedule_free import WITH_Y, Action, moving
 from fastoptim.torch import _groups, _records, _threads
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, State, TorchSpec, plain, rate_of
+from fastoptim.torch._private import version_of
 from fastoptim.torch._repair import Commit
-from fastoptim.torch._tensors import as_plain, local_of
+from fastoptim.torch._tensors import as_plain, is_dtensor, local_of
 
 _AT_THE_START = {"k": 0, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
 
@@ -69,10 +71,23 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
     def _start_engine(self) -> None:
         super()._start_engine()
         self._beta_in_use: dict[int, float] = {}  # by group: the one that places y between x and z
+        self._last_seen: dict[int, tuple[ref[Tensor], int]] = {}  # by a state's id: z, its version
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_edits([*map(self._hyperparameters, self.param_groups)])
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._last_seen.clear()
+        self._drop_outdated_copies()
         self._beta_in_use.update(enumerate(plain(g["betas"])[0] for g in self.param_groups))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
+        super()._step()
+        if len(self._last_seen) != len(self.state):  # A parameter has just got its state.
+            self._drop_outdated_copies()
 
     def train(self) -> None:
         """Moves the parameters to the point where gradients are taken."""
@@ -99,18 +114,24 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
         param_group["train_mode"] = self.param_groups[0].get("train_mode", False)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state dict of `schedulefree`'s class. Only bfloat16 weights add their "y" to it."""
-        self._move("follow_edits")
+        """The state dict of `schedulefree`'s class. It also has a parameter's "y" where that is not
+        the weights: they are bfloat16, or have been edited since the last step."""
+        self._check_edits([*map(self._hyperparameters, self.param_groups)])
         return super().state_dict()
 
     def _saved_state(self, group: Group, p: Tensor, state: State) -> State:
-        # Otherwise y equals the weights, and is made from them again when it is next needed.
-        needs_y = p.dtype is torch.bfloat16 and group["lr_max"] > 0
         saved = super()._saved_state(group, p, state)
-        if not needs_y and saved.pop("y", None) is not None:
-            saved["z"] = saved["z"].detach()
-            saved["z"].checksums = _checksums(p, saved["z"])
-        return saved
+        if "y" not in saved or (p.dtype is torch.bfloat16 and group["lr_max"] > 0):
+            return saved
+        y, z, weights = saved["y"], saved["z"].detach(), p.detach()
+        if is_dtensor(p):  # Every process must save the same keys, so z takes in any edit.
+            z = z.clone()
+            local_of(z).add_((local_of(weights) - local_of(y)).nan_to_num(0, 0, 0))
+        elif not torch.equal(weights.to(y), y):
+            return saved
+        del saved["y"]
+        z.checksums = _checksums(p, z)
+        return saved | {"z": z}
 
     def _after_load(self, p: Tensor, saved: State, state: State) -> None:
         """If the model has its saved weights already, any later change of them is an edit."""
@@ -119,31 +140,26 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
             state["y"] = torch.empty_like(state["z"]).copy_(p)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _move(self, action: Action, **mode: bool) -> None:
-        """One native call moves all the weights, and sets the groups' `train_mode` if given."""
+    def _move(self, action: Action, train_mode: bool) -> None:
+        """One native call moves all the weights, and sets the groups' `train_mode`."""
         with self._lock, _threads.fork_safe():
             groups = [*map(self._hyperparameters, self.param_groups)]
+            self._check_edits(groups)
             reading = _records.Reading(self, groups)
-            if mode:
-                self._check_betas(groups)
             for position, (g, p) in enumerate(reading.members):
-                key = "z" if mode else "y"
-                if groups[g]["train_mode"] != mode.get("train_mode") and key in self.state.get(
-                    p, ()
-                ):
+                if groups[g]["train_mode"] != train_mode and "z" in self.state.get(p, ()):
                     reading.records.append(self._moving_record(reading, position, action))
-            reading.commits += [partial(group.update, mode) for group in self.param_groups]
-            if mode:
-                reading.written += (reading.members[r.name][1] for r in reading.records)
+                    reading.written.append(p)
+            reading.commits += [partial(g.update, train_mode=train_mode) for g in self.param_groups]
             engine, options = Engine(_records.READER), _groups.unchecked_options()
             engine.step(reading.records, options, reading.commits, reading.name_of)
-        if mode:
-            _records.drop_gathered_weights(reading.written)
+            self._drop_outdated_copies()
+        _records.drop_gathered_weights(reading.written)
 
     def _moving_record(self, reading: _records.Reading, position: int, action: Action) -> Record:
         g, p = reading.members[position]
         config, weight = self._spec.configure(reading.groups[g]).config, local_of(p)
-        record = Record(position, p, None, {}, moving(config, action))
+        record = Record(position, p, None, {}, settings := moving(config, action))
         if weight.is_cpu and weight.dtype is not torch.float16:
             reading.repair(record)
         else:  # The model has been converted for evaluation, so a copy moves in its place.
@@ -151,10 +167,23 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
             reading.repair(record, stand_in=copy)
             reading.commits.append(partial(weight.data.copy_, copy))
         record.gradient = torch.zeros((), device="cpu").expand(record.weight.shape)
-        record.settings, record.count = moving(config, action), 1
+        record.settings, record.count = settings, 1
         return record
 
-    def _check_betas(self, groups: list[Group]) -> None:
+    def _drop_outdated_copies(self) -> None:
+        """The slot y is a copy of the weights, and shows by how much an edit must move z. A user
+        who has set z has seen to that, and the copy is then made anew."""
+        for state in self.state.values():
+            if "y" in state and isinstance(z := state.get("z"), Tensor):
+                seen = self._last_seen.get(id(state))
+                if seen and seen[0]() is z and seen[1] == version_of(z):
+                    continue
+                if seen or state["y"].shape != z.shape:
+                    del state["y"]
+                self._last_seen[id(state)] = ref(z), version_of(z)
+
+    def _check_edits(self, groups: list[Group]) -> None:
+        self._drop_outdated_copies()
         for g, group in enumerate(groups):
             beta = plain(group["betas"])[0]
             if group["train_mode"] and group["k"] and self._beta_in_use.get(g, beta) != beta:
@@ -166,7 +195,7 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
             self._beta_in_use[g] = beta
 
     def _group_states(self, groups: list[Group], commits: list[Commit]) -> list[State]:
-        self._check_betas(groups)
+        self._check_edits(groups)
         pairs = zip(groups, self.param_groups, strict=True)
         return [self._group_state(group, original, commits) for group, original in pairs]
 
