@@ -121,9 +121,11 @@ FO_INLINE vec load(const char *data, int vector)
     return vec_load(data, vector * LANES, REAL_FORMAT);
 }
 
+/* A variance that has overflowed stays infinite, even if the factor has underflowed. */
 FO_INLINE void fade(const coefficients *c, int slot, char *data, int vector)
 {
-    store_real(data, vector * LANES, c->keep[slot] * load(data, vector));
+    const vec x = load(data, vector);
+    store_real(data, vector * LANES, vec_select(vec_is_finite(x), c->keep[slot] * x, x));
 }
 
 /* An infinite weight, used as a mask, stays as it is. */

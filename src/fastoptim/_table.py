@@ -1,6 +1,7 @@
 """A parameter whose rows wait for their steps until they are read."""
 
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ class Table(NDArrayOperatorsMixin):
     dense gradient that is zero elsewhere, so momentum and decay go on moving the other rows. Those
     take the steps that they have missed when they are next read.
 
-    `table[ids]` and `np.asarray(table)` give current copies, and `table[ids] = x` writes. Any index
-    and any operator work as for an array, but an operator costs a pass over the table.
+    `table[ids]` and `np.asarray(table)` give current copies, and `table[ids] = x` writes. Where an
+    array would give a view, the copy is read-only. An operator costs a pass over the table.
 
     ```python
     table, ids = fastoptim.Table(np.zeros((100_000, 8), np.float32)), [7, 3, 7]
@@ -78,7 +79,12 @@ class Table(NDArrayOperatorsMixin):
         ids, key = self._rows_of(key)
         if key is ids and ids is not None:
             return self._waiting.catch_up(ids, then=partial(self._array.take, ids, 0))
-        return self._waiting.catch_up(ids, then=lambda: self._array[key].copy())
+
+        def read() -> Any:
+            found = self._array[key]
+            return _read_only(found.copy()) if np.may_share_memory(found, self._array) else found
+
+        return self._waiting.catch_up(ids, then=read)
 
     def __setitem__(self, key: Any, values: Any) -> None:
         ids, key = self._rows_of(key)
@@ -90,6 +96,8 @@ class Table(NDArrayOperatorsMixin):
         first, *others = key if isinstance(key, tuple) and key else (key,)
         if isinstance(first, slice):
             return None if first == slice(None) else np.arange(*first.indices(len(self))), key
+        if isinstance(first, Integral) and not isinstance(first, bool):
+            return np.array(int(first) % max(len(self), 1), np.int64), key
         ids = np.asarray(first)
         if ids.dtype.kind in "iu":
             ids = ids.astype(np.int64, "C")
@@ -102,12 +110,12 @@ class Table(NDArrayOperatorsMixin):
         if copy is False:
             raise ValueError("a Table's values can only be copied, since a view would go stale")
         array: Array = self._waiting.catch_up(then=partial(np.array, self._array, dtype))
-        return array
+        return array if copy or array.dtype != self.dtype else _read_only(array)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """Computes on copies, and writes back those that are outputs."""
         outputs = inputs[:1] if method == "at" else options.get("out", ())
-        copies = {id(x): np.asarray(x) for x in (*inputs, *outputs) if isinstance(x, Table)}
+        copies = {id(x): np.array(x) for x in (*inputs, *outputs) if isinstance(x, Table)}
         if "out" in options:
             options["out"] = tuple(copies.get(id(x), x) for x in outputs)
         result = getattr(ufunc, method)(*(copies.get(id(x), x) for x in inputs), **options)
@@ -115,6 +123,12 @@ class Table(NDArrayOperatorsMixin):
             table[...] = copies[id(table)]
             result = table if result is copies[id(table)] else result
         return result
+
+
+def _read_only(array: Array) -> Array:
+    """For a copy where an array would give a view, since a write to it would be lost."""
+    array.flags.writeable = False
+    return array
 
 
 def is_writable(leaf: Any) -> bool:

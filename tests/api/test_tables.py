@@ -89,10 +89,22 @@ def test_any_index_reads_a_current_copy_and_writes(key):
         run.train()
         run.table[key] = 0.25
         run.train()
-        run.table[key] *= 2
+        run.table[key] = run.table[key] * 2
         return seen
 
     check(scenario)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda t: t[0], lambda t: t[1:, 0], lambda t: next(iter(t)), np.asarray]
+)
+def test_a_write_that_would_be_lost_is_refused(view):
+    table = fo.Table(np.ones((4, 2)))
+    with pytest.raises(ValueError, match="read-only"):
+        view(table)[...] = 0
+    table[[0]] += 1
+    np.array(table)[...] = 0
+    assert table[:, 0].tolist() == [2, 1, 1, 1]
 
 
 def edit(run):

@@ -116,3 +116,12 @@ def test_the_bits_do_not_depend_on_the_threads_or_the_instruction_set(isa, threa
     fo.set_num_threads(1)
     fo._core.runtime.set_isa(fo.info()["available_isas"][0])
     assert_same_bits(result, trained())
+
+
+def test_a_variance_that_has_overflowed_stays_infinite():
+    table = fo.Table(np.ones((HEIGHT, WIDTH), np.float32))
+    opt = fo.RMSprop(table, alpha=0.5, nonfinite="propagate")
+    for step in range(200):
+        opt.step(fo.Rows([min(step, 1)], np.full((1, WIDTH), 1.0 if step else 1e30)))
+    opt.step(fo.Rows([0], np.ones((1, WIDTH))))
+    assert (table[0] == 1).all()

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.dlpack import to_dlpack
 
 
 def through_a_file(value):
@@ -62,6 +63,10 @@ class Subclass(torch.Tensor):
     pass
 
 
+def jagged_ids():
+    return torch.nested.nested_tensor([torch.arange(5), torch.arange(2)], layout=torch.jagged)
+
+
 def look_up(w):
     return nn.functional.embedding(torch.arange(40), w)
 
@@ -73,7 +78,7 @@ COPIES = {
     "product": lambda w: torch.ones(w.shape[1], dtype=w.dtype) @ w.T,
     "in a list": lambda w: torch.cat([w, w]),
     "by keyword": lambda w: torch.neg(input=w),
-    "foreach": lambda w: torch._foreach_norm([w]),
+    "foreach": lambda w: torch._foreach_norm([w])[0].detach(),
     "repr": repr,
     "tolist": lambda w: torch.tensor(w.tolist()[:5], dtype=w.dtype),
     "tensor": torch.tensor,
@@ -87,6 +92,7 @@ COPIES = {
     "safetensors": lambda w: safetensors.torch.load(safetensors.torch.save({"w": w.data}))["w"],
     "lookup": look_up,
     "bag": lambda w: nn.functional.embedding_bag(torch.arange(40).view(8, 5), w, mode="max"),
+    "lookup of jagged ids": lambda w: nn.functional.embedding(jagged_ids(), w).values(),
     "lookup in C++": lambda w: torch.ops.aten.embedding(w, torch.arange(40)),
     "lookup without grad": under(torch.no_grad, look_up),
     "lookup in inference mode": under(torch.inference_mode, look_up),
@@ -97,7 +103,7 @@ COPIES = {
     "no torch functions": under(torch._C.DisableTorchFunction, lambda w: w.data.clone()),
     "another subclass": lambda w: torch.Tensor(torch.ones(()).as_subclass(Subclass).double() * w),
     "vmap": lambda w: torch.vmap(torch.sum)(w),
-    "func.grad": torch.func.grad(lambda w: w.sin().sum()),
+    "func.grad": lambda w: torch.func.grad(lambda w: w.sin().sum())(w).detach(),
     "thread": in_a_thread,
 }
 
@@ -109,6 +115,8 @@ ALIASES = {
     "view": lambda w: w.detach()[3:].T,
     "numpy": lambda w: w.detach().numpy(),
     "dlpack": lambda w: np.from_dlpack(w.detach()),
+    "dlpack of itself": lambda w: torch.from_dlpack(to_dlpack(w.contiguous())),
+    "subclass": lambda w: w.as_subclass(Subclass),
     "storage": lambda w: w.untyped_storage(),
     "parameter": nn.Parameter,
     "its own type": lambda w: type(w)(w.detach()),
@@ -126,7 +134,7 @@ ALIASES = {
 def values_of(alias):
     if isinstance(alias, torch.UntypedStorage):
         return torch.empty(0, dtype=torch.float64).set_(alias).clone()
-    return torch.as_tensor(alias).detach().clone()
+    return torch.as_tensor(alias).detach().as_subclass(torch.Tensor).clone()
 
 
 EDITS = {

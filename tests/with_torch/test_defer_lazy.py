@@ -4,7 +4,9 @@ import copy
 import gc
 import io
 import random
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -16,6 +18,7 @@ from torch import nn
 
 import fastoptim.torch as ft
 from examples import recommender
+from fastoptim.torch.defer import _waiting
 
 RULES = {
     "SGD": {"lr": 0.1, "weight_decay": 0.1},
@@ -62,7 +65,7 @@ class Run:
 
     @property
     def waits(self):
-        return type(self.model.weight) is not nn.Parameter
+        return _waiting._hidden_of(self.model.weight) is not None
 
 
 def check_runs(scenario, tolerance=1e-9, **options):
@@ -73,7 +76,7 @@ def check_runs(scenario, tolerance=1e-9, **options):
         run.train(3)
         assert run.waits == ours
         seen = scenario(run)
-        run.train()
+        run.train(3)
         run.waited = run.waits
         results.append([seen, run.everything()])
     assert_close(results[1], results[0], tolerance)
@@ -148,6 +151,22 @@ def test_an_alias_follows_later_steps(use, name):
 
     run = check_runs(scenario)
     assert run.waited == (use not in ("shared", "sent to a process")), "once the alias is gone"
+
+
+@pytest.mark.parametrize("name", ["weight", "data"])
+def test_a_parameter_made_from_it_is_a_true_one(name):
+    check_runs(lambda run: type(nn.Parameter(run.tensor(name))))
+
+
+def test_a_graph_that_is_still_alive_is_no_alias():
+    def scenario(run):
+        loss = run.model(ids_of(0)).sum()
+        run.model.weight.detach()
+        run.train()
+        assert run.waits == run.ours
+        return loss
+
+    check_runs(scenario)
 
 
 def test_rows_go_on_waiting_while_data_is_kept_but_not_read():
@@ -323,13 +342,23 @@ def test_random_programs(seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("compiler", ["compile", "script"])
+@pytest.mark.parametrize(
+    "compiler", ["compile", "export"] + ["script", "trace"] * hasattr(torch.jit, "script")
+)
 def test_compiled_readers(compiler):
     def scenario(run):
         if compiler == "compile":
             compiled = torch.compile(run.model, backend="aot_eager", fullgraph=True)
+        elif compiler == "export":
+            compiled = torch.export.export(run.model, (ids_of(0),), strict=True).module()
         else:
-            compiled = torch.jit.script(run.model)
+            arguments = [ids_of(0)] * (compiler == "trace")
+            compiled = getattr(torch.jit, compiler)(nn.Sequential(run.model), *arguments)
+            run.train()
+            torch.jit.save(compiled, file := io.BytesIO())
+            assert_close(
+                torch.jit.load(io.BytesIO(file.getvalue()))(ids_of(1)), run.model(ids_of(1)), 0
+            )
         return [(compiled(ids_of(seed)), run.train())[0] for seed in range(3)]
 
     check_runs(scenario)
@@ -355,7 +384,7 @@ def test_ctrl_c_leaves_the_table_whole():
     run = Run(True, lr=1e-4, weight_decay=1.0)
 
     def iterate():
-        for _ in range(2):
+        for _ in range(3):
             run.optimizer.zero_grad()
             (0 * run.model(ids_of(0))).sum().backward()
             run.optimizer.step()
@@ -395,17 +424,34 @@ def test_native_code_that_takes_the_address_gets_an_error():
     check_runs(scenario)
 
 
-def test_a_table_that_is_read_at_every_step_is_seldom_hidden():
+def test_a_table_that_is_read_at_every_step_is_not_hidden():
     def scenario(run):
-        waits = []
-        for _ in range(40):
-            run.train(1)
-            waits.append(run.waits)
+        for _ in range(4):
             run.model.weight.data.renorm_(2, 0, 5.0)
-        assert sum(waits) < 10
-        run.train(40)
+            run.train(1)
+            assert not run.waits
 
     assert check_runs(scenario).waited
+
+
+def test_a_table_is_not_hidden_under_another_threads_operations():
+    run, done = Run(True), threading.Event()
+
+    def read(weight):
+        with torch.no_grad():
+            while not done.is_set():
+                assert weight.topk(3, 0).values.isfinite().all()
+
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(read, run.model.weight)
+        try:
+            while not reader.done() and "another thread has read it" not in repr(run.handle):
+                run.train(1)
+        finally:
+            done.set()
+        reader.result()
+    run.train()
+    assert not run.waits
 
 
 def test_remove():
@@ -421,7 +467,7 @@ def test_remove():
 def test_a_dropped_run_frees_its_memory_without_the_garbage_collector():
     run = Run(True)
     memory = weakref.ref(run.model.weight.untyped_storage())
-    run.train()
+    run.train(3)
     assert run.waits
     gc.disable()
     try:

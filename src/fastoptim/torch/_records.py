@@ -126,7 +126,7 @@ class Reading:
         is_taken = "dense" in kinds if moves_all_rows else config.takes_rows
         if is_taken and hasattr(type(grad), "for_step"):
             if moves_all_rows and record.arrays is None:
-                grad.let_rows_wait(record, config.config)
+                self.commits += grad.let_rows_wait(record, config.config)
             grad = grad.for_step()
         if is_taken and isinstance(grad, Tensor) and grad.is_sparse:
             grad = _rows_of(record.weight, grad)

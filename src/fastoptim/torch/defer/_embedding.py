@@ -37,11 +37,11 @@ def _after_lookup(layer: nn.Module, output: Tensor) -> Tensor:
     weight = _private.table_behind(output)
     if (
         type(weight) is nn.Parameter
+        and _private.is_plain_autograd()  # first, since a trace would record what follows
         and weight.is_cpu
         and weight.dtype in DTYPES
         and weight.numel() >= SMALLEST_TABLE
         and weight.is_contiguous()
-        and _private.is_plain_autograd()
         and _private.sees_output_first(layer, defer_rows)
         and not _private.has_hooks(output)
     ):

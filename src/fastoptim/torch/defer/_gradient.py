@@ -12,6 +12,7 @@ from fastoptim._core.records import Record
 from fastoptim._gradients import Rows, Sum
 from fastoptim.optimizers.spec import Config
 from fastoptim.torch._private import sparse_indices, sparse_values
+from fastoptim.torch._repair import Commit
 from fastoptim.torch.defer import _private, _waiting
 from fastoptim.torch.defer._terms import Lookup, Terms
 
@@ -70,6 +71,10 @@ class DeferredGradient(Tensor):
     def sparse_dim(self) -> int:
         return self.plain().sparse_dim() if self.terms is None else int(self.terms.is_sparse)
 
+    def data_ptr(self) -> int:
+        """`torch.export` calls this with `__torch_function__` turned off."""
+        return self.plain().data_ptr()
+
     def for_step(self) -> Rows | Sum | Tensor:
         """The gradient as the engine reads it. The optimizers know this class by this method."""
         terms = self.terms
@@ -78,10 +83,11 @@ class DeferredGradient(Tensor):
         with _private.without_subclass_functions():
             return terms.for_step(self.shape)
 
-    def let_rows_wait(self, record: Record, config: Config) -> None:
+    def let_rows_wait(self, record: Record, config: Config) -> list[Commit]:
         """For a step that moves every row."""
         if (terms := self.terms) and terms.is_lazy and not terms.products:
-            _waiting.let_rows_wait(record, config, terms.id_count())
+            return _waiting.let_rows_wait(record, config, terms.id_count())
+        return []
 
     def plain(self) -> Tensor:
         """A plain tensor over the same memory."""

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.module import _global_backward_hooks, _global_forward_hooks
 from torch.utils._pytree import tree_map_only
 
@@ -212,7 +213,7 @@ class _StandIn(Tensor):
 
 @cache
 def _watch_operators(reveal: Callable[[Tensor], Any]) -> Any:
-    """Returns the registration, which ends when it is freed."""
+    """Returns the registrations, which end when they are freed."""
 
     def has_key(tensor: Tensor) -> bool:
         return torch._C._dispatch_keys(tensor).has(_HIDDEN_KEY)
@@ -232,7 +233,11 @@ def _watch_operators(reveal: Callable[[Tensor], Any]) -> Any:
 
     library = torch.library.Library("_", "IMPL")  # type: ignore[no-untyped-call]
     library.fallback(fallback, _HIDDEN_KEY_NAME)  # type: ignore[no-untyped-call]
-    return library
+    # torch cannot run a fallback written in Python beside a subclass, such as jagged ids.
+    by_name = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    for operator in (torch.ops.aten.embedding.default, torch.ops.aten.linear.default):
+        by_name.impl(operator, partial(fallback, operator), _HIDDEN_KEY_NAME)  # type: ignore[no-untyped-call]
+    return library, by_name
 
 
 def stand_in_for(tensor: Tensor, reveal: Callable[[Tensor], Any]) -> Tensor:
@@ -269,25 +274,30 @@ def assign_data(tensor: Tensor, data: Tensor) -> None:
         tensor.data = data
 
 
-def storage_of(tensor: Tensor) -> Any:
+def storage_of(tensor: Any) -> Any:
     """Unseen by any subclass or mode. None for a tensor without one, such as a sparse tensor."""
     with torch._C.DisableTorchFunction():
         return Tensor.untyped_storage(tensor) if torch._C._has_storage(tensor) else None
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """`tensor.detach()`, unseen by any mode."""
+    """`tensor.detach()`, unseen by any subclass or mode."""
     with torch._C.DisableTorchFunction(), without_subclass_dispatch():
-        return tensor.detach()
+        return Tensor.detach(tensor)
 
 
-def _holders_of_storage(tensor: Tensor) -> tuple[int, int]:
-    """The references to it in C++, as from each view, and those to its one Python object."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+def _holders(tensor: Tensor) -> tuple[int, int, int]:
+    """Counts the references in C++ to the tensor, as from DLPack or TorchScript, those to its
+    storage, as from each view, and those to that storage's one Python object."""
+    # The node that accumulates a gradient holds its tensor. It may not exist, so it is made.
+    with torch.inference_mode(False), torch._C.DisableTorchFunction(), without_subclass_dispatch():
+        node = get_gradient_edge(tensor).node if tensor.requires_grad else None
+        storage = tensor.untyped_storage()
+        of_tensor = tensor._use_count() - (node is not None)  # type: ignore[attr-defined]
+    return of_tensor, torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
 def has_alias(tensor: Tensor) -> bool:
-    """Whether anything else holds the tensor's storage. What the counts are without an alias
+    """Whether anything else can reach the tensor's memory. What the counts are without an alias
     depends on the releases of torch and Python, so they are compared with a new tensor's."""
-    return _holders_of_storage(tensor) != _holders_of_storage(torch.empty(1, device=_CPU))
+    return _holders(tensor) != _holders(torch.empty(1, device=_CPU))

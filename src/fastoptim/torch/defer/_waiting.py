@@ -6,11 +6,15 @@ operator from C++ to that key. Either *reveals* it: all rows catch up, and the t
 memory and class. Only a lookup is served without that, by catching up the rows that it reads.
 
 Rows wait only while the weight and all its state are hidden, and nothing else can see their memory.
+For one iteration before that they are *watched*: they have the other class, and their own memory.
+So a table stays plain if it is read whole at every step, which is faster, or by another thread,
+whose operation must not lose the memory that it is reading.
 """
 
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +23,9 @@ from torch import Tensor, nn
 from fastoptim._core.records import Record
 from fastoptim._core.waiting import WaitingRows
 from fastoptim.optimizers.spec import Config
+from fastoptim.torch import _threads
 from fastoptim.torch._groups import unchecked_options
+from fastoptim.torch._repair import Commit
 from fastoptim.torch.defer import _private
 
 # The functions that read only some rows of a table, and what serves each. `_embedding` fills it.
@@ -44,32 +50,19 @@ _WORK_PER_ID, _WORK_PER_ELEMENT = 256, 4
 
 # The attributes that we keep on a storage, whose Python object lasts as long as it does.
 _HIDDEN, _WHY_NEVER_HIDDEN = "_fastoptim_hidden", "_fastoptim_why_never_hidden"
-_BACKOFF = "_fastoptim_backoff"
+_THREAD = "_fastoptim_thread"  # the one that began to watch its tensor, until that is revealed
 
 _BORROWED = "its memory is that of a file or an array (first set weight.data = weight.data.clone())"
 
-
-class _Backoff:
-    """A table that is read whole after every step is faster left plain. So each time that this
-    happens in a row, hiding pauses for twice as long."""
-
-    steps_hidden = misses = pause = 0
-
-    def allows_hiding(self) -> bool:
-        if self.steps_hidden:
-            self.misses = min(self.misses + 1, 10) if self.steps_hidden == 1 else 0
-            self.steps_hidden, self.pause = 0, 2**self.misses // 16
-        self.pause -= 1
-        return self.pause < 0
+_lock = _threads.new_lock()  # held to hide or reveal a tensor
 
 
 class _Backlog:
     """The steps that a table's rows have yet to take. Its hidden tensors share it."""
 
-    def __init__(self, tensor_count: int, backoff: _Backoff) -> None:
+    def __init__(self, tensor_count: int) -> None:
         self.rows: WaitingRows | None = WaitingRows()
-        self.tensor_count, self.backoff = tensor_count, backoff
-        self.thread = threading.get_ident()
+        self.tensor_count = tensor_count
 
     def finish(self) -> None:
         """Catches every row up for good, and lets go of the tensors' memory."""
@@ -106,16 +99,35 @@ class _Waiting:
             reveal(self)
         return object.__getattribute__(self, name)
 
+    @property
+    def __class__(self) -> Any:
+        # TorchScript reads a tensor's storage without any operator. It first asks `isinstance`.
+        caller = sys._getframe().f_back
+        if caller and caller.f_globals.get("__name__", "").startswith("torch.jit"):
+            reveal(self)
+        return type(self)
+
+    @__class__.setter
+    def __class__(self, kind: Any) -> None:
+        vars(object)["__class__"].__set__(self, kind)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return reveal(self).__reduce_ex__(protocol)
 
+    def as_subclass(self, kind: Any) -> Any:
+        return reveal(self).as_subclass(kind)
+
+    # `nn.Parameter(x)` takes x for a subclass. It demands that `detach` keeps the class, and then
+    # sets `_is_param` on the result, which is the moment to make that a true parameter.
+
     def detach(self) -> Tensor:
+        kind: Any = type(self)
         alias: Tensor = reveal(self).detach()
-        # `nn.Parameter(x)` takes x for a subclass, and demands that `detach` keeps its class.
-        is_for_parameter = sys._getframe(1).f_code is nn.Parameter.__new__.__code__
-        return (
-            nn.Parameter(alias, False) if is_for_parameter and type(self) is nn.Parameter else alias
-        )
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            self.__class__ = alias.__class__ = kind
+        return alias
+
+    _is_param = property(lambda _: False, lambda self, _: setattr(self, "__class__", nn.Parameter))
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -129,7 +141,7 @@ class _Waiting:
             # Libraries ask for `p.data.device` at every step. The alias is hidden as its source is.
             with _private.without_subclass_functions():
                 alias = func(*args)
-            if _hidden_of(alias):
+            if type(alias) is Tensor:
                 alias.__class__ = WaitingTensor
             return alias
         if func in ROW_READERS and len(types) <= 2 and all(kind in (cls, Tensor) for kind in types):
@@ -153,28 +165,34 @@ class WaitingTensor(_Waiting, Tensor):
     revealed = Tensor
 
 
-_HIDDEN_CLASSES = {nn.Parameter: WaitingParameter, Tensor: WaitingTensor}
+_HIDDEN_CLASSES: dict[type, type] = {nn.Parameter: WaitingParameter, Tensor: WaitingTensor}
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def reveal(tensor: Any) -> Any:
     """Makes a tensor plain and current, and returns it. After Ctrl-C, another call finishes it."""
-    if hidden := _hidden_of(tensor):
-        if _private.compilation() or hidden.backlog.thread != threading.get_ident():
+    with _lock:
+        hidden, kind, thread = _hidden_of(tensor), type(tensor), threading.get_ident()
+        if hidden or issubclass(kind, _Waiting):
+            notes = vars(_private.storage_of(hidden.memory if hidden else tensor))
             # Hiding it again would recompile the code, or race with that thread's operations.
-            reason = "torch.compile or another thread has read it"
-            setattr(_private.storage_of(hidden.memory), _WHY_NEVER_HIDDEN, reason)
-        hidden.backlog.finish()
-        _private.assign_data(tensor, hidden.memory)
-    if issubclass(kind := type(tensor), _Waiting):
-        tensor.__class__ = kind.revealed
+            if notes.pop(_THREAD, thread) != thread or _private.compilation():
+                notes[_WHY_NEVER_HIDDEN] = "torch.compile or another thread has read it"
+        if hidden:
+            hidden.backlog.finish()
+            _private.assign_data(tensor, hidden.memory)
+        if issubclass(kind, _Waiting):
+            tensor.__class__ = kind.revealed
     return tensor
+
+
+def _is_watched(tensor: Any) -> bool:
+    return isinstance(tensor, _Waiting) and _THREAD in vars(_private.storage_of(tensor))
 
 
 def _hide(tensor: Tensor, backlog: _Backlog) -> None:
     stand_in = _private.stand_in_for(tensor, reveal)
     setattr(_private.storage_of(stand_in), _HIDDEN, _Hidden(_private.alias_of(tensor), backlog))
-    tensor.__class__ = _HIDDEN_CLASSES[type(tensor)]
     _private.assign_data(tensor, stand_in)
 
 
@@ -193,46 +211,52 @@ def why_never_hidden(tensor: Tensor) -> str | None:
     return vars(storage).setdefault(_WHY_NEVER_HIDDEN, reason)  # type: ignore[no-any-return]
 
 
-def let_rows_wait(record: Record, config: Config, id_count: int) -> None:
-    """Hides the record's weight and state, if it can, and gives the engine their memory instead."""
+def let_rows_wait(record: Record, config: Config, id_count: int) -> list[Commit]:
+    """Hides the record's weight and state, if it can, and gives the engine their memory instead.
+
+    Otherwise it may return the commits that have them watched until the next step.
+    """
     keys = [slot.name for slot in config.slots if slot and slot.extent == "element"]
     tensors = [record.weight, *map(record.state.get, keys)]
     if config.ema is not None or config.state_dtype or _give_memory(record, keys, tensors):
-        return
-    if not all(isinstance(x, Tensor) for x in tensors):
-        return  # The first step makes the state.
+        return []
+    with _lock:
+        if all(map(_is_watched, tensors)) and not any(map(_private.has_alias, tensors)):
+            backlog = _Backlog(len(tensors))
+            for tensor in tensors:
+                _hide(tensor, backlog)
+            _give_memory(record, keys, tensors)
+            return []
     height, width = record.weight.shape
-    if id_count * (_WORK_PER_ELEMENT * width + _WORK_PER_ID) > height * width:
-        return
+    pays = id_count * (_WORK_PER_ELEMENT * width + _WORK_PER_ID) < height * width
+    if not (pays and all(isinstance(x, Tensor) for x in tensors)):  # A first step has no state.
+        return []
     if any(why_never_hidden(x) or _private.has_alias(x) for x in [*map(reveal, tensors)]):
-        return
-    backoff = vars(_private.storage_of(record.weight)).setdefault(_BACKOFF, _Backoff())
-    if backoff.allows_hiding():
-        backlog = _Backlog(len(tensors), backoff)
-        for tensor in tensors:
-            _hide(tensor, backlog)
-        _give_memory(record, keys, tensors)
+        return []
+    for tensor in tensors:
+        setattr(_private.storage_of(tensor), _THREAD, threading.get_ident())
+    return [partial(setattr, x, "__class__", _HIDDEN_CLASSES[type(x)]) for x in tensors]
 
 
 def _give_memory(record: Record, keys: list[str], tensors: list[Any]) -> bool:
-    """Returns False unless this thread has hidden exactly these tensors together."""
+    """Returns False unless exactly these tensors are hidden together."""
     hidden = [_hidden_of(x) if isinstance(x, _Waiting) else None for x in tensors]
     if not hidden[0] or (rows := (backlog := hidden[0].backlog).rows) is None:
         return False
     memory = [each.memory for each in hidden if each and each.backlog is backlog]
-    is_same = len(memory) == len(tensors) == backlog.tensor_count
-    if not is_same or backlog.thread != threading.get_ident():
+    if not len(memory) == len(tensors) == backlog.tensor_count:
         return False
-    backlog.backoff.steps_hidden += 1
     record.weight, record.waiting = memory[0], rows
     record.arrays = record.state | dict(zip(keys, memory[1:], strict=True))
     return True
 
 
 def memory_with_current_rows(table: Tensor, ids: Tensor) -> Tensor | None:
-    """A hidden table's memory, in which only the rows `ids` may be read, or else None."""
-    hidden = _hidden_of(table)
-    if hidden is None or (rows := hidden.backlog.rows) is None:
+    """A hidden or watched table's memory, in which only the rows `ids` may be read. Else None."""
+    with _lock:
+        if (hidden := _hidden_of(table)) is None:
+            return _private.alias_of(table) if isinstance(table, _Waiting) else None
+    if (rows := hidden.backlog.rows) is None:
         return None
     # The ids are copied, because torch cannot resize a tensor that NumPy has seen.
     rows.catch_up(ids.clone().numpy(), unchecked_options())
