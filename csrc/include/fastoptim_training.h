@@ -34,4 +34,7 @@ bool fo_all_finite(const char *x, fo_format format, ptrdiff_t length);
 /* Moves `mean` by `gain` times its distance to `x`. Finite numbers never overflow. */
 void fo_move_mean(double *mean, const char *x, fo_format format, ptrdiff_t length, double gain);
 
+/* The two must not overlap. */
+void fo_copy(char *to, const char *from, ptrdiff_t bytes);
+
 #endif

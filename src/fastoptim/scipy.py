@@ -21,6 +21,7 @@ import numpy as np
 
 from fastoptim import _checks, _scipy
 from fastoptim._core import quasi_newton as core
+from fastoptim._core.training import copy_all
 from fastoptim._types import Array
 from fastoptim.quasi_newton._weights import representable_bounds
 
@@ -81,21 +82,26 @@ class _Problem:
     def evaluate(self) -> float:
         if self.jac is True:
             self.calls += 1
-            returned, gradient = self.fun(self.x.copy(), *self.args)
+            returned, gradient = self.fun(self._new_x(), *self.args)
             loss = _scalar(returned)
-        elif not math.isfinite(loss := self._loss(self.x.copy())):
+        elif not math.isfinite(loss := self._loss(self._new_x())):
             return loss
         elif callable(self.jac):
-            gradient = self.jac(self.x.copy(), *self.args)
+            gradient = self.jac(self._new_x(), *self.args)
         else:
             gradient = self._differences(loss)
         if math.isfinite(loss):
             if (gradient := np.asarray(gradient)).size != self.x.size:
                 raise ValueError(f"the gradient has {gradient.size} elements, and x {self.x.size}")
-            np.copyto(self.gradient, gradient.ravel())
+            if not copy_all([self.gradient], [gradient]):
+                np.copyto(self.gradient, gradient.ravel())
         return loss
 
     start = evaluate
+
+    def _new_x(self) -> Array:
+        copy_all([x := np.empty_like(self.x)], [self.x])
+        return x
 
     def _loss(self, x: Array) -> float:
         self.calls += 1

@@ -166,3 +166,15 @@ def test_a_table_is_kept_and_restored_with_its_waiting_rows_current(with_optimiz
     params, stopper = copy.deepcopy((params, stopper))
     stopper.restore()
     assert [params["table"][[0, 1, 4, 99]].tolist(), params["w"].tolist()] == seen[2] != seen[4]
+
+
+def test_large_weights_are_copied_whole_and_subnormal_numbers_survive_it(threads):
+    weights = np.arange(400_003.0)
+    stopper = EarlyStopping(weights, patience=1)
+    for loss in (2, 1):
+        weights += 1
+        stopper.update(loss)
+    weights[...] = 0
+    stopper.restore()
+    assert (weights == np.arange(2, 400_005)).all()
+    assert np.float64(5e-324).item() * 2 > 0

@@ -3,7 +3,6 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport expm1, isfinite, log
 from libc.stdint cimport int64_t
-from libc.string cimport memmove
 
 from fastoptim._core cimport library as lib
 from fastoptim._core.tree cimport Tree, subject
@@ -29,6 +28,7 @@ cdef extern from "fastoptim_training.h" nogil:
     int fo_cross_entropy(const fo_loss_batch *batch, double *loss)
     void fo_ewma(double *series, ptrdiff_t outer, ptrdiff_t length, ptrdiff_t inner, double beta,
                  bint bias_correction, double *scratch)
+    void fo_copy(char *target, const char *source, ptrdiff_t size)
     bint fo_all_finite(const char *x, int format, ptrdiff_t length)
     void fo_move_mean(double *mean, const char *x, int format, ptrdiff_t length, double gain)
 
@@ -191,7 +191,7 @@ cdef cnp.ndarray checked(cnp.ndarray value, cnp.ndarray mean, name):
 
 def copy_all(list targets not None, list sources not None, commit=None):
     """Copies each source into its target. Returns False, and does nothing, unless each target is a
-    writable array with the shape and dtype of its source.
+    writable array with the shape and dtype of its source. The two share no memory.
 
     No Python code runs from the first write to the end of `commit`, a built-in function. So an
     interrupt finds all of this done, or none.
@@ -211,7 +211,7 @@ def copy_all(list targets not None, list sources not None, commit=None):
         target, source = targets[i], sources[i]
         if (cnp.PyArray_ISNUMBER(target) and cnp.PyArray_IS_C_CONTIGUOUS(target)
                 and cnp.PyArray_IS_C_CONTIGUOUS(source)):
-            memmove(target.data, source.data, cnp.PyArray_NBYTES(target))
+            fo_copy(target.data, source.data, cnp.PyArray_NBYTES(target))
         else:
             cnp.PyArray_CopyInto(target, source)
     if commit is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from fastoptim import _checks, kernels
 from fastoptim._core.overlap import Region, refuse_overlap
 from fastoptim._core.quasi_newton import Solver, why_not_weights, why_not_writable
+from fastoptim._core.training import copy_all
 from fastoptim._core.tree import Tree, a_kind, subject
 from fastoptim._table import Table
 from fastoptim._types import Array, ArrayTree
@@ -124,6 +125,8 @@ class Weights:
             part[...] = array
 
     def write(self) -> None:
+        if copy_all(self.arrays, self._trial):
+            return
         for array, part in self._pairs:
             array[...] = part
         for array, part in self._narrow:  # The solver must know the point that is evaluated.
@@ -147,6 +150,8 @@ class Weights:
         loss = float(loss) if isinstance(loss, float) else _checks.number("the loss", loss)
         if math.isfinite(loss):  # The gradients of any other loss may be anything.
             leaves = self.tree.leaves(grads, "gradient")
+            if set(map(type, leaves)) == {np.ndarray} and copy_all(self._gradients, leaves):
+                return loss
             for name, part, g in zip(self.tree.names, self._gradients, leaves, strict=True):
                 if type(g) is np.ndarray and g.shape == part.shape and g.dtype == part.dtype:
                     part[...] = g
