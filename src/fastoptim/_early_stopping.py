@@ -1,6 +1,7 @@
 """Keeping the best weights of a run."""
 
 import math
+import weakref
 from functools import partial
 from itertools import repeat
 from operator import setitem
@@ -17,7 +18,7 @@ from fastoptim._types import Array, ArrayTree
 from fastoptim.optimizers import Optimizer, copies
 from fastoptim.quasi_newton import QuasiNewton
 
-_NOT_COPIED = ("_tree", "_copy_probe")
+_NOT_COPIED = ("_tree", "_copy_probe", "_sources")
 
 
 class EarlyStopping:
@@ -42,6 +43,8 @@ class EarlyStopping:
 
     _opt: Optimizer | QuasiNewton | None = None
     _params: ArrayTree
+    _row_moves = 0  # the optimizer's count, when the best weights were taken
+    _sources: tuple[weakref.ref[Any], ...] = ()  # the optimizer's arrays that they came from
     _copy_probe: copies.CopyProbe | None = None  # Only a copy has one.
 
     def __init__(self, params: Optimizer | QuasiNewton | ArrayTree, patience: int) -> None:
@@ -105,12 +108,34 @@ class EarlyStopping:
         by_name = dict(zip(self._names, self._best, strict=False))
         return [by_name[name] for name in names if by_name]
 
+    def _refuse_if_moved(self, names: tuple[str, ...], weights: list[Any]) -> None:
+        """The best weights would go to other parameters or rows than they came from."""
+        if self._opt is None:
+            return
+        before = {id(ref()): name for ref, name in zip(self._sources, self._names, strict=False)}
+        renamed = any(
+            before.get(id(w), name) != name for w, name in zip(weights, names, strict=True)
+        )
+        if renamed or getattr(self._opt, "_row_moves", 0) != self._row_moves:
+            raise ValueError(
+                "the optimizer's arrays or rows have changed places since the best update; "
+                "nothing was restored"
+            )
+
     def update(self, loss: float) -> bool:
         """Takes the loss of the present weights, and returns whether to stop."""
         loss = _checks.number("loss", loss)
         if -math.inf < loss < self.best_loss:
             names, weights = self._weights()
-            changes = {"best_loss": loss, "best_update": self._updates, "_names": names}
+            changes: dict[str, Any] = {
+                "best_loss": loss,
+                "best_update": self._updates,
+                "_names": names,
+            }
+            if self._opt is not None:
+                _require_arrays(names, weights)
+                changes["_sources"] = tuple(map(weakref.ref, weights))
+                changes["_row_moves"] = getattr(self._opt, "_row_moves", 0)
             # One native call makes all changes, so that an interrupt cannot come between two.
             commit = partial(vars(self).update, changes, _updates=self._updates + 1)
             if not copy_all(self._best, weights, commit):
@@ -126,6 +151,7 @@ class EarlyStopping:
         if self.best_update is None:
             raise RuntimeError("there are no best weights: update() has had no finite loss")
         names, weights = self._weights()
+        self._refuse_if_moved(names, weights)
         write = partial(_write, names, self._best_in_order(names))
         if isinstance(self._opt, Optimizer):
             self._opt._write_weights(write)

@@ -70,7 +70,7 @@ def test_a_copy_of_early_stopping_that_has_lost_the_model_says_so():
     stopper.update(1)
     buffer, stopper = pickle.loads(pickle.dumps((buffer + 1, stopper)))
     for action in (stopper.restore, lambda: stopper.update(0)):
-        with pytest.raises(RuntimeError, match="Assign your model's arrays to `stopper.params`"):
+        with pytest.raises(RuntimeError, match=r"Assign your model's arrays to `stopper\.params`"):
             action()
     with pytest.raises(ValueError, match="'1' was added or removed"):
         stopper.params = [buffer]
@@ -178,3 +178,18 @@ def test_large_weights_are_copied_whole_and_subnormal_numbers_survive_it(threads
     stopper.restore()
     assert (weights == np.arange(2, 400_005)).all()
     assert np.float64(5e-324).item() * 2 > 0
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_the_best_weights_never_go_to_other_arrays_or_rows(swaps):
+    a, b = np.arange(2.0), np.full(2, 7.0)
+    opt = fo.SGD([a, b])
+    stopper = EarlyStopping(opt, patience=1)
+    stopper.update(2)
+    opt.assign([b, a]) if swaps else opt.assign([a[::-1].copy(), b], rows={"0": [1, 0]})
+    with pytest.raises(ValueError, match="changed places since the best update"):
+        stopper.restore()
+    stopper.update(1)
+    b += 1
+    stopper.restore()
+    assert (a.tolist(), b.tolist()) == ([0, 1], [7, 7])

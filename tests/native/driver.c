@@ -117,10 +117,10 @@ static uint64_t mix_ewma(uint64_t hash)
 {
     enum { OUTER = 2, LENGTH = 50, INNER = 3, SIZE = OUTER * LENGTH * INNER };
     for (int corrected = 0; corrected < 2; corrected++) {
-        double series[SIZE], weights[INNER];
+        double series[SIZE], scratch[2 * INNER];
         for (int i = 0; i < SIZE; i++)
             series[i] = i % 13 == 12 ? NAN : i % 7 / 3.0;
-        fo_ewma(series, OUTER, LENGTH, INNER, 0.9, corrected, weights);
+        fo_ewma(series, OUTER, LENGTH, INNER, 0.9, corrected, scratch);
         for (int i = 0; i < SIZE; i++) {
             REQUIRE(series[i] >= 0 && series[i] <= 2);
             uint64_t bits;
@@ -193,6 +193,7 @@ static uint64_t check_solvers(void)
 
 int main(void)
 {
+    check_training();
     uint64_t digest = mix_tables(mix_ewma(check_solvers()));
     fo_set_isa(0);
     fastoptim_set_num_threads(1);

@@ -20,6 +20,9 @@ uint64_t run_scenario(int number, bool fused);
 
 const char *scenario_rule(int number);
 
+/* Checks the softmax loss, the moving mean and the copy, on each instruction set. */
+void check_training(void);
+
 /* A hash of where several runs of the quasi-Newton solver ended. */
 uint64_t run_solvers(void);
 

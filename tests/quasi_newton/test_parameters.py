@@ -233,7 +233,16 @@ def test_a_copy_that_has_lost_the_model_says_so():
     def loss_and_grads():
         return buffer @ buffer, 2 * buffer[:2]
 
-    with pytest.raises(RuntimeError, match="this optimizer is a copy"):
+    with pytest.raises(RuntimeError, match="this is a copy"):
         opt.minimize(loss_and_grads)
     opt.params = buffer[:2]
     assert opt.minimize(loss_and_grads).loss == pytest.approx(2)
+
+
+def test_the_history_never_goes_to_another_array():
+    a, b = np.ones(2), np.full(2, 2.0)
+    opt = fo.LBFGS([a, b])
+    opt.step(lambda: (np.cosh([a, b]).sum(), [np.sinh(a), np.sinh(b)]))
+    with pytest.raises(ValueError, match="parameter '0' was '1', and the history cannot follow"):
+        opt.params = [b, a]
+    assert opt.params[0] is a

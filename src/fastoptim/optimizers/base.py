@@ -72,6 +72,7 @@ class Optimizer:
     _grouping: Grouping
     _hyperparameters: Hyperparameters
     _rates: Rates
+    _row_moves = 0  # calls of `assign` with rows, which outdate an EarlyStopping's weights
     _step: Callable[[ArrayTree, float, bool], dict[str, Norms] | None]
     _copy_probe: copies.CopyProbe | None = None  # Only a copy has one.
     _check_before_step = False  # True after a load or a copy
@@ -184,6 +185,7 @@ class Optimizer:
         ```
         """
         self._change("params", lambda: self._rebuilt(params, self.groups, rows=rows))
+        self._row_moves += bool(rows)
         self._copy_probe = None
 
     @property

@@ -178,6 +178,8 @@ class QuasiNewton:
             old.solver.refuse_if_running("change the parameters or the bounds")
             new = self._new_weights(params, bounds)
             if new.shapes() == old.shapes():
+                if old.solver.progress["updates"]:
+                    new.refuse_if_renamed(old)
                 _saving.fill(new.solver, _saving.arrays_of(old.solver), restore.from_memory)
             self._weights, self._bounds = new, bounds
 

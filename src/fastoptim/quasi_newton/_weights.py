@@ -86,6 +86,15 @@ class Weights:
                 "place, as in `params[name][...] = values`"
             )
 
+    def refuse_if_renamed(self, old: "Weights") -> None:
+        before = dict(zip(map(id, old.arrays), old.tree.names, strict=True))
+        for name, array in zip(self.tree.names, self.arrays, strict=True):
+            if (earlier := before.get(id(array), name)) != name:
+                raise ValueError(
+                    f"parameter {name!r} was {earlier!r}, and the history cannot follow it; keep "
+                    "each array in its place, or make a new optimizer"
+                )
+
     def shapes(self) -> dict[str, list[int]]:
         """A complex array has a last axis of 2."""
         named = zip(self.tree.names, self._trial, strict=True)
