@@ -75,20 +75,20 @@ class EarlyStopping:
         _require_arrays(tree.names, tree.leaves(params, "parameter"))
         vars(self).update(_params=params, _tree=tree, _copy_probe=None)
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         attributes = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
         if self._opt is not None:
-            return (attributes,)
+            return attributes
         leaves = self._tree.leaves(self._params, "parameter")
         named = zip(self._tree.names, leaves, strict=True)
         arrays = {name: leaf for name, leaf in named if isinstance(leaf, np.ndarray)}
-        return attributes, copies.CopyProbe(arrays, self._copy_probe)
+        return attributes | {"_copy_probe": copies.CopyProbe(arrays, self._copy_probe)}
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         # The best weights are overwritten in place, so even a shallow copy gets its own.
-        vars(self).update(state[0], _best=list(map(np.array, state[0]["_best"])))
+        vars(self).update(state, _best=list(map(np.array, state["_best"])))
         if self._opt is None:
-            self._tree, self._copy_probe = Tree(self._params), state[1]
+            self._tree = Tree(self._params)
 
     def _weights(self) -> tuple[tuple[str, ...], list[Any]]:
         """The names and the arrays that the container holds now."""

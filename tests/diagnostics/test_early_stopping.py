@@ -193,3 +193,12 @@ def test_the_best_weights_never_go_to_other_arrays_or_rows(swaps):
     b += 1
     stopper.restore()
     assert (a.tolist(), b.tolist()) == ([0, 1], [7, 7])
+
+
+def test_the_state_that_release_0_2_pickled_opens():
+    params, stopper = {"w": np.zeros(2)}, object.__new__(EarlyStopping)
+    counts = {"_patience": 2, "_updates": 1, "best_loss": 1.0, "best_update": 0}
+    stopper.__setstate__(counts | {"_best": [np.ones(2)], "_names": ("w",), "_params": params})
+    stopper.restore()
+    assert params["w"].tolist() == [1, 1]
+    assert [stopper.update(3), stopper.update(3)] == [False, True]
