@@ -137,9 +137,8 @@ class Repair:
 
     def check_indices(self) -> None:
         """Call this before torch's operations use them. The engine checks those of rows."""
-        indices = sparse_indices(self.grad)
-        limits = torch.tensor(self.grad.shape[: len(indices)], device="cpu")[:, None]
-        if ((indices < 0) | (indices >= limits)).any():
+        axes = zip(sparse_indices(self.grad).numpy(), self.grad.shape, strict=False)
+        if any(index.size and not 0 <= index.min() <= index.max() < n for index, n in axes):
             raise self.refusal(IndexError, "gradient", "has an index out of range")
 
     def _fill(self, record: Record) -> None:
@@ -167,7 +166,10 @@ class Repair:
     def _operands(self, written: list[Any]) -> tuple[Any, list[Tensor]]:
         """The gradient as the engine reads it, and the tensors that the engine then writes."""
         gradient, written = self._converted(written)
-        is_dense = isinstance(gradient, Rows) and "sparse" not in self.spec.gradients
+        moves_all_rows = "sparse" not in self.spec.gradients or (
+            "momentum" in self.spec.options and self.group["momentum"]
+        )
+        is_dense = isinstance(gradient, Rows) and moves_all_rows
         return as_dense(gradient) if is_dense else gradient, written
 
     def _converted(self, written: list[Any]) -> tuple[Any, list[Tensor]]:
@@ -200,6 +202,10 @@ class Repair:
     def _gather(self, whole: Tensor, indices: Tensor) -> Tensor:
         if whole.is_sparse:
             return sparse_values(whole)
+        if len(indices) == 1:  # Whole rows are copied far sooner than by general indexing.
+            part = whole.data.index_select(0, indices[0])
+            self.commits.append(partial(whole.data.index_copy_, 0, indices[0], part))
+            return part
         # A leading axis of length 1 lets a tensor without sparse dimensions be indexed too.
         whole, index = whole.data[None], (indices.new_zeros(indices.shape[1]), *indices)
         part = whole[index]
