@@ -72,7 +72,7 @@ typedef union {
     long double wide;
 } scalar;
 
-static double as_double(scalar x, fo_format format)
+INLINE double as_double(scalar x, fo_format format)
 {
     switch (format) {
     case FO_INT8:
@@ -106,6 +106,20 @@ static void convert(char *to, const char *from, const fo_array *array)
     }
 }
 
+/* A constant format makes each conversion one instruction. */
+INLINE void convert_integers(fo_grid buffer, fo_grid source, fo_format format, int size,
+                             ptrdiff_t columns, ptrdiff_t rows)
+{
+    for (ptrdiff_t row = 0; row < rows; row++)
+#pragma GCC unroll 4
+        for (ptrdiff_t column = 0; column < columns; column++) {
+            scalar x = {.u64 = 0};
+            memcpy(x.bytes, cell(source, column, row), size);
+            const double value = as_double(x, format);
+            memcpy(cell(buffer, column, row), &value, sizeof value);
+        }
+}
+
 void fo_gather(fo_grid buffer, fo_grid source, const fo_array *array, ptrdiff_t columns,
                ptrdiff_t rows)
 {
@@ -113,6 +127,14 @@ void fo_gather(fo_grid buffer, fo_grid source, const fo_array *array, ptrdiff_t 
         copy(buffer, source, fo_format_size(array->format), columns, rows);
         return;
     }
+#define TRY(integer, size)                                                                         \
+    if (array->format == integer && !array->swapped)                                               \
+    return convert_integers(buffer, source, integer, size, columns, rows)
+    TRY(FO_INT64, 8);
+    TRY(FO_INT32, 4);
+    TRY(FO_INT16, 2);
+    TRY(FO_INT8, 1);
+    TRY(FO_BOOL, 1);
     for (ptrdiff_t row = 0; row < rows; row++)
         for (ptrdiff_t column = 0; column < columns; column++)
             convert(cell(buffer, column, row), cell(source, column, row), array);

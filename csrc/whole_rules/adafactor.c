@@ -50,39 +50,50 @@ static size_t workspace_bytes(const fo_tensor *tensor)
     return f.matrices * (f.rows + f.column_copies * f.columns) * fo_format_size(f.format) + 64;
 }
 
+/* The kernels run along rows. A single column lies in memory as a single row does, so they are
+ * given its transpose. */
 static fo_matrix_span span_of(const factored *f, const fo_run *run)
 {
-    return (fo_matrix_span){run->position, run->length, f->rows, f->columns};
+    return f->columns == 1 ? (fo_matrix_span){run->position, run->length, 1, f->rows}
+                           : (fo_matrix_span){run->position, run->length, f->rows, f->columns};
+}
+
+static fo_factors as_in_span(const factored *f, fo_factors x)
+{
+    return f->columns == 1 ? (fo_factors){x.by_column, x.by_row, x.most} : x;
 }
 
 static void sum_run(void *context, const fo_run *run)
 {
     const factored *f = context;
     const ptrdiff_t copy = f->column_copies > 1 ? f->part->task : 0;
-    char *const by_column = f->factors.by_column + copy * f->columns * fo_format_size(f->format);
+    fo_factors sums = f->factors;
+    sums.by_column += copy * f->columns * fo_format_size(f->format);
+    sums = as_in_span(f, sums);
     fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK)
         f->common->add_squares(f->common->gradient(f->stages, &slice, &c->values, c->spare),
-                               span_of(f, &slice), 1, f->factors.by_row, by_column);
+                               span_of(f, &slice), 1, sums.by_row, sums.by_column);
 }
 
 static void measure_run(void *context, const fo_run *run)
 {
     const factored *f = context;
+    const fo_factors factors = as_in_span(f, f->factors);
     fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK)
         f->kernels->measure_factored(f->common->gradient(f->stages, &slice, &c->values, c->spare),
-                                     span_of(f, &slice), &f->factors, &slice, f->part->sums,
-                                     c->spare);
+                                     span_of(f, &slice), &factors, &slice, f->part->sums, c->spare);
 }
 
 static void update_run(void *context, const fo_run *run)
 {
     const factored *f = context;
+    const fo_factors factors = as_in_span(f, f->factors);
     fo_chunks *const c = fo_chunks_of(f->part);
     FO_FOR_EACH_SLICE (slice, run, FO_CHUNK) {
         const fo_scaled g = f->common->gradient(f->stages, &slice, &c->values, c->spare);
-        if (!f->kernels->move_factored(g, span_of(f, &slice), &f->factors,
+        if (!f->kernels->move_factored(g, span_of(f, &slice), &factors,
                                        fo_unless_reporting(f->part, f->descent), &slice,
                                        &c->values))
             fo_descend(f->part, f->descent, &slice, &c->values);

@@ -28,8 +28,14 @@ static void store_inverse_roots(real *factors, double *x, ptrdiff_t count)
 
 FO_INLINE double inverse_mean(const real *x, ptrdiff_t count, double least)
 {
-    double sum = 0;
-    for (ptrdiff_t i = 0; i < count; i++)
+    double sum = 0, partials[FO_PARTIALS] = {0};
+    ptrdiff_t i = 0;
+    for (; i + FO_PARTIALS <= count; i += FO_PARTIALS)
+        for (int k = 0; k < FO_PARTIALS; k++)
+            partials[k] += x[i + k];
+    for (int k = 0; k < FO_PARTIALS && i; k++)
+        sum += partials[k];
+    for (; i < count; i++)
         sum += x[i];
     return 1 / (sum / count < least ? least : sum / count);
 }
@@ -46,12 +52,13 @@ static void update_factors(fo_matrix_span span, const fo_variances *v, const fo_
     advance(rows + first, by_row + first, end - first, 1 - v->gain, v->gain / span.columns);
     for (ptrdiff_t at = first, next_matrix = first; at < end; at += FO_CHUNK) {
         const ptrdiff_t count = smaller(FO_CHUNK, end - at);
-        for (ptrdiff_t i = at; i < at + count; i++) {
+        for (ptrdiff_t i = at; i < at + count;) {
             if (i == next_matrix) {
                 per_mean = inverse_mean(rows + i, span.rows, v->least_mean);
                 next_matrix += span.rows;
             }
-            x[i - at] = rows[i] * per_mean;
+            for (const ptrdiff_t stop = smaller(at + count, next_matrix); i < stop; i++)
+                x[i - at] = rows[i] * per_mean;
         }
         store_inverse_roots(by_row + at, x, count);
     }

@@ -22,11 +22,15 @@ static void visit_rows(const by_rows *r, const fo_run *run)
     FO_FOR_EACH_SLICE (slice, run, most) {
         const fo_matrix_span span = {slice.position, slice.length, r->height, r->width};
         const fo_scaled g = r->common->gradient(r->stages, &slice, &c->values, c->spare);
-        if (r->adds)
+        const fo_plan *const descent = fo_unless_reporting(r->part, r->descent);
+        if (r->adds && r->width > 1)
             r->common->add_squares(g, span, 1.0 / r->width, r->sums, NULL);
-        if (r->updates && !r->kernels->divide_by_root(g, span, r->sums, r->inside, r->outside,
-                                                      fo_unless_reporting(r->part, r->descent),
-                                                      &slice, &c->values))
+        if (!r->updates)
+            continue;
+        if (!(r->width > 1 ? r->kernels->divide_by_root(g, span, r->sums, r->inside, r->outside,
+                                                        descent, &slice, &c->values)
+                           : r->kernels->step_column(g, span, r->sums, r->inside, r->outside,
+                                                     descent, &slice, &c->values)))
             fo_descend(r->part, r->descent, &slice, &c->values);
     }
 }
@@ -67,7 +71,9 @@ static void update_part(void *context, const fo_part *part)
     const fo_tensor *tensor = part->item->tensor;
     r.part = part;
     r.adds = true;
-    if (r.width > FO_CHUNK || !fo_is_flat(&tensor->view) || tensor->gradient.kind == FO_OUTER) {
+    const bool cuts_rows =
+        r.width > FO_CHUNK || !fo_is_flat(&tensor->view) || tensor->gradient.kind == FO_OUTER;
+    if (cuts_rows && r.width > 1) {
         const fo_view read = fo_select_operands(&tensor->view, 1 << FO_GRADIENT | 1 << FO_WEIGHT);
         fo_walk_part(part, (fo_walker){.visit = visit_run, .context = &r, .in_c_order = true},
                      &read);

@@ -31,7 +31,7 @@ def follows_the_reference(variant, params, gradient, steps=3, **stages):
 def test_every_rank(variant, dtype, isa):
     rng = np.random.default_rng(0)
     shapes = [(), (1,), (37,), (1, 1), (1, 9), (9, 1), (19, 35), (35, 19), (3, 5, 18), (2, 1, 3, 4)]
-    shapes += [(0,), (0, 3), (3, 0)]
+    shapes += [(37, 1), (3, 37, 1), (0,), (0, 3), (3, 0)]
     params = {str(shape): np.asarray(rng.normal(size=shape), dtype) for shape in shapes}
     follows_the_reference(variant, params, lambda p: rng.normal(size=p.shape))
 
@@ -42,7 +42,7 @@ def test_every_rank(variant, dtype, isa):
 def test_layouts_and_outer_over_several_tasks(variant, layout, outer, restore_runtime):
     fo.set_num_threads(3)
     rng = np.random.default_rng(0)
-    shapes = {"wide": (21, 2100), "tall": (1500, 45)}
+    shapes = {"wide": (21, 2100), "tall": (1500, 45), "column": (34_001, 1)}
     params = {name: layout.place(rng.normal(size=shape)) for name, shape in shapes.items()}
 
     def gradient(p):
