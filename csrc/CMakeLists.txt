@@ -46,13 +46,13 @@ add_library(fastoptim_core
   history/history.c
   kernels/dispatch.c
   layout/axes.c layout/gather.c layout/int8.c layout/walk.c
-  product/matmul.c product/product.c
+  product/deep.c product/matmul.c product/product.c
   quasi_newton/bounds.c quasi_newton/dense.c quasi_newton/limited.c quasi_newton/line_search.c
   quasi_newton/memory.c quasi_newton/passes.c quasi_newton/solver.c
   rules/descriptions.c
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
   step/rounding_key.c step/row_clock.c step/squares.c step/step.c step/waiting.c
-  threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c
+  threads/copy.c threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c
   training/copy.c training/cross_entropy.c training/ewma.c
   whole_rules/adafactor.c whole_rules/lamb.c whole_rules/muon.c whole_rules/newton_schulz.c
   whole_rules/rowwise_adagrad.c whole_rules/sum.c whole_rules/whole_rule.c)

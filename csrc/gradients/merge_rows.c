@@ -10,50 +10,76 @@
 #include "kernels/kernels.h"
 
 enum {
-    ROWS_PER_ID = 4,        /* With at most this many, narrow rows are summed in a whole table. */
+    NARROW_WIDTH = 4,    /* Rows up to this wide are added to totals, and their terms not sorted. */
+    REPEATED_WIDTH = 16, /* So are rows up to this wide, */
+    MANY_REPEATS = 4,    /* if each has this many rows of values. */
+    ROWS_PER_ID = 4,     /* With at most this many, narrow rows are summed in a whole table. */
     CACHED_BYTES = 1 << 19, /* Fewer values than this stay in the second-level cache. */
     BOUND_TASK = 1 << 17,   /* elements */
     TERMS_PER_ROW = 3       /* Updating a row takes about as long as adding this many terms. */
 };
 
-/* The arrays of one merge. They share an allocation, which begins with the fo_rows. */
+/* The arrays of one allocation. Their addresses are of use only once `base` is known. */
 typedef struct {
-    int64_t *ids;
-    uint32_t *places, *starts, *sources;
-    double *totals, *weights;
-    char *search, *sums;
+    uintptr_t base;
     size_t bytes;
-} arrays;
+} arena;
 
-static void *take(arrays *a, uintptr_t base, size_t bytes)
+static void *take(arena *a, size_t bytes)
 {
     const size_t offset = a->bytes;
     a->bytes += round_up(bytes, 64);
-    return (void *)(base + offset);
+    return (void *)(a->base + offset);
 }
 
-static arrays lay_out(uintptr_t base, const fo_rows *rows, const fo_id_search *search,
-                      const fo_bags *bags, bool is_narrow, bool by_id)
+/* Borrows as much as has been taken, after which the same arrays are taken again. */
+static fo_memory *borrow(arena *a, fo_memory_kind kind)
 {
-    const size_t count = search->count, most = smaller(count, search->height);
-    arrays a = {.bytes = round_up(sizeof *rows, 64)};
-    a.ids = take(&a, base, ((search->way == FO_BY_BITMAP ? most : count) + 1) * sizeof *a.ids);
-    a.places = take(&a, base, count * sizeof *a.places);
-    a.search = take(&a, base, by_id ? 0 : fo_id_search_bytes(search));
-    if (is_narrow) {
-        a.totals = take(&a, base, (by_id ? (size_t)search->height : most) * rows->width * 8);
-        a.sums = take(&a, base, most * rows->width * fo_format_size(rows->format));
-    } else {
-        a.starts = take(&a, base, (most + 2) * sizeof *a.starts);
-        a.sources = take(&a, base, (count + FO_TERMS_AHEAD) * sizeof *a.sources);
-        a.weights = bags->weights.data ? take(&a, base, count * sizeof *a.weights) : NULL;
-    }
-    return a;
+    fo_memory *const memory = fo_borrow(kind, a->bytes);
+    *a = (arena){memory ? (uintptr_t)fo_bytes_of(memory) : 0, 0};
+    return memory;
+}
+
+typedef struct {
+    int64_t *ids;
+    uint32_t *places;
+    char *scratch;
+} search_arrays;
+
+static search_arrays take_for_search(arena *a, const fo_id_search *search)
+{
+    const ptrdiff_t most =
+        search->way == FO_BY_BITMAP ? smaller(search->count, search->height) : search->count;
+    search_arrays s = {.ids = take(a, (most + 1) * sizeof *s.ids)};
+    s.places = take(a, search->count * sizeof *s.places);
+    s.scratch = take(a, fo_id_search_bytes(search));
+    return s;
+}
+
+/* Takes the rows' sums, and returns the totals. */
+static double *take_for_sums(arena *a, fo_rows *rows, ptrdiff_t height)
+{
+    rows->sums = take(a, height * rows->width * fo_format_size(rows->format));
+    return take(a, height * rows->width * sizeof(double));
+}
+
+typedef struct {
+    uint32_t *starts, *sources;
+    double *weights;
+} list_arrays;
+
+static list_arrays take_for_lists(arena *a, const fo_rows *rows, const fo_bags *bags)
+{
+    list_arrays l = {.starts = take(a, (rows->count + 2) * sizeof *l.starts)};
+    l.sources = take(a, (rows->term_count + FO_TERMS_AHEAD) * sizeof *l.sources);
+    l.weights = bags->weights.data ? take(a, rows->term_count * sizeof *l.weights) : NULL;
+    return l;
 }
 
 /* A counting sort of the terms by their merged row, which keeps the order of each row's terms. */
-static void list_terms(fo_rows *rows, const fo_terms *terms, arrays a)
+static void list_terms(fo_rows *rows, const fo_terms *terms, list_arrays a)
 {
+    const uint32_t *const places = terms->places;
     const ptrdiff_t count = terms->count, row_count = rows->count;
     const fo_bags bags = *terms->bags;
     memset(a.starts, 0, (row_count + 2) * sizeof *a.starts);
@@ -61,15 +87,15 @@ static void list_terms(fo_rows *rows, const fo_terms *terms, arrays a)
     /* Each row's cursor is one entry on from its start, where it ends as the next row's start. */
     uint32_t *const cursors = a.starts + 1;
     for (ptrdiff_t i = 0; i < count; i++)
-        cursors[a.places[i] + 1]++;
+        cursors[places[i] + 1]++;
     for (ptrdiff_t k = 0, total = 0; k < row_count; k++)
         cursors[k] = (uint32_t)(total += cursors[k]);
 
     for (ptrdiff_t i = 0; i < count && !bags.offsets; i++)
-        a.sources[cursors[a.places[i]]++] = (uint32_t)i;
+        a.sources[cursors[places[i]]++] = (uint32_t)i;
     for (ptrdiff_t bag = 0, i = 0; i < count && bags.offsets; bag++)
         for (const ptrdiff_t end = fo_bag_end(terms, bag); i < end; i++) {
-            const uint32_t term = cursors[a.places[i]]++;
+            const uint32_t term = cursors[places[i]]++;
             a.sources[term] = (uint32_t)bag;
             if (a.weights)
                 a.weights[term] = fo_float_at(bags.weights.data, bags.weights.format, i);
@@ -89,12 +115,59 @@ static fo_format format_of_sums(const fo_tensor *tensor, const fo_array *values)
     return wide ? FO_FLOAT64 : fo_arithmetic_format(tensor->view.arrays[FO_WEIGHT].format);
 }
 
-static void report_bad_id(const fo_id_search *search, fo_result *result)
+static fo_outcome merge_in_table(fo_rows *rows, const fo_terms *terms, ptrdiff_t height,
+                                 const fo_threads *threads)
 {
-    result->outcome = FO_BAD_ROW;
-    for (ptrdiff_t i = search->count - 1; i >= 0; i--)
-        if (search->ids[i] < 0 || search->ids[i] >= search->height)
-            result->bad_row = search->ids[i];
+    arena a = {0};
+    take_for_sums(&a, rows, height);
+    if (!(rows->of_sums = borrow(&a, FO_MERGED_ROWS)))
+        return FO_NO_MEMORY;
+    return fo_sum_by_id(rows, terms, take_for_sums(&a, rows, height), height, threads) ? FO_OK
+                                                                                       : FO_BAD_ROW;
+}
+
+static fo_outcome find_places(fo_rows *rows, fo_terms *terms, const fo_id_search *search)
+{
+    arena a = {0};
+    take_for_search(&a, search);
+    if (!(rows->of_ids = borrow(&a, FO_FOUND_IDS)))
+        return FO_NO_MEMORY;
+    const search_arrays s = take_for_search(&a, search);
+    rows->ids = s.ids;
+    terms->places = s.places;
+    return fo_find_distinct_ids(search, s.scratch, rows, s.places) ? FO_OK : FO_BAD_ROW;
+}
+
+static fo_outcome merge_places(fo_rows *rows, const fo_terms *terms, bool adds_at_once,
+                               const fo_threads *threads)
+{
+    arena a = {0};
+    if (adds_at_once)
+        take_for_sums(&a, rows, rows->count);
+    else
+        take_for_lists(&a, rows, terms->bags);
+    if (!(rows->of_sums = borrow(&a, FO_MERGED_ROWS)))
+        return FO_NO_MEMORY;
+    if (adds_at_once)
+        fo_sum_by_place(rows, terms, take_for_sums(&a, rows, rows->count), threads);
+    else
+        list_terms(rows, terms, take_for_lists(&a, rows, terms->bags));
+    return FO_OK;
+}
+
+static fo_outcome merge(fo_rows *rows, fo_terms terms, const fo_id_search *search,
+                        const fo_threads *threads)
+{
+    if (rows->term_count > FO_MAX_ROW_IDS || rows->value_count > FO_MAX_ROW_IDS)
+        return FO_NO_MEMORY;
+    const bool can_add = rows->width && fo_format_size(terms.values->format) >= (int)sizeof(float);
+    const bool is_narrow = can_add && rows->width <= NARROW_WIDTH;
+    if (is_narrow && search->way == FO_BY_BITMAP && search->height <= ROWS_PER_ID * search->count)
+        return merge_in_table(rows, &terms, search->height, threads);
+    const fo_outcome outcome = find_places(rows, &terms, search);
+    const bool repeats =
+        can_add && rows->width <= REPEATED_WIDTH && rows->count * MANY_REPEATS <= rows->value_count;
+    return outcome == FO_OK ? merge_places(rows, &terms, is_narrow || repeats, threads) : outcome;
 }
 
 fo_rows *fo_merge_rows(const fo_source *source, const fo_array *values, fo_result *result)
@@ -105,43 +178,36 @@ fo_rows *fo_merge_rows(const fo_source *source, const fo_array *values, fo_resul
     const bool all_rows = source->covers_all_rows;
     const fo_id_search search = fo_plan_id_search(tensor, all_rows || fo_rows_per_segment(view) > 1,
                                                   all_rows && view->size);
-    const fo_rows start = {.width = search.height ? view->size / search.height : 0,
-                           .format = format_of_sums(tensor, values),
-                           .kernels = fo_current_kernels()->rows,
-                           .term_count = search.count,
-                           .value_count = bags->offsets ? bags->count : search.count};
-    const bool is_narrow = start.width && start.width <= FO_NARROW_WIDTH &&
-                           fo_format_size(values->format) >= (int)sizeof(float);
-    const bool by_id =
-        is_narrow && search.way == FO_BY_BITMAP && search.height <= ROWS_PER_ID * search.count;
-
-    const bool fits = start.term_count <= FO_MAX_ROW_IDS && start.value_count <= FO_MAX_ROW_IDS;
-    fo_rows *rows = fits ? malloc(lay_out(0, &start, &search, bags, is_narrow, by_id).bytes) : NULL;
+    fo_rows *rows = malloc(sizeof *rows);
     if (!rows) {
         result->outcome = FO_NO_MEMORY;
         return NULL;
     }
-    const arrays a = lay_out((uintptr_t)rows, &start, &search, bags, is_narrow, by_id);
-    *rows = start;
-    rows->ids = a.ids;
-    rows->sums = a.sums;
-    if (by_id ? !rows->kernels->narrow_ids(a.places, search.ids, search.count, search.height)
-              : !fo_find_distinct_ids(&search, a.search, rows, a.places)) {
-        report_bad_id(&search, result);
-        free(rows);
-        return NULL;
-    }
-    const fo_terms terms = {search.count, a.places, values, bags};
-    if (by_id)
-        fo_sum_by_id(rows, &terms, a.totals, search.height, source->threads);
-    else if (is_narrow)
-        fo_sum_by_place(rows, &terms, a.totals);
-    else
-        list_terms(rows, &terms, a);
-    return rows;
+    *rows = (fo_rows){.width = search.height ? view->size / search.height : 0,
+                      .format = format_of_sums(tensor, values),
+                      .kernels = fo_current_kernels()->rows,
+                      .term_count = search.count,
+                      .value_count = bags->offsets ? bags->count : search.count};
+    const fo_terms terms = {search.count, NULL, search.ids, values, bags};
+    const fo_outcome outcome = merge(rows, terms, &search, source->threads);
+    if (outcome == FO_OK)
+        return rows;
+    result->outcome = outcome;
+    for (ptrdiff_t i = search.count - 1; i >= 0 && outcome == FO_BAD_ROW; i--)
+        if (search.ids[i] < 0 || search.ids[i] >= search.height)
+            result->bad_row = search.ids[i];
+    fo_free_rows(rows);
+    return NULL;
 }
 
-void fo_free_rows(fo_rows *rows) { free(rows); }
+void fo_free_rows(fo_rows *rows)
+{
+    if (!rows)
+        return;
+    fo_give_back(FO_FOUND_IDS, rows->of_ids);
+    fo_give_back(FO_MERGED_ROWS, rows->of_sums);
+    free(rows);
+}
 
 typedef struct {
     const fo_row_kernels *kernels;

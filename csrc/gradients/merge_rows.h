@@ -12,12 +12,13 @@ typedef struct {
     ptrdiff_t count, width;
     int64_t *ids;     /* distinct and in range */
     fo_format format; /* float64 if the weight or an input is, and else float32 */
-    /* Narrow rows are summed at once, into `sums`. Wider ones are summed from `lists` whenever they
-     * are read, so that no row of the values is copied or repeated. */
+    /* Narrow rows, and those with many repeats, are summed at once into `sums`. Others are summed
+     * from `lists` whenever they are read, so that no row of the values is copied or repeated. */
     char *sums;
     fo_term_lists lists;
     const fo_row_kernels *kernels;
     ptrdiff_t term_count, value_count; /* the ids and the rows of values that were given */
+    fo_memory *of_ids, *of_sums;
 } fo_rows;
 
 /* Merges the ids of the source's tensor. They come out in ascending order if the source covers all

@@ -1,3 +1,5 @@
+#include <stdatomic.h>
+
 #include "gradients/narrow_sums.h"
 #include "integers.h"
 
@@ -5,83 +7,125 @@
 
 /* Each thread scans all the terms and adds those of its own rows, which keeps their order. That
  * pays only while the totals are too many for one core's cache, and for a few threads. */
-enum { TOTALS_PER_THREAD = 131072, MOST_SHARES = 4, SCANNED_TERMS = 1024 };
+enum { TOTALS_PER_THREAD = 65536, MOST_SHARES = 4, BLOCK = 1024, TERMS_AHEAD = 48 };
+
+typedef struct {
+    fo_rows *rows;
+    const fo_terms *terms;
+    double *totals;
+    ptrdiff_t height, share_count;
+    ptrdiff_t found[MOST_SHARES]; /* the rows with a term in each share */
+    bool is_large; /* whether the totals are out of the cache, and perhaps shared out */
+    atomic_bool has_bad_id;
+} job;
+
+/* Some consecutive terms. */
+typedef struct {
+    ptrdiff_t begin, count; /* the first term, and the number of those that this thread adds */
+    const uint32_t *places;
+    uint32_t ids[BLOCK], bags[BLOCK];
+    uint16_t own[BLOCK + TERMS_AHEAD];
+} block;
 
 /* What a copy of the adding loop is compiled for. */
 typedef struct {
     ptrdiff_t width;
     fo_format values;
-    bool is_shared; /* whether other threads take some of the rows */
+    bool has_bags;
+    bool is_large;
 } variant;
 
-typedef struct {
-    fo_rows *rows;
-    fo_terms terms;
-    double *totals;
-    ptrdiff_t height, share_count;
-    ptrdiff_t found[MOST_SHARES + 1]; /* the rows with a term in each share, and then before it */
-} job;
-
 /* A total of -0 marks a row without terms. Adding +0 keeps any other from becoming -0. */
-INLINE void add_term(variant v, double *totals, const char *values, ptrdiff_t row, double weight)
+INLINE void add_term(variant v, double *restrict totals, const char *restrict values, double weight)
 {
     for (ptrdiff_t c = 0; c < v.width; c++)
-        totals[c] = totals[c] + weight * fo_float_at(values, v.values, row * v.width + c) + 0.0;
+        totals[c] = totals[c] + weight * fo_float_at(values, v.values, c) + 0.0;
 }
 
-/* Adds the terms from `begin` to `end` whose places are from `low` up to `low + span`. They are of
- * one bag, or of none if that is -1. */
-INLINE void add_terms(variant v, const job *j, ptrdiff_t begin, ptrdiff_t end, ptrdiff_t bag,
-                      uint32_t low, uint32_t span)
+INLINE void add_terms(variant v, const job *j, const block *b)
 {
-    const uint32_t *const places = j->terms.places;
-    const char *const values = j->terms.values->data, *const weights = j->terms.bags->weights.data;
-    const fo_format weight_format = j->terms.bags->weights.format;
+    const fo_array weights = j->terms->bags->weights;
+    const char *const values = j->terms->values->data;
+    const uint32_t *const places = b->places;
+    const ptrdiff_t row_bytes = v.width * (v.values == FO_FLOAT32 ? 4 : 8);
+    const ptrdiff_t begin = b->begin, count = b->count;
     double *const totals = j->totals;
-    uint16_t own[SCANNED_TERMS];
-    for (; begin < end; begin += SCANNED_TERMS) {
-        const ptrdiff_t length = smaller(SCANNED_TERMS, end - begin);
-        ptrdiff_t count = v.is_shared ? 0 : length;
-        for (ptrdiff_t k = 0; v.is_shared && k < length; k++) {
-            own[count] = (uint16_t)k;
-            count += places[begin + k] - low < span;
-        }
-        for (ptrdiff_t k = 0; k < count; k++) {
-            const ptrdiff_t i = begin + (v.is_shared ? own[k] : k);
-            add_term(v, totals + places[i] * v.width, values, bag < 0 ? i : bag,
-                     bag >= 0 && weights ? fo_float_at(weights, weight_format, i) : 1);
-        }
+    for (ptrdiff_t k = 0; v.is_large && k < TERMS_AHEAD; k++)
+        __builtin_prefetch(totals + places[b->own[k]] * v.width, 1);
+    for (ptrdiff_t k = 0; k < count; k++) {
+        const ptrdiff_t i = v.is_large ? b->own[k] : k;
+        if (v.is_large)
+            __builtin_prefetch(totals + places[b->own[k + TERMS_AHEAD]] * v.width, 1);
+        add_term(v, totals + places[i] * v.width,
+                 values + (v.has_bags ? b->bags[i] : begin + i) * row_bytes,
+                 v.has_bags && weights.data ? fo_float_at(weights.data, weights.format, begin + i)
+                                            : 1);
     }
 }
 
-INLINE void add_all_terms(variant v, const job *j, uint32_t low, uint32_t span)
+static void add_block(const job *j, const block *b)
 {
-    if (!j->terms.bags->offsets) {
-        add_terms(v, j, 0, j->terms.count, -1, low, span);
-        return;
-    }
-    for (ptrdiff_t bag = 0, begin = 0; begin < j->terms.count; bag++) {
-        const ptrdiff_t end = larger(begin, fo_bag_end(&j->terms, bag));
-        add_terms(v, j, begin, end, bag, low, span);
-        begin = end;
-    }
-}
-
-static void add_share(const job *j, ptrdiff_t low, ptrdiff_t high)
-{
-    const ptrdiff_t width = j->rows->width;
-    const fo_format format = j->terms.values->format;
-    const bool is_shared = j->share_count > 1;
-    for (ptrdiff_t i = low * width; i < high * width; i++)
-        j->totals[i] = -0.0;
-#define TRY(w, f, shared)                                                                          \
-    if (width == w && format == f && is_shared == shared)                                          \
-    return add_all_terms((variant){w, f, shared}, j, (uint32_t)low, (uint32_t)(high - low))
+    const variant v = {j->rows->width, j->terms->values->format, j->terms->bags->offsets,
+                       j->is_large};
+#define TRY(w, f, bags)                                                                            \
+    if (v.width == w && v.values == f && v.has_bags == bags)                                       \
+    return v.is_large ? add_terms((variant){w, f, bags, true}, j, b)                               \
+                      : add_terms((variant){w, f, bags, false}, j, b)
     TRY(1, FO_FLOAT32, false);
     TRY(1, FO_FLOAT32, true);
     TRY(1, FO_FLOAT64, false);
     TRY(1, FO_FLOAT64, true);
-    add_all_terms((variant){width, format, is_shared}, j, (uint32_t)low, (uint32_t)(high - low));
+    TRY(8, FO_FLOAT32, false);
+    TRY(v.width, FO_FLOAT32, false);
+    add_terms(v, j, b);
+}
+
+static ptrdiff_t first_row(const job *j, ptrdiff_t share)
+{
+    return j->height * share / j->share_count;
+}
+
+/* Finds the bag of each of `length` terms. `bag` is that of the term before, and so is the result
+ * for the next block. */
+static ptrdiff_t find_bags(const fo_terms *terms, block *b, ptrdiff_t length, ptrdiff_t bag)
+{
+    for (ptrdiff_t i = 0;; bag++) {
+        for (const ptrdiff_t end = smaller(b->begin + length, fo_bag_end(terms, bag));
+             b->begin + i < end; i++)
+            b->bags[i] = (uint32_t)bag;
+        if (i == length)
+            return bag;
+    }
+}
+
+static void add_share(job *j, ptrdiff_t low, ptrdiff_t high)
+{
+    const fo_terms *terms = j->terms;
+    const fo_row_kernels *kernels = j->rows->kernels;
+    for (ptrdiff_t i = low * j->rows->width, end = high * j->rows->width; i < end; i++)
+        j->totals[i] = -0.0;
+    block b;
+    ptrdiff_t bag = 0;
+    for (b.begin = 0; b.begin < terms->count; b.begin += BLOCK) {
+        b.count = smaller(BLOCK, terms->count - b.begin);
+        b.places = terms->places ? terms->places + b.begin : b.ids;
+        if (!terms->places &&
+            !kernels->narrow_ids(b.ids, terms->ids + b.begin, b.count, j->height)) {
+            j->has_bad_id = true;
+            return;
+        }
+        /* The processor's own prefetching loses track of the ids among the random accesses. */
+        for (ptrdiff_t i = b.begin + BLOCK;
+             !terms->places && i < smaller(terms->count, b.begin + 2 * BLOCK); i += 8)
+            __builtin_prefetch(terms->ids + i);
+        if (terms->bags->offsets)
+            bag = find_bags(terms, &b, b.count, bag);
+        if (j->is_large) {
+            b.count = kernels->find_in_range(b.own, b.places, b.count, low, high - low);
+            memset(b.own + b.count, 0, TERMS_AHEAD * sizeof *b.own);
+        }
+        add_block(j, &b);
+    }
 }
 
 INLINE void store_sum(char *sums, fo_format format, ptrdiff_t i, double total)
@@ -92,80 +136,77 @@ INLINE void store_sum(char *sums, fo_format format, ptrdiff_t i, double total)
         ((double *)sums)[i] = total;
 }
 
-void fo_sum_by_place(fo_rows *rows, const fo_terms *terms, double *totals)
-{
-    add_share(&(job){rows, *terms, totals, rows->count, .share_count = 1}, 0, rows->count);
-    const fo_rows r = *rows;
-    for (ptrdiff_t i = 0; i < r.count * r.width; i++)
-        store_sum(r.sums, r.format, i, totals[i]);
-}
-
-INLINE bool has_terms(const double *total)
-{
-    uint64_t bits;
-    memcpy(&bits, total, sizeof bits);
-    return bits != (uint64_t)1 << 63;
-}
-
-static ptrdiff_t first_id(const job *j, ptrdiff_t share)
-{
-    return j->height * share / j->share_count;
-}
-
-static void sum_share(void *context, ptrdiff_t share, int thread_index)
+static void sum_places(void *context, ptrdiff_t share, int thread_index)
 {
     (void)thread_index;
     job *j = context;
-    const ptrdiff_t low = first_id(j, share), high = first_id(j, share + 1), width = j->rows->width;
+    const ptrdiff_t low = first_row(j, share), high = first_row(j, share + 1);
     add_share(j, low, high);
-    if (j->share_count == 1)
-        return;
-    ptrdiff_t found = 0;
-    for (ptrdiff_t id = low; id < high; id++)
-        found += has_terms(j->totals + id * width);
-    j->found[share + 1] = found;
+    const fo_rows r = *j->rows;
+    const double *const totals = j->totals;
+    for (ptrdiff_t i = low * r.width; i < high * r.width; i++)
+        store_sum(r.sums, r.format, i, totals[i]);
 }
 
-/* Every row is stored, and the next overwrites it unless it has terms, so there is no branch. */
-INLINE ptrdiff_t pack(const job *j, ptrdiff_t share, ptrdiff_t width, fo_format format)
+/* Moves the share's rows that have terms to its start, and returns their number. Every row is
+ * stored, and the next overwrites it unless it has terms, so there is no branch. */
+INLINE ptrdiff_t pack(const job *j, ptrdiff_t low, ptrdiff_t high, ptrdiff_t width,
+                      fo_format format)
 {
-    int64_t *const ids = j->rows->ids;
-    char *const sums = j->rows->sums;
     const double *const totals = j->totals;
-    const ptrdiff_t low = first_id(j, share);
-    ptrdiff_t high = first_id(j, share + 1), k = j->found[share];
-    while (high > low && !has_terms(totals + (high - 1) * width))
-        high--; /* These would be stored in the next share's first place. */
-    for (ptrdiff_t id = low; id < high; id++) {
-        const bool kept = has_terms(totals + id * width);
-        ids[k] = id;
+    char *const sums = j->rows->sums, *const ids = (char *)(j->totals + low * width);
+    ptrdiff_t k = 0;
+    for (int64_t id = low; id < high; id++) {
+        uint64_t bits;
+        memcpy(&bits, totals + id * width, sizeof bits);
         for (ptrdiff_t c = 0; c < width; c++)
-            store_sum(sums, format, k * width + c, totals[id * width + c]);
-        k += kept;
+            store_sum(sums, format, (low + k) * width + c, totals[id * width + c]);
+        memcpy(ids + k * sizeof id, &id, sizeof id);
+        k += bits != (uint64_t)1 << 63;
     }
     return k;
 }
 
-static void pack_share(void *context, ptrdiff_t share, int thread_index)
+static void sum_ids(void *context, ptrdiff_t share, int thread_index)
 {
     (void)thread_index;
-    const job *j = context;
-    fo_rows *const rows = j->rows;
-    const ptrdiff_t end = rows->width > 1              ? pack(j, share, rows->width, rows->format)
-                          : rows->format == FO_FLOAT32 ? pack(j, share, 1, FO_FLOAT32)
-                                                       : pack(j, share, 1, FO_FLOAT64);
-    if (share == j->share_count - 1)
-        rows->count = end;
+    job *j = context;
+    const fo_rows *rows = j->rows;
+    const ptrdiff_t low = first_row(j, share), high = first_row(j, share + 1);
+    add_share(j, low, high);
+    j->found[share] = rows->width > 1              ? pack(j, low, high, rows->width, rows->format)
+                      : rows->format == FO_FLOAT32 ? pack(j, low, high, 1, FO_FLOAT32)
+                                                   : pack(j, low, high, 1, FO_FLOAT64);
 }
 
-void fo_sum_by_id(fo_rows *rows, const fo_terms *terms, double *totals, ptrdiff_t height,
-                  const fo_threads *all)
+static void run_shares(job *j, fo_task *task, const fo_threads *all)
 {
-    const fo_threads threads =
-        fo_at_most(all, smaller(MOST_SHARES, height * rows->width / TOTALS_PER_THREAD));
-    job j = {rows, *terms, totals, height, threads.count, {0}};
-    fo_run_tasks(&threads, j.share_count, false, sum_share, &j);
-    for (ptrdiff_t share = 1; share < j.share_count; share++)
-        j.found[share] += j.found[share - 1];
-    fo_run_tasks(&threads, j.share_count, false, pack_share, &j);
+    const ptrdiff_t totals = smaller(j->height, j->terms->count) * j->rows->width;
+    const fo_threads threads = fo_at_most(all, smaller(MOST_SHARES, totals / TOTALS_PER_THREAD));
+    j->share_count = threads.count;
+    j->is_large = totals >= 2 * TOTALS_PER_THREAD;
+    fo_run_tasks(&threads, j->share_count, false, task, j);
+}
+
+void fo_sum_by_place(fo_rows *rows, const fo_terms *terms, double *totals,
+                     const fo_threads *threads)
+{
+    run_shares(&(job){rows, terms, totals, .height = rows->count}, sum_places, threads);
+}
+
+bool fo_sum_by_id(fo_rows *rows, const fo_terms *terms, double *totals, ptrdiff_t height,
+                  const fo_threads *threads)
+{
+    job j = {rows, terms, totals, .height = height};
+    run_shares(&j, sum_ids, threads);
+    const ptrdiff_t row_bytes = rows->width * fo_format_size(rows->format);
+    rows->ids = (int64_t *)totals;
+    rows->count = j.found[0];
+    for (ptrdiff_t share = 1; share < j.share_count; rows->count += j.found[share++]) {
+        const ptrdiff_t low = first_row(&j, share), count = j.found[share];
+        memmove(rows->ids + rows->count, totals + low * rows->width, count * sizeof *rows->ids);
+        memmove(rows->sums + rows->count * row_bytes, rows->sums + low * row_bytes,
+                count * row_bytes);
+    }
+    return !j.has_bad_id;
 }

@@ -1,4 +1,5 @@
-/* Sums rows so narrow that adding each term where it belongs is quicker than sorting the terms. */
+/* Sums rows by adding each term to a table of totals. That is quicker than sorting the terms if the
+ * rows are narrow, or so few that their totals stay in the cache. */
 #ifndef FO_NARROW_SUMS_H
 #define FO_NARROW_SUMS_H
 
@@ -6,12 +7,11 @@
 
 #include "gradients/merge_rows.h"
 
-enum { FO_NARROW_WIDTH = 4 };
-
 /* The terms of a sparse gradient, in the order in which they were given. */
 typedef struct {
     ptrdiff_t count;
-    const uint32_t *places; /* where each is added */
+    const uint32_t *places; /* each one's merged row; NULL if those are not known yet */
+    const int64_t *ids;     /* the caller's, which are not checked yet */
     const fo_array *values;
     const fo_bags *bags;
 } fo_terms;
@@ -32,12 +32,14 @@ static inline double fo_float_at(const char *data, fo_format format, ptrdiff_t i
     return memcpy(&wide, data + 8 * i, 8), wide;
 }
 
-/* The places are merged rows. `totals` is scratch for their elements. */
-void fo_sum_by_place(fo_rows *rows, const fo_terms *terms, double *totals);
+/* Fills in the rows' `sums`. `totals` is scratch for as many elements. */
+void fo_sum_by_place(fo_rows *rows, const fo_terms *terms, double *totals,
+                     const fo_threads *threads);
 
-/* The places are ids, and `totals` is scratch for a table of `height` rows. It needs no search for
- * the distinct ids, which it fills in too, in ascending order. */
-void fo_sum_by_id(fo_rows *rows, const fo_terms *terms, double *totals, ptrdiff_t height,
+/* Needs no places, since `totals` and the rows' `sums` each have room for a table of `height` rows.
+ * It lists the distinct ids too, in ascending order, in the memory of the totals. Returns false if
+ * an id is out of range. */
+bool fo_sum_by_id(fo_rows *rows, const fo_terms *terms, double *totals, ptrdiff_t height,
                   const fo_threads *threads);
 
 #endif

@@ -12,21 +12,20 @@ enum { MULTIPLY_ADDS_PER_UPDATE = 16 };
  * padding, and each packed element is used only a few times. */
 enum { SHORT_SIDE = 25 };
 
-/* Computes the whole product into `memory`. It borrows scratch space of its own, because the step
- * has none yet when a source opens. */
-static bool store_product(fo_outer *outer, fo_product product, char *memory, size_t stored_bytes,
-                          const fo_threads *all)
+/* With a longer batch, forming the product again takes longer than writing and reading it. */
+enum { REFORMED_BATCH = 12, REFORMED_BATCH_IN_CACHE = 3, CACHED_ELEMENTS = 1 << 21 };
+
+/* Computes the whole product into `out`. It borrows scratch space of its own, because the step has
+ * none yet when a source opens. */
+static bool store_product(fo_product product, char *out, char *packed, const fo_threads *all)
 {
+    if (fo_is_deep_tile(&product))
+        return fo_deep_matmul(product, out, all);
     fo_threads threads = fo_threads_for_product(all, &product);
     if (!fo_borrow_scratch(&threads, FO_TILE_BYTES))
         return false;
-    char *const out = memory + (-(uintptr_t)memory & 63);
-    fo_matmul(product, (fo_matmul_result){out, .gain = 1}, memory + stored_bytes, &threads);
+    fo_matmul(product, (fo_matmul_result){out, .gain = 1}, packed, &threads);
     fo_give_back(FO_THREAD_SCRATCH, threads.scratch);
-    outer->stored_strides[0] = fo_format_size(product.precision);
-    outer->stored_strides[1] = product.columns * outer->stored_strides[0];
-    outer->stored = (fo_array){out, outer->transposed ? outer->stored_strides : NULL,
-                               .format = product.precision};
     return true;
 }
 
@@ -36,17 +35,26 @@ bool fo_pack_outer(fo_source *source, fo_format precision)
     fo_product product = outer->product;
     product.precision = precision;
     const ptrdiff_t size = fo_format_size(precision);
-    const size_t stored_bytes = outer->is_stored ? round_up(source->size * size, 64) + 64 : 0;
-    char *memory = malloc(stored_bytes + fo_packed_bytes(&product));
+    const size_t stored_bytes = outer->is_stored ? round_up(source->size * size, 64) : 0;
+    const bool packs_slices = outer->is_stored && fo_is_deep_tile(&product);
+    fo_memory *memory =
+        fo_borrow(FO_FACTORS, stored_bytes + (packs_slices ? 0 : fo_packed_bytes(&product)));
     if (!memory)
         return false;
+    char *const bytes = fo_bytes_of(memory);
     if (!outer->is_stored) {
-        fo_pack_product(&product, memory, source->threads);
-    } else if (!store_product(outer, product, memory, stored_bytes, source->threads)) {
-        free(memory);
+        fo_pack_product(&product, bytes, source->threads);
+    } else if (store_product(product, bytes, bytes + stored_bytes, source->threads)) {
+        outer->stored_strides[0] = size;
+        outer->stored_strides[1] = product.columns * size;
+        const bool is_strided = outer->transposed && product.rows > 1;
+        outer->stored =
+            (fo_array){bytes, is_strided ? outer->stored_strides : NULL, .format = precision};
+    } else {
+        fo_give_back(FO_FACTORS, memory);
         return false;
     }
-    free(outer->memory);
+    fo_give_back(FO_FACTORS, outer->memory);
     outer->memory = memory;
     outer->product = product;
     source->has_float64_range |= precision == FO_FLOAT64;
@@ -69,7 +77,7 @@ static void close_outer(fo_source *source)
 {
     fo_outer *outer = source->data;
     fo_free_rows(outer->rows);
-    free(outer->memory);
+    fo_give_back(FO_FACTORS, outer->memory);
     free(outer);
 }
 
@@ -85,15 +93,22 @@ static bool pack_in_precision(fo_source *source)
     return wide || source->exponent < FLT_MAX_EXP || fo_pack_outer(source, FO_FLOAT64);
 }
 
-/* A product that is no larger than its factors is stored if it is needed twice, or is narrow. */
+/* A product is stored if it is narrow and no larger than its factors, or if it is needed twice and
+ * is slow to form. */
 static bool is_worth_storing(const fo_source *source)
 {
     const fo_tensor *tensor = source->tensor;
-    const ptrdiff_t *shape = tensor->view.shape;
-    return !tensor->gradient.row_ids && !tensor->view.arrays[FO_GRADIENT].data &&
-           tensor->view.size &&
-           tensor->view.size <= (double)tensor->gradient.batch * (shape[0] + shape[1]) &&
-           (source->walked_again || smaller(shape[0], shape[1]) < SHORT_SIDE);
+    const ptrdiff_t *shape = tensor->view.shape, batch = tensor->gradient.batch;
+    if (tensor->gradient.row_ids || tensor->view.arrays[FO_GRADIENT].data || !tensor->view.size)
+        return false;
+    const bool is_small = tensor->view.size <= (double)batch * (shape[0] + shape[1]);
+    const bool is_needed_twice =
+        source->walked_again ||
+        (source->wants_norm && !fo_has_quick_norm(shape[0], shape[1], batch));
+    const int reformed =
+        tensor->view.size <= CACHED_ELEMENTS ? REFORMED_BATCH_IN_CACHE : REFORMED_BATCH;
+    return is_needed_twice ? is_small || batch > reformed
+                           : is_small && smaller(shape[0], shape[1]) < SHORT_SIDE;
 }
 
 static bool open_outer(fo_source *source, fo_result *result)

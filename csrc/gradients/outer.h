@@ -12,8 +12,8 @@ typedef struct {
     bool is_stored;  /* whether the whole product is in `stored`, and no tiles are formed */
     fo_array stored;
     ptrdiff_t stored_strides[2];
-    char *memory;  /* the allocation of the packed factors and the stored product */
-    fo_rows *rows; /* the rows that are added, in ascending order; may be NULL */
+    fo_memory *memory; /* for the packed factors and the stored product */
+    fo_rows *rows;     /* the rows that are added, in ascending order; may be NULL */
 } fo_outer;
 
 /* outer.c. Packs the factors in this precision, or stores their product. Returns false if there is
@@ -24,6 +24,8 @@ bool fo_pack_outer(fo_source *source, fo_format precision);
 fo_walk_source fo_walk_outer;
 
 /* outer_bounds.c */
+/* Whether the factors give the norm of a product sooner than storing it would. */
+bool fo_has_quick_norm(double rows, double columns, double batch);
 int fo_outer_exponent(const fo_source *source);
 double fo_outer_sum_squares(const fo_source *source);
 bool fo_sharpen_outer(fo_source *source, double sum_squares, fo_result *result);

@@ -45,7 +45,8 @@ int fo_outer_exponent(const fo_source *source)
     const fo_outer *outer = source->data;
     const fo_product *p = &outer->product;
     const fo_matrix stored = {outer->stored.data, 0, fo_format_size(p->precision), p->precision};
-    double bound = outer->is_stored
+    const bool is_smaller = source->size <= p->depth * (p->rows + p->columns);
+    double bound = outer->is_stored && is_smaller
                        ? measure(stored, 1, source->size, false).largest
                        : measure(p->a, p->depth, p->rows, false).largest *
                              measure(p->b, p->depth, p->columns, false).largest * p->depth;
@@ -62,6 +63,14 @@ static fo_product gram_of(fo_matrix x, ptrdiff_t depth, ptrdiff_t columns)
     return (fo_product){t, t, columns, depth, depth, .precision = FO_FLOAT64};
 }
 
+bool fo_has_quick_norm(double rows, double columns, double batch)
+{
+    /* Both are counted in multiply-adds. Packing a row for a Gram matrix costs as much as a hundred
+     * more rows would. */
+    const double of_grams = batch * (batch + 100) * (rows + columns);
+    return of_grams < fmin(batch, 16) * rows * columns;
+}
+
 /* The sum of squares of A^T B is the sum of (A A^T) * (B B^T), element by element. */
 double fo_outer_sum_squares(const fo_source *source)
 {
@@ -69,7 +78,7 @@ double fo_outer_sum_squares(const fo_source *source)
     const fo_product *p = &outer->product;
     const ptrdiff_t depth = p->depth;
     if (outer->is_stored || outer->rows || source->tensor->view.arrays[FO_GRADIENT].data ||
-        4.0 * (depth + 8) * (p->rows + p->columns) >= (double)p->rows * p->columns)
+        !fo_has_quick_norm(p->rows, p->columns, depth))
         return NAN;
     const fo_product of_a = gram_of(p->a, depth, p->rows), of_b = gram_of(p->b, depth, p->columns);
     const size_t for_a = fo_packed_bytes(&of_a), for_b = fo_packed_bytes(&of_b);

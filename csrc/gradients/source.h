@@ -38,7 +38,8 @@ struct fo_source {
     bool covers_all_rows;  /* whether it must supply zeros for rows without a gradient */
     bool in_c_order;       /* whether the gradient may be requested in C order */
     bool needs_whole_rows; /* whether a run must not cut a row of up to FO_CHUNK elements */
-    bool walked_again;     /* whether the step walks it more than once, apart from its check */
+    bool walked_again;     /* whether its rule walks it more than once */
+    bool wants_norm;       /* whether the step needs its sum of squares */
     bool wants_exponent;   /* whether knowing `exponent` would spare the check a walk */
 
     /* Set by `open`. */

@@ -16,6 +16,30 @@ static bool narrow_ids(uint32_t *restrict narrow, const int64_t *restrict ids, p
     return !(signs >> 63);
 }
 
+static ptrdiff_t find_in_range(uint16_t *restrict found, const uint32_t *restrict places,
+                               ptrdiff_t count, uint32_t low, uint32_t span)
+{
+    ptrdiff_t i = 0, total = 0;
+#if VECTOR_BYTES == 64
+    typedef uint32_t positions __attribute__((vector_size(64)));
+    for (positions at = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; i + 16 <= count;
+         i += 16, at += 16) {
+        const __mmask16 in_range = _mm512_cmplt_epu32_mask(
+            _mm512_sub_epi32(_mm512_loadu_si512(places + i), _mm512_set1_epi32(low)),
+            _mm512_set1_epi32(span));
+        const __m512i kept = _mm512_maskz_compress_epi32(in_range, (__m512i)at);
+        _mm256_storeu_si256((__m256i *)(found + total), _mm512_cvtepi32_epi16(kept));
+        total += __builtin_popcount(in_range);
+    }
+#endif
+#pragma GCC unroll 4
+    for (; i < count; i++) {
+        found[total] = (uint16_t)i;
+        total += places[i] - low < span;
+    }
+    return total;
+}
+
 /* No branch here depends on the ids, so their order and skew cost nothing. */
 static ptrdiff_t rank_ids(uint32_t *restrict places, ptrdiff_t count, int64_t *restrict distinct,
                           uint64_t *restrict words, uint32_t *restrict ranks, ptrdiff_t word_count)
@@ -215,5 +239,5 @@ static int exponent_above(const char *x, fo_format format, ptrdiff_t length)
     return field == infinite ? FO_ANY_FINITE + 1 : field - infinite / 2 + 1;
 }
 
-const fo_row_kernels FO_FOR_ISA(fo_row_kernels) = {narrow_ids,     rank_ids, sum_terms,
-                                                   exponent_above, gather,   scatter};
+const fo_row_kernels FO_FOR_ISA(fo_row_kernels) = {
+    narrow_ids, find_in_range, rank_ids, sum_terms, exponent_above, gather, scatter};

@@ -34,6 +34,10 @@ typedef struct {
 typedef struct fo_row_kernels {
     /* Copies the ids, and returns whether all are below `height`, which is at most 2^32. */
     bool (*narrow_ids)(uint32_t *narrow, const int64_t *ids, ptrdiff_t count, ptrdiff_t height);
+    /* Lists the positions of the places from `low` up to `low + span`, and returns their number.
+     * `count` is under 2^16, and `found` has room for 16 more. */
+    ptrdiff_t (*find_in_range)(uint16_t *found, const uint32_t *places, ptrdiff_t count,
+                               uint32_t low, uint32_t span);
     /* Replaces each of `places`, an id, by its rank among the distinct ids, and lists those in
      * order. Returns their number. `words` is a zeroed bitmap, and `ranks` scratch for each word.
      */

@@ -1,6 +1,8 @@
 #include "product/matmul.h"
 #include "layout/gather.h"
 
+enum { CACHED_BYTES = 1 << 18 };
+
 typedef struct {
     fo_product product;
     fo_matmul_result result;
@@ -46,16 +48,30 @@ static void run_tile(void *context, ptrdiff_t task, int thread_index)
 {
     const matmul *m = context;
     const fo_product *p = &m->product;
-    fo_tile tile = {.row = task % m->tiles_down * FO_TILE_ROWS,
-                    .column = task / m->tiles_down * FO_TILE_COLUMNS,
+    const fo_matmul_result *r = &m->result;
+    const ptrdiff_t size = fo_format_size(p->precision);
+    const ptrdiff_t across = divide_up(p->columns, FO_TILE_COLUMNS);
+    /* While all of B stays in the cache, a thread takes whole rows, as it will in a later pass. */
+    const bool by_rows = !r->symmetric && p->depth * p->columns * size <= CACHED_BYTES;
+    fo_tile tile = {.row = (by_rows ? task / across : task % m->tiles_down) * FO_TILE_ROWS,
+                    .column = (by_rows ? task % across : task / m->tiles_down) * FO_TILE_COLUMNS,
                     .data = fo_scratch_of(m->threads, thread_index)};
     tile.rows = smaller(FO_TILE_ROWS, p->rows - tile.row);
     tile.columns = smaller(FO_TILE_COLUMNS, p->columns - tile.column);
     const ptrdiff_t bottom = tile.row + tile.rows, end = tile.column + tile.columns;
     if (m->result.symmetric && end <= tile.row)
         return;
-    fo_form_tile(p, &tile, m->result.symmetric, NULL);
-    store_tile(m, &tile);
+    /* The kernel writes whole vectors and pairs of rows. Where those fit, it needs no buffer. */
+    const bool is_direct = r->gain == 1 && !(r->addend || r->diagonal || r->symmetric) &&
+                           tile.columns * size % 64 == 0 && tile.rows % 2 == 0 &&
+                           p->depth <= FO_PARTIAL_DEPTH;
+    if (is_direct) {
+        tile.row_step = p->columns * size;
+        tile.data = r->out + tile.row * tile.row_step + tile.column * size;
+    }
+    fo_form_tile(p, &tile, r->symmetric, NULL);
+    if (!is_direct)
+        store_tile(m, &tile);
     if (!m->result.symmetric)
         return;
     for (ptrdiff_t row = tile.row; row < bottom; row++)

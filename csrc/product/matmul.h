@@ -17,4 +17,13 @@ typedef struct {
 void fo_matmul(fo_product product, fo_matmul_result result, char *memory,
                const fo_threads *threads);
 
+static inline bool fo_is_deep_tile(const fo_product *p)
+{
+    return p->rows <= FO_TILE_ROWS && p->columns <= FO_TILE_COLUMNS && p->depth > FO_PARTIAL_DEPTH;
+}
+
+/* deep.c. Stores such a product in C order, with memory that does not grow with its depth. Returns
+ * false if it cannot borrow that memory. */
+bool fo_deep_matmul(fo_product product, char *out, const fo_threads *threads);
+
 #endif

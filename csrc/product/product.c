@@ -118,7 +118,8 @@ static void list_fetches(fo_micro_tile *micro, const fo_product *p, const fo_vie
 void fo_form_tile(const fo_product *p, fo_tile *tile, bool upper, const fo_view *next)
 {
     const ptrdiff_t size = fo_format_size(p->precision), width = p->kernels->panel_width;
-    tile->row_step = round_up(tile->columns * size, 64);
+    if (!tile->row_step)
+        tile->row_step = round_up(tile->columns * size, 64);
     const ptrdiff_t end = tile->column + tile->columns;
     fo_micro_tile micro;
     micro.c_step = tile->row_step;

@@ -34,9 +34,9 @@ typedef struct {
     ptrdiff_t row_step;
 } fo_tile;
 
-/* Sets the tile's `row_step`, and fills its `data`. If `upper`, it may leave out what lies below
- * the product's diagonal. `next` is NULL, or holds flat arrays of the product's shape. Their
- * elements at the tile's place are prefetched during the arithmetic. */
+/* Sets the tile's `row_step` if that is 0, and fills its `data`. If `upper`, it may leave out what
+ * lies below the product's diagonal. `next` is NULL, or holds flat arrays of the product's shape.
+ * Their elements at the tile's place are prefetched during the arithmetic. */
 void fo_form_tile(const fo_product *product, fo_tile *tile, bool upper, const fo_view *next);
 
 /* As many threads as the product's multiply-adds justify. */

@@ -33,7 +33,8 @@ static bool open_sources(fo_step *step, const fo_whole_rule *const *whole_rules,
         item->source.tensor = tensor;
         item->source.threads = &step->threads;
         item->source.exponent = FO_NO_EXPONENT;
-        item->source.walked_again = item->whole_rule || measures_norm(step->options);
+        item->source.walked_again = item->whole_rule;
+        item->source.wants_norm = measures_norm(step->options);
         item->source.in_c_order = item->whole_rule && item->whole_rule->in_c_order;
         item->rows_wait = tensor->history && fo_let_rows_wait(step, item);
         item->source.covers_all_rows =

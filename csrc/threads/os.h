@@ -1,8 +1,9 @@
-/* What the pool needs of the operating system. */
+/* What the library needs of the operating system. */
 #ifndef FO_OS_H
 #define FO_OS_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* A detached thread with a counting semaphore to sleep on. It blocks every signal but those that
@@ -32,5 +33,9 @@ int64_t fo_nanoseconds(void);
 
 /* Has `reset` called in the child of every later fork. Returns false if the OS refuses. */
 bool fo_on_fork(void (*reset)(void));
+
+/* malloc, with huge pages for a large block where the OS gives them on request, as NumPy's arrays
+ * have. Random access to small pages would wait for their addresses. */
+void *fo_allocate(size_t bytes);
 
 #endif

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include "threads/os.h"
@@ -117,3 +118,14 @@ int64_t fo_nanoseconds(void)
 }
 
 bool fo_on_fork(void (*reset)(void)) { return pthread_atfork(NULL, NULL, reset) == 0; }
+
+void *fo_allocate(size_t bytes)
+{
+    char *const memory = malloc(bytes);
+#ifdef MADV_HUGEPAGE
+    const size_t huge_page = 2 << 20, skipped = -(uintptr_t)memory % huge_page;
+    if (memory && bytes >= 2 * huge_page)
+        madvise(memory + skipped, bytes - skipped, MADV_HUGEPAGE);
+#endif
+    return memory;
+}

@@ -68,3 +68,5 @@ bool fo_on_fork(void (*reset)(void))
     (void)reset; /* Windows does not fork. */
     return true;
 }
+
+void *fo_allocate(size_t bytes) { return malloc(bytes); }

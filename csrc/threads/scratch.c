@@ -2,7 +2,10 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+#include "threads/os.h"
 #include "threads/scratch.h"
+
+enum { MOST_KEPT_FOR_GRADIENTS = 1 << 26 }; /* bytes of each kind */
 
 struct fo_memory {
     size_t size;
@@ -17,14 +20,16 @@ fo_memory *fo_borrow(fo_memory_kind kind, size_t bytes)
     if (memory && memory->size >= bytes)
         return memory;
     free(memory);
-    if ((memory = malloc(sizeof *memory + bytes + 64)))
+    if ((memory = fo_allocate(sizeof *memory + bytes + 64)))
         memory->size = bytes;
     return memory;
 }
 
 void fo_give_back(fo_memory_kind kind, fo_memory *memory)
 {
-    if (memory)
+    if (memory && kind > FO_WORKSPACE && memory->size > MOST_KEPT_FOR_GRADIENTS)
+        free(memory);
+    else if (memory)
         free(atomic_exchange(&spares[kind], memory));
 }
 

@@ -6,8 +6,16 @@
 
 typedef struct fo_memory fo_memory;
 
-/* One allocation of each kind is kept. */
-typedef enum { FO_THREAD_SCRATCH, FO_WORKSPACE, FO_MEMORY_KINDS } fo_memory_kind;
+/* One allocation of each kind is kept. The last three follow the size of a gradient, and are kept
+ * only up to a limit. */
+typedef enum {
+    FO_THREAD_SCRATCH,
+    FO_WORKSPACE,
+    FO_FOUND_IDS,
+    FO_MERGED_ROWS,
+    FO_FACTORS,
+    FO_MEMORY_KINDS
+} fo_memory_kind;
 
 /* Returns NULL if there is no memory. */
 fo_memory *fo_borrow(fo_memory_kind kind, size_t bytes);

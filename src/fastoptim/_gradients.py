@@ -8,9 +8,12 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from fastoptim import _row_lists
+from fastoptim._core.runtime import copy_bytes
 from fastoptim._row_lists import RowList, flattened, is_sparse, joined, plain_array, sum_dtype
 from fastoptim._tensors import is_tensor, is_truncated
 from fastoptim._types import Array
+
+_THREADED_COPY = 1 << 20  # bytes
 
 
 class _Term:
@@ -319,7 +322,12 @@ def _snapshot(value: Any, order: Literal["C", "K"]) -> Any:
             # A broadcast array repeats its elements without storing them, and so does its copy.
             stored = value[tuple(slice(None) if step else slice(1) for step in value.strides)]
             return np.broadcast_to(stored.copy(order), value.shape)
-        return value.copy(order)
+        if value.nbytes < _THREADED_COPY or not (
+            value.flags.c_contiguous and value.dtype.kind in "fiu"
+        ):
+            return value.copy(order)
+        copy_bytes(copied := np.empty_like(value), value)
+        return copied
     if isinstance(value, _Term):
         return value
     try:
@@ -330,14 +338,14 @@ def _snapshot(value: Any, order: Literal["C", "K"]) -> Any:
         array = np.asanyarray(value)
     except (TypeError, ValueError, RuntimeError):
         return value
-    return value if array.dtype == object else array.copy(order)
+    return value if array.dtype.kind == "O" else array.copy(order)
 
 
 def _read_only_snapshot(factor: Any) -> Any:
     """Sums and multiples of a product share its factors, so a write to them is refused."""
     copied = _snapshot(factor, "K")
     if copied is not factor and type(copied) is np.ndarray:
-        copied.setflags(False)
+        copied.setflags(False)  # type: ignore[call-arg]  # The keyword is slow to parse.
     return copied
 
 

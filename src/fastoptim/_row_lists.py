@@ -75,13 +75,13 @@ def flattened(rows: RowList) -> RowList:
         return RowList(ids.ravel(), values, offsets, weights, rows.height)
     if values.shape[: ids.ndim] != ids.shape:
         raise ValueError(f"has ids of shape {ids.shape} but values of shape {values.shape}")
-    count, offsets = ids.size, None
+    count, bags = ids.size, None
     if values.size and ids.ndim and not values.strides[ids.ndim - 1]:
         # The values are broadcast along the last axis of the ids, so that axis is a bag.
-        count, offsets = ids.size // ids.shape[-1], np.arange(0, ids.size + 1, ids.shape[-1])
+        count, bags = ids.size // ids.shape[-1], np.arange(0, ids.size + 1, ids.shape[-1])
         values = values[(slice(None),) * (ids.ndim - 1) + (slice(1),)]
     values = values.reshape(count, *values.shape[ids.ndim :])
-    return RowList(ids.ravel(), values, offsets, None, rows.height)
+    return RowList(ids.ravel(), values, bags, None, rows.height)
 
 
 def _are_offsets(offsets: Array, count: int) -> bool:

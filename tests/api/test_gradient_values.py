@@ -50,6 +50,13 @@ def test_ids_are_copied_too(container):
     assert as_stepped(rows, 2).tolist() == [5, 0]
 
 
+def test_a_copy_that_threads_share_is_whole():
+    values = np.arange(700_001, dtype=np.float32)
+    rows = fo.Rows(np.zeros(len(values), int), values)
+    assert np.array_equal(rows.values, values)
+    assert not np.shares_memory(rows.values, values)
+
+
 def test_a_factor_may_be_a_parameter():
     params = {"U": np.full((3, 2), 2.0), "W": np.ones((2, 2))}
     grads = {"U": np.ones((3, 2)), "W": fo.Outer(params["U"], np.ones((3, 2))) + params["W"]}

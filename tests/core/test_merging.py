@@ -70,6 +70,19 @@ def test_the_threads_change_no_bit(restore_runtime, height, width):
     assert_same_bits(results[1:], results[:1] * 2)
 
 
+@pytest.mark.parametrize(
+    ("height", "width", "count"),
+    [(500_000, 1, 200_000), (3_000_000, 1, 200_000), (20_000, 8, 90_000)],
+)
+@pytest.mark.parametrize("in_bags", [False, True])
+def test_totals_that_threads_share(isa, threads, height, width, count, in_bags):
+    rng = np.random.default_rng(0)
+    ids, values = rng.integers(height, size=count), rng.random((count, width), np.float32)
+    bags = pooled_rows(ids, np.arange(0, count + 1, 10), values[::10].copy())
+    terms = np.repeat(values[::10], 10, 0) if in_bags else values
+    assert_sums(bags if in_bags else fo.Rows(ids, values), ids, terms, height, np.float32)
+
+
 def test_values_broadcast_over_a_bag_are_pooled():
     rng = np.random.default_rng(0)
     ids, values = rng.integers(50, size=(2, 3, 20)), rng.normal(size=(2, 3, 1, 8))

@@ -45,6 +45,9 @@ SIZES = [  # batch, m, n
     (300, 23, 128),
     (40, 600, 10),
     (3, 16, 300),
+    (20, 100, 272),
+    (1300, 100, 1),
+    (9000, 3, 7),
 ]
 
 
@@ -95,7 +98,7 @@ def test_a_step_has_the_bits_of_the_dense_one(variant, layout, storage):
 
 
 @each_precision
-@pytest.mark.parametrize(("batch", "m", "n"), [(8, 500, 700), (300, 130, 300)])
+@pytest.mark.parametrize(("batch", "m", "n"), [(8, 500, 700), (300, 130, 300), (9000, 100, 3)])
 def test_bits_are_the_same_on_any_threads_and_with_any_fused_product(
     restore_runtime, dtype, batch, m, n
 ):

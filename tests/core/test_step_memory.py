@@ -38,6 +38,7 @@ def measure():
     p, g = np.ones(SHAPE, np.float32), np.ones(SHAPE, np.float32)
     growth_in_steps(p, g.T, clip_norm=1.0)  # Starts the threads, and pages the code in.
     rows = fo.Rows(np.arange(256) * 16001, np.ones(256))
+    tall = np.ones((100_000, 4), np.float32)
     return {
         "plain": growth_in_steps(p, g),
         "every stage": growth_in_steps(p, g, clip_norm=1.0, clip_value=1.0, ema=0.9),
@@ -48,6 +49,7 @@ def measure():
         "sliced parameter": growth_in_steps(p[::-1, ::2], g[:, ::2]),
         **{f"{t} gradient": growth_in_steps(p, g.astype(t)) for t in ("f2", "f8", ">f4", "i1")},
         "outer": growth_in_steps(p, fo.Outer(g[:16], g[:16]), clip_norm=1.0),
+        "outer of a long batch": growth_in_steps(p[:3, :1], fo.Outer(tall[:, :3], tall[:, 3:])),
         "rows of a tall table": growth_in_steps(p.ravel(), rows, clip_norm=1.0),
         "reference": peak_growth(lambda: reference.sgd(p, g)),
     }

@@ -23,6 +23,8 @@ cdef readable_gradient(gradient):
     """Returns a NumPy array or `Terms`. It may run any Python code."""
     if is_readable(gradient):
         return gradient
+    if type(gradient) is Outer and cnp.PyArray_CheckExact(gradient.a):
+        return outer_terms((gradient,), None, None)
     rows = gradient if type(gradient) is Rows else as_rows(gradient)
     if rows is not None:
         return row_terms(rows)
