@@ -27,7 +27,7 @@ from benchmarks.report.comparison import Runs
 
 ROOT = Path(__file__).parent.parent
 _PACKAGES = ("fastoptim", "numpy", "torch", "deepspeed", "jax", "optax", "numba", "bitsandbytes")
-_PACKAGES += ("schedulefree", "scikit-learn", "transformers")
+_PACKAGES += ("fbgemm-gpu-cpu", "schedulefree", "scikit-learn", "transformers")
 _FAMILY_OF = {row.name: family for family in FAMILIES for row in family.rows}
 
 

@@ -24,7 +24,7 @@ def clicks(rows, per_row=30):
     return X, (rng.random(rows) < expit(X @ effects - 1)).astype(np.float32)
 
 
-def train(X, y, batch_size=256, **options):
+def train(X, y, batch_size=1024, **options):
     """One pass. The errors are summed, not averaged, since FTRL weighs `l1` against their sum."""
     w, b = np.zeros(X.shape[1], np.float32), np.zeros((), np.float32)
     opt = fo.FTRL({"w": w, "b": b}, groups=[fo.Group("b", l1=0)], **options)

@@ -12,6 +12,7 @@ _MODULES = (
     "dense",
     "narrow",
     "sparse",
+    "merging",
     "numpy_loops",
     "torch_loops",
     "tables",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders import Contender
-from benchmarks.corners import CASES, around_the_step, solvers, steps, with_torch  # noqa: F401
+from benchmarks.corners import CASES, around_the_step, gradients, solvers, steps, with_torch  # noqa: F401
 from benchmarks.harness.row import Family, Row, Target
 from benchmarks.harness.timing import Trial, WrongResultError
 from benchmarks.workloads import Workload

@@ -39,6 +39,14 @@ def _million_beside_python() -> Row:
     return replace(row, targets=(*row.targets, *targets))
 
 
+def _checked(name: str, title: str, size: int, *targets: Target) -> Row:
+    """Beside the peers that also write nothing if a gradient is not finite."""
+    peers = (c.TORCH_CHECKED, c.OPTAX_CHECKED)
+    targets += (Target("peer that checks", peers, 1, subject=c.OURS),)
+    title = f"{title}, beside peers that check"
+    return Row(f"checked-{name}", title, vector(size), (*BOTH, *peers), targets, peers, repeats=2)
+
+
 # The slower forms of torch and NumPy. On a large row they would take most of the time.
 _MANY_PASSES = (c.TORCH_FOREACH, c.TORCH, c.NUMPY)
 
@@ -77,6 +85,8 @@ _ROWS = (
     _past_cache("large-2p25", "2^25 weights", vector(2**25)),
     _past_cache("large-33m", "33M", vector(LARGE), memory=True),
     _past_cache("large-gpt2", "GPT-2 small, 124M in 148 tensors", Workload(gpt2_small())),
+    _checked("1m", "1M", MILLION, replace(_COST_OF_CHECKING, factor=1.2)),
+    _checked("33m", "33M", LARGE),
     _clip_and_average(),
     against_itself(
         "aged",
@@ -111,7 +121,14 @@ _ROWS = (
 )
 
 HEADLINE = ("tiny", "many", "mlp", "1m-adam", "large-33m")
-_OTHERS = ("1m-momentum", "1m-rmsprop", "clip-adamw-ema", "sparse-adam")
+_OTHERS = (
+    "checked-1m",
+    "checked-33m",
+    "1m-momentum",
+    "1m-rmsprop",
+    "clip-adamw-ema",
+    "sparse-adam",
+)
 _CHECKS = ("1m-adam", "large-33m")
 _OPTIONS = ("option-bounds", "option-report", "narrow-state", "narrow-all", "narrow-int8")
 

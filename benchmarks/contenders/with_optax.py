@@ -38,9 +38,11 @@ def _muon(p: Array, g: Array, m: Array, *, step: int, **options: Any) -> None:
 
 
 class Optax(Stepper):
-    def __init__(self, workload: Workload, params: list[Array]) -> None:
+    def __init__(self, workload: Workload, params: list[Array], checks: bool = False) -> None:
         jax.config.update("jax_enable_x64", workload.dtype == "float64")
         transform = _transform(workload)
+        if checks:
+            transform = optax.apply_if_finite(transform, max_consecutive_errors=2**30)
         self.formula = _muon if workload.rule == "muon" else None
 
         def update(params: Any, state: Any, sums: Any, gradients: Any) -> Any:

@@ -96,6 +96,20 @@ class Torch(Stepper):
         return [as_array(total / (1 - EMA**self.count)) for total in self.sums]
 
 
+class Checked(Torch):
+    """The check of `GradScaler`, whose finding makes the fused step write nothing."""
+
+    def __init__(self, workload: Workload, params: list[Any]) -> None:
+        super().__init__(workload, params, fused=True)
+        self.optimizer.found_inf, self.scale = torch.zeros(()), torch.ones(())
+        self.step = self._step
+
+    def _step(self) -> None:
+        gradients, found = [p.grad for p in self.params], self.optimizer.found_inf.zero_()
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, self.scale)
+        self.optimizer.step()
+
+
 class NarrowMuon(Torch):
     """torch's own class, which always multiplies in bfloat16."""
 

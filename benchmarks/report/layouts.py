@@ -97,6 +97,21 @@ def speedups(runs: Runs, names: Sequence[str]) -> str:
     return table(header, lines)
 
 
+def beside_numba(runs: Runs, names: Sequence[str]) -> str:
+    """Our time beside the fastest peer's, the speed-up, and the time of a hand-written loop."""
+    lines = [
+        (
+            title,
+            _rival_time(runs, name),
+            _time(runs, name, ours),
+            *_ratios(runs, name, ours),
+            _time(runs, name, c.NUMBA.name),
+        )
+        for name, title, (ours, *_) in _titled(runs, names)
+    ]
+    return table(("workload", "fastest peer", "fastoptim", *_isas(runs), c.NUMBA.name), lines)
+
+
 def all_times(runs: Runs, names: Sequence[str]) -> str:
     """Every contender's time, and the speed-up of our first contender over the fastest peer."""
     rows = list(_titled(runs, names))

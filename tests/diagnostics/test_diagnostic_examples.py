@@ -87,6 +87,15 @@ def test_factorization(run):
     assert np.linalg.norm(params["strengths"] @ params["parts"] - images) < 1.03 * best
 
 
+def test_sparse_linear():
+    example = runpy.run_path(str(EXAMPLES / "sparse_linear.py"))
+    X, y = example["clicks"](30_000)
+    models = [example["train"](X[:20_000], y[:20_000], lr=0.2, l1=l1) for l1 in (0, 2)]
+    plain, penalized = (example["log_loss"](X[20_000:], y[20_000:], *model) for model in models)
+    assert penalized < plain < 0.95 * np.log(2)
+    assert 0 < np.count_nonzero(models[1][0]) < 0.1 * np.count_nonzero(models[0][0])
+
+
 def test_deblurring(run):
     found = run("deblurring")
     errors = [np.linalg.norm(image - found["stars"]) for image in found["images"].values()]
