@@ -56,7 +56,9 @@ def assert_close(ours, theirs):
         for pair in zip(ours, theirs, strict=True):
             assert_close(*pair)
     elif isinstance(theirs, np.ndarray | np.generic | float):
-        np.testing.assert_allclose(np.asarray(ours), theirs, rtol=1e-9, atol=1e-12, strict=True)
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12)
     else:
         assert ours == theirs
 
