@@ -285,7 +285,8 @@ class Adapter(torch.optim.Optimizer):
         """The state dict, as in torch. It is refused inside `averaged()`, where the model's own
         state dict holds the averages, and a run could not resume from the two."""
         self._engine.refuse_while_averaged("take a state dict")
-        return super().state_dict()
+        with _threads.fork_safe():
+            return super().state_dict()
 
     def _put_in_saved_form(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["state"]
