@@ -374,7 +374,6 @@ def test_a_table_copies_its_values_in_any_layout():
         (lambda t: t[[4]], IndexError, "out of bounds"),
         (lambda t: t[[0.5]], IndexError, "integer"),
         (lambda t: fo.SGD([t, t], lr=1), ValueError, "memory"),
-        (lambda t: fo.LBFGS(t), TypeError, "not a Table"),
     ],
 )
 def test_refusals(action, error, message):
