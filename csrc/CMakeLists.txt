@@ -52,7 +52,7 @@ add_library(fastoptim_core
   rules/descriptions.c
   step/apply.c step/average.c step/check.c step/norm.c step/parts.c step/plan.c
   step/rounding_key.c step/row_clock.c step/squares.c step/step.c step/waiting.c
-  threads/copy.c threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c
+  threads/openmp.c threads/pool.c threads/scratch.c threads/tasks.c
   training/copy.c training/cross_entropy.c training/ewma.c
   whole_rules/adafactor.c whole_rules/lamb.c whole_rules/muon.c whole_rules/newton_schulz.c
   whole_rules/rowwise_adagrad.c whole_rules/sum.c whole_rules/whole_rule.c)

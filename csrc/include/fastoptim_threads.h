@@ -2,7 +2,6 @@
 #ifndef FASTOPTIM_THREADS_H
 #define FASTOPTIM_THREADS_H
 
-#include <stddef.h>
 #include <stdint.h>
 
 #ifdef _WIN32
@@ -27,9 +26,6 @@ typedef struct fo_executor {
 /* The library's own threads, which stay within the caller's affinity mask. Only `run` makes system
  * calls. */
 fo_executor fo_pool_executor(void);
-
-/* memcpy, on those threads. */
-void fo_copy_bytes(void *to, const void *from, ptrdiff_t bytes);
 
 /* An OpenMP runtime that is already loaded, given the addresses of two of its functions. */
 fo_executor fo_openmp_executor(uintptr_t gomp_parallel, uintptr_t omp_get_thread_num, int size);

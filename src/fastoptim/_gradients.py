@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from fastoptim import _row_lists
-from fastoptim._core.runtime import copy_bytes
+from fastoptim._core.training import copy_all
 from fastoptim._row_lists import RowList, flattened, is_sparse, joined, plain_array, sum_dtype
 from fastoptim._tensors import is_tensor, is_truncated
 from fastoptim._types import Array
@@ -322,11 +322,9 @@ def _snapshot(value: Any, order: Literal["C", "K"]) -> Any:
             # A broadcast array repeats its elements without storing them, and so does its copy.
             stored = value[tuple(slice(None) if step else slice(1) for step in value.strides)]
             return np.broadcast_to(stored.copy(order), value.shape)
-        if value.nbytes < _THREADED_COPY or not (
-            value.flags.c_contiguous and value.dtype.kind in "fiu"
-        ):
+        if value.nbytes < _THREADED_COPY:
             return value.copy(order)
-        copy_bytes(copied := np.empty_like(value), value)
+        copy_all([copied := np.empty_like(value, order=order)], [value])
         return copied
     if isinstance(value, _Term):
         return value

@@ -1,7 +1,5 @@
 """The instruction set, the thread count, and work that Ctrl-C must not cut in half."""
 cimport cython
-from cpython.buffer cimport (PyBUF_ANY_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release,
-                             PyObject_GetBuffer)
 from cpython.pythread cimport (WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock,
                                PyThread_free_lock, PyThread_release_lock, PyThread_type_lock)
 
@@ -18,7 +16,6 @@ cdef extern from "pythread.h":
 cdef extern from "fastoptim_threads.h":
     int fo_get_auto_threads()
     void fo_set_auto_threads(int limit)
-    void fo_copy_bytes(void *to, const void *source, ptrdiff_t size) nogil
 
 cdef extern from *:
     const char *FASTOPTIM_VERSION
@@ -50,19 +47,6 @@ def get_auto_threads():
 
 def set_auto_threads(int limit):
     fo_set_auto_threads(limit)
-
-
-def copy_bytes(target, source):
-    """Copies the memory of one contiguous array to another, on the library's threads."""
-    cdef Py_buffer new, old
-    PyObject_GetBuffer(target, &new, PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE)
-    try:
-        PyObject_GetBuffer(source, &old, PyBUF_ANY_CONTIGUOUS)
-        with nogil:
-            fo_copy_bytes(new.buf, old.buf, min(new.len, old.len))
-        PyBuffer_Release(&old)
-    finally:
-        PyBuffer_Release(&new)
 
 
 @cython.final
