@@ -30,6 +30,12 @@ RULES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _short_watch(monkeypatch):
+    """Threads that other tests have left running must not delay the hiding."""
+    monkeypatch.setattr(_waiting, "_WATCH_SECONDS", 0)
+
+
 class Run:
     """Our optimizer on a lazy table, or torch's plain one on an ordinary table."""
 
@@ -434,7 +440,8 @@ def test_a_table_that_is_read_at_every_step_is_not_hidden():
     assert check_runs(scenario).waited
 
 
-def test_a_table_is_not_hidden_under_another_threads_operations():
+def test_a_table_is_not_hidden_under_another_threads_operations(monkeypatch):
+    monkeypatch.setattr(_waiting, "_WATCH_SECONDS", 60)
     run, done = Run(True), threading.Event()
 
     def read(weight):
@@ -452,6 +459,26 @@ def test_a_table_is_not_hidden_under_another_threads_operations():
         reader.result()
     run.train()
     assert not run.waits
+
+
+def test_a_busy_thread_prolongs_the_watch(monkeypatch):
+    def scenario(run):
+        run.model.weight.detach()
+        monkeypatch.setattr(_waiting, "_WATCH_SECONDS", 60)
+        with ThreadPoolExecutor(1) as pool:
+            (busy := threading.Lock()).acquire()
+            pool.submit(lambda: (started.set(), busy.acquire()))
+            started.wait()
+            try:
+                run.train(4)
+                assert not run.waits
+            finally:
+                busy.release()
+        started.clear()
+        monkeypatch.setattr(_waiting, "_WATCH_SECONDS", 0)
+
+    started = threading.Event()
+    assert check_runs(scenario).waited
 
 
 def test_remove():

@@ -6,13 +6,14 @@ operator from C++ to that key. Either *reveals* it: all rows catch up, and the t
 memory and class. Only a lookup is served without that, by catching up the rows that it reads.
 
 Rows wait only while the weight and all its state are hidden, and nothing else can see their memory.
-For one iteration before that they are *watched*: they have the other class, and their own memory.
+For at least an iteration before that they are *watched*: they have the class, and their own memory.
 So a table stays plain if it is read whole at every step, which is faster, or by another thread,
 whose operation must not lose the memory that it is reading.
 """
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -53,6 +54,12 @@ _HIDDEN, _WHY_NEVER_HIDDEN = "_fastoptim_hidden", "_fastoptim_why_never_hidden"
 _THREAD = "_fastoptim_thread"  # the one that began to watch its tensor, until that is revealed
 
 _BORROWED = "its memory is that of a file or an array (first set weight.data = weight.data.clone())"
+
+# torch counts no reference for a method that is running, so another thread may have begun one just
+# before the watch. Unless all others are blocked in these modules, it has this long to read.
+_BLOCKING_MODULES = ("threading", "queue", "selectors", "concurrent.futures.thread")
+_WATCH_SECONDS = 1.0
+_SINCE = "_fastoptim_since"  # the time at which the watch began
 
 _lock = _threads.new_lock()  # held to hide or reveal a tensor
 
@@ -222,6 +229,10 @@ def let_rows_wait(record: Record, config: Config, id_count: int) -> list[Commit]
         return []
     with _lock:
         if all(map(_is_watched, tensors)) and not any(map(_private.has_alias, tensors)):
+            watched_for = time.monotonic() - getattr(_private.storage_of(record.weight), _SINCE)
+            if watched_for < _WATCH_SECONDS and _is_another_thread_busy():
+                _give(record, keys, [*map(_private.alias_of, tensors)])  # The watch goes on.
+                return []
             backlog = _Backlog(len(tensors))
             for tensor in tensors:
                 _hide(tensor, backlog)
@@ -234,7 +245,8 @@ def let_rows_wait(record: Record, config: Config, id_count: int) -> list[Commit]
     if any(why_never_hidden(x) or _private.has_alias(x) for x in [*map(reveal, tensors)]):
         return []
     for tensor in tensors:
-        setattr(_private.storage_of(tensor), _THREAD, threading.get_ident())
+        notes = vars(_private.storage_of(tensor))
+        notes.update({_THREAD: threading.get_ident(), _SINCE: time.monotonic()})
     return [partial(setattr, x, "__class__", _HIDDEN_CLASSES[type(x)]) for x in tensors]
 
 
@@ -246,9 +258,22 @@ def _give_memory(record: Record, keys: list[str], tensors: list[Any]) -> bool:
     memory = [each.memory for each in hidden if each and each.backlog is backlog]
     if not len(memory) == len(tensors) == backlog.tensor_count:
         return False
+    _give(record, keys, memory, rows)
+    return True
+
+
+def _give(record: Record, keys: list[str], memory: list[Tensor], rows: Any = None) -> None:
     record.weight, record.waiting = memory[0], rows
     record.arrays = record.state | dict(zip(keys, memory[1:], strict=True))
-    return True
+
+
+def _is_another_thread_busy() -> bool:
+    """A function named `run` in those modules is calling its user's function."""
+    return any(
+        frame.f_globals.get("__name__") not in _BLOCKING_MODULES or frame.f_code.co_name == "run"
+        for thread, frame in sys._current_frames().items()
+        if thread != threading.get_ident()
+    )
 
 
 def memory_with_current_rows(table: Tensor, ids: Tensor) -> Tensor | None:
