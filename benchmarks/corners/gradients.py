@@ -73,7 +73,7 @@ def _(count, height, width):
     return partial(train, fastoptim.torch.SGD, p), partial(train, torch.optim.SGD, q), p, q
 
 
-@case("torch.defer_gradients under clip_grad_norm_, Linear 1024², batch {}", 8, 48, 128)
+@case("torch.defer_gradients under clip_grad_norm_, Linear 1024², batch {}", 8, 64, 128)
 def _(batch):
     import torch
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastoptim._gradients import Outer, Rows, Sum, as_dense, pooled_rows
 
 LARGEST_BATCH = 256
-_WEIGHTS_PER_FACTOR_ELEMENT = 4
+_WEIGHTS_PER_FACTOR_ELEMENT = 8
 
 
 def are_factors_worth_keeping(batch: float, shape: torch.Size) -> bool:
