@@ -1,4 +1,4 @@
-# Each target sets up what it needs in a local virtual environment. See docs/development.md.
+# Each target sets up what it needs in a local virtual environment. See docs/internals/development.md.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin

@@ -1,7 +1,7 @@
 """Trains each model with each kind of storage, and prints the final losses.
 
 Only the storage differs between runs: forward and backward passes are always float32, and a seed
-fixes the first weights, the batches and the rounding. docs/narrow-storage.md has the figures.
+fixes the first weights, the batches and the rounding. docs/internals/numerics.md has the figures.
 It needs torch, transformers, bitsandbytes and scikit-learn.
 """
 

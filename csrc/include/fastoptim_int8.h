@@ -1,5 +1,5 @@
 /* State in one byte an element. An array holds every element's code in C order, and after them a
- * header for each block of elements. docs/narrow-storage.md describes the bits. */
+ * header for each block of elements. docs/internals/formats.md describes the bits. */
 #ifndef FASTOPTIM_INT8_H
 #define FASTOPTIM_INT8_H
 

@@ -1,4 +1,4 @@
-"""State in blocks of 8-bit codes, read here as docs/narrow-storage.md describes it."""
+"""State in blocks of 8-bit codes, read here as docs/internals/formats.md describes it."""
 
 import io
 import itertools

@@ -1,1 +1,1 @@
-"""The checkpoint file. docs/checkpoints.md describes the format."""
+"""The checkpoint file. docs/internals/formats.md describes the format."""

@@ -96,13 +96,15 @@ class Rates(NamedTuple):
         if any(own is not None for own in self.own_rates):
             return self.at
         schedule, scale, scales = schedules._unchecked(self.base), self.scale, self.own_scales
-        most, are_alike = max(scales), min(scales) == max(scales)
+        most, ones = scale * max(scales), (1.0,) * len(scales)
 
         def at(k: int) -> tuple[float, ...]:
-            lr = scale * rate_at(schedule, k)
-            if not lr * most < math.inf:
+            lr = schedule(k)
+            if type(lr) is not float or not (lr >= 0 and lr * most < math.inf):
+                lr = rate_at(lr, k)
                 _checks.non_negative("lr", lr * most)
-            return (lr,) * len(scales) if are_alike else tuple([own * lr for own in scales])
+            lr *= scale
+            return (lr,) * len(scales) if scales == ones else tuple([own * lr for own in scales])
 
         return at
 

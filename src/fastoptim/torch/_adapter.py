@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastoptim._core.engine import Engine
+from fastoptim._core.records import AVERAGE_KEY
 from fastoptim._core.runtime import uninterrupted
 from fastoptim.torch import (
     _averages,
@@ -296,8 +297,9 @@ class Adapter(torch.optim.Optimizer):
                     saved[i] = self._saved_state(group, p, saved[i])
 
     def _saved_state(self, group: Group, p: Tensor, state: State) -> State:
-        state = {k: v.saved() if isinstance(v, _narrow.Int8State) else v for k, v in state.items()}
-        return _averages.saved(p, state, group)
+        if _narrow.Int8State in map(type, state.values()):
+            state = {k: v.saved() if type(v) is _narrow.Int8State else v for k, v in state.items()}
+        return _averages.saved(p, state, group) if AVERAGE_KEY in state else state
 
     def _after_load(self, p: Tensor, saved: State, state: State) -> None:
         """Lets a class add to the copy of a parameter's state that it is about to load."""

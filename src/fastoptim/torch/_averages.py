@@ -18,9 +18,9 @@ PROGRESS_KEYS = ("ema_steps", "last_ema")
 
 def saved(p: Tensor, state: State, group: Group) -> State:
     """A state dict always has the clock, as a tensor, so that its keys never vary."""
-    start_new_rows(p, state.get(AVERAGE_KEY))
+    start_new_rows(p, state[AVERAGE_KEY])
     until = state.get(CLOCK_KEY, group.get("ema_steps", 0))
-    if AVERAGE_KEY not in state or isinstance(until, Tensor):
+    if isinstance(until, Tensor):
         return state
     return state | {CLOCK_KEY: torch.tensor(until, device="cpu")}
 

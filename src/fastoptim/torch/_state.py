@@ -2,11 +2,13 @@
 
 import math
 from copy import deepcopy
+from functools import lru_cache
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from fastoptim._core.int8 import int8_bytes
 from fastoptim._core.records import CLOCK_KEY, Record
 from fastoptim._state.buffers import PAGE, STAGGER
 from fastoptim._state.slots import AVERAGE, Slot
@@ -34,10 +36,13 @@ def slot_dtype(p: Tensor, slot: Slot) -> torch.dtype:
 
 def _slots(spec: TorchSpec, config: Config) -> dict[str, Slot]:
     """Every slot that a state may have, with those in use as the parameter's rank makes them."""
-    possible = {key: slot.stored_as(config.state_dtype) for key, slot in spec.slots.items()}
-    return (
-        possible | {AVERAGE.name: AVERAGE} | {s.name: s for s in config.state if s.name in possible}
-    )
+    return _slots_of(spec, config.state_dtype, config.state)
+
+
+@lru_cache
+def _slots_of(spec: TorchSpec, state_dtype: Any, in_use: tuple[Slot, ...]) -> dict[str, Slot]:
+    possible = {key: slot.stored_as(state_dtype) for key, slot in spec.slots.items()}
+    return possible | {AVERAGE.name: AVERAGE} | {s.name: s for s in in_use if s.name in possible}
 
 
 def completed(
@@ -143,8 +148,10 @@ def why_unfit(spec: TorchSpec, config: Config, p: Tensor, state: State) -> str |
             continue
         if not isinstance(value, Tensor):
             return f"has state {key!r} that is a {type(value).__name__} and not a tensor"
-        is_int8 = value.dtype is torch.int8 and slot.extent == "element"
-        needed = slot._replace(format="int8" if is_int8 else "full").shape(shape)
+        if slot.extent == "element":
+            needed = (int8_bytes(shape),) if value.dtype is torch.int8 else shape
+        else:
+            needed = slot.shape(shape)
         if value.shape != needed:
             found = f"{tuple(value.shape)}, where {needed} is needed"
             return f"has shape {shape} but its state {key!r} has {found}"
