@@ -136,7 +136,6 @@ FAMILY = Family(
     "dense",
     _ROWS,
     (
-        Table("steps", layouts.steps, HEADLINE),
         Table("bounds", layouts.bounds, HEADLINE),
         Table("dense", layouts.speedups, HEADLINE + _OTHERS),
         Table("costs", layouts.costs, _CHECKS + _OPTIONS),

@@ -27,6 +27,5 @@ FAMILY = Family(
     _ROWS,
     (
         Table("table-runs", layouts.whole_runs, _NAMES),
-        Table("table-losses", layouts.losses, _NAMES),
     ),
 )

@@ -4,13 +4,19 @@ from typing import Any
 
 from benchmarks import contenders as c
 from benchmarks.cases.common import whole_run
-from benchmarks.harness.row import Family, Table
+from benchmarks.harness.row import Family, Row, Table
 from benchmarks.report import layouts
 from benchmarks.workloads import Workload
 
 
 def _task(model: str, rule: str, lr: float, **budget: Any) -> Workload:
     return Workload(rule=rule, kind="training", options={"lr": lr}, model=model, **budget)
+
+
+def _fit(name: str, title: str, factor: float, epochs: int, **options: Any) -> Row:
+    """Left to stop by itself, a fit would end at an epoch that rounding decides."""
+    workload = Workload(kind="training", options=options | {"max_iter": epochs})
+    return whole_run(name, title, workload, c.SKLEARN, c.ESTIMATOR, factor=factor)
 
 
 _ROWS = (
@@ -22,14 +28,8 @@ _ROWS = (
         c.OURS,
         c.OUTER,
     ),
-    whole_run(
-        "sklearn",
-        "scikit-learn MLP, (512, 512)",
-        Workload(kind="training"),
-        c.SKLEARN,
-        c.ESTIMATOR,
-        factor=1.6,
-    ),
+    _fit("sklearn", "scikit-learn MLP, (512, 512)", 1.6, 20, hidden_layer_sizes=(512, 512)),
+    _fit("sklearn-default", "scikit-learn MLP, default layers", 1, 100),
     whole_run(
         "embeddings",
         "torch sparse embeddings",
@@ -62,9 +62,13 @@ _ROWS = (
     ),
 )
 NAMES = tuple(row.name for row in _ROWS)
+_HEADLINE = ("recommender", "complex", "deblurring", "burgers", "demo", "sklearn-default")
 
 FAMILY = Family(
     "runs",
     _ROWS,
-    (Table("training", layouts.whole_runs, NAMES), Table("losses", layouts.losses, NAMES)),
+    (
+        Table("headline", layouts.headline, tuple(f"run-{name}" for name in _HEADLINE)),
+        Table("training", layouts.whole_runs, NAMES),
+    ),
 )

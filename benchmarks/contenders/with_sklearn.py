@@ -1,4 +1,4 @@
-"""A whole `fit` on digits in float32, with the defaults but for the layers and the epochs."""
+"""A whole `fit` on digits in float32, with the defaults but for the workload's options."""
 
 import warnings
 
@@ -10,19 +10,17 @@ from sklearn.exceptions import ConvergenceWarning
 from benchmarks.workloads import Workload
 from benchmarks.workloads.training import Run, Training
 
-# Left to stop by itself, a fit would end at an epoch that rounding decides.
-_OPTIONS = {"hidden_layer_sizes": (512, 512), "max_iter": 20, "random_state": 0}
-
 warnings.simplefilter("ignore", ConvergenceWarning)
 
 
 class Theirs(Training):
     def __init__(self, workload: Workload) -> None:
         images, self.labels = load_digits(return_X_y=True)
+        self.options = workload.options | {"random_state": 0}
         self.images = (images / 16).astype(np.float32)
 
     def estimator(self) -> neural_network.MLPClassifier:
-        return neural_network.MLPClassifier(**_OPTIONS)
+        return neural_network.MLPClassifier(**self.options)
 
     def new_run(self) -> Run:
         model = self.estimator()
@@ -33,4 +31,4 @@ class Ours(Theirs):
     def estimator(self) -> neural_network.MLPClassifier:
         from fastoptim.sklearn import MLPClassifier  # A baseline may not have it.
 
-        return MLPClassifier(**_OPTIONS)
+        return MLPClassifier(**self.options)

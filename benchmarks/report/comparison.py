@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median, mode
 from typing import NamedTuple
 
-from benchmarks.harness.race import Result, ratio_of
+from benchmarks.harness.race import Result
 from benchmarks.report.formatting import number
 
 ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse2": "SSE2", "neon": "NEON"}
@@ -17,19 +17,18 @@ class Ratio(NamedTuple):
     low: float
     high: float
 
-    @classmethod
-    def of(cls, ratios: Sequence[float]) -> "Ratio":
-        return cls(median(ratios), min(ratios), max(ratios))
-
     @property
     def is_tie(self) -> bool:
         return self.low <= 1 <= self.high or 1 / _TIE < self.median < _TIE
 
+    @property
+    def middle(self) -> str:
+        return "tie" if self.is_tie else f"{number(self.median)}x"
+
     def __str__(self) -> str:
-        middle = "tie" if self.is_tie else f"{number(self.median)}x"
         if self.low == self.high:
-            return middle
-        return f"{middle} ({number(self.low)} to {number(self.high)})"
+            return self.middle
+        return f"{self.middle} ({number(self.low)} to {number(self.high)})"
 
 
 class Runs:
@@ -47,24 +46,28 @@ class Runs:
     def has(self, name: str) -> bool:
         return any(map(_rival, self.rows(name)))
 
-    def rival(self, name: str) -> str:
-        return mode(filter(None, map(_rival, self.rows(name))))
+    def rival(self, name: str, isa: str | None = None) -> str:
+        """The contender that was most often the fastest."""
+        return mode([*filter(None, map(_rival, self.rows(name, isa)))] or [""])
 
-    def value(self, name: str, contender: str, key: str) -> float | None:
+    def value(self, name: str, contender: str, key: str, isa: str | None = None) -> float | None:
         """The median of a contender's "seconds", or of another of its results."""
-        values = []
-        for row in self.rows(name):
-            result = row["contenders"].get(contender, {})
-            values.append((result | result.get(row["measure"], {})).get(key))
+        values = [_value(row, contender, key) for row in self.rows(name, isa)]
         return median(found) if (found := [x for x in values if x]) else None
 
     def speedup(self, name: str, ours: str, isa: str, rival: str | None = None) -> Ratio | None:
-        """Without `rival`, it is over whichever was the fastest in each run."""
-        ratios = [
-            ratio_of(row["contenders"].get(rival or _rival(row), {}), row["measure"], ours)
-            for row in self.rows(name, isa)
-        ]
-        return Ratio.of(found) if (found := [x for x in ratios if x]) else None
+        """The quotient of the two times that the docs show, and its range over the runs."""
+        pair = rival or self.rival(name, isa), ours
+        times = [[_value(row, x, "seconds") for x in pair] for row in self.rows(name, isa)]
+        if not (ratios := [theirs / own for theirs, own in times if theirs and own]):
+            return None
+        theirs, own = (self.value(name, x, "seconds", isa) for x in pair)
+        return Ratio(theirs / own, min(ratios), max(ratios))
+
+
+def _value(row: Result, contender: str, key: str) -> float | None:
+    result = row["contenders"].get(contender, {})
+    return (result | result.get(row["measure"], {})).get(key)
 
 
 def _rival(row: Result) -> str | None:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from benchmarks import contenders as c
-from benchmarks.report.comparison import ISA_NAMES, Ratio, Runs
+from benchmarks.report.comparison import ISA_NAMES, Runs
 from benchmarks.report.formatting import duration, table
 
 
-def _time(runs: Runs, name: str, contender: str) -> str:
-    seconds = runs.value(name, contender, "seconds")
+def _time(runs: Runs, name: str, contender: str, isa: str | None = None) -> str:
+    seconds = runs.value(name, contender, "seconds", isa)
     return duration(seconds) if seconds else ""
 
 
@@ -16,12 +16,22 @@ def _rival_time(runs: Runs, name: str) -> str:
     return f"{_time(runs, name, runs.rival(name))}, {runs.rival(name)}"
 
 
+def quotient(runs: Runs, name: str, ours: str, isa: str, rival: str | None = None) -> str:
+    """A ratio with its two times, for a cell that has neither beside it."""
+    if not (ratio := runs.speedup(name, ours, isa, rival)):
+        return ""
+    times = (_time(runs, name, x, isa) for x in (rival or runs.rival(name, isa), ours))
+    return f"{ratio.middle}: {' / '.join(times)}"
+
+
 def _ratios(runs: Runs, name: str, ours: str) -> list[str]:
-    return [str(runs.speedup(name, ours, isa) or "") for isa in runs.isas]
+    first, *others = runs.isas
+    ratio = str(runs.speedup(name, ours, first) or "")
+    return [ratio, *(quotient(runs, name, ours, isa) for isa in others)]
 
 
-def _isas(runs: Runs, label: str = "") -> list[str]:
-    return [label + ISA_NAMES[isa] for isa in runs.isas]
+def _isas(runs: Runs) -> list[str]:
+    return [ISA_NAMES[isa] for isa in runs.isas]
 
 
 def _titled(runs: Runs, names: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
@@ -32,7 +42,7 @@ def _titled(runs: Runs, names: Sequence[str]) -> Iterator[tuple[str, str, list[s
 
 
 def whole_runs(runs: Runs, names: Sequence[str]) -> str:
-    """The time and the peak memory of each training run, with the peer and with each of ours."""
+    """The time, peak memory and loss of each training run, with the peer and with each of ours."""
     lines = []
     for name, title, all_ours in _titled(runs, names):
         for ours in all_ours:
@@ -40,40 +50,29 @@ def whole_runs(runs: Runs, names: Sequence[str]) -> str:
             after = f"{_time(runs, name, ours)}, {ours}"
             peaks = [runs.value(name, x, "peak_bytes") for x in (runs.rival(name), ours)]
             memory = " → ".join(f"{peak / 1e6:,.0f}" for peak in peaks) if all(peaks) else ""
-            lines.append((*before, after, *_ratios(runs, name, ours), memory))
-    return table(("whole run", "before", "after", *_isas(runs), "peak MB"), lines)
+            losses = [runs.value(name, x, "loss") for x in (runs.rival(name), ours)]
+            loss = " → ".join(f"{x:#.4g}" for x in losses) if all(losses) else ""
+            lines.append((*before, after, *_ratios(runs, name, ours), memory, loss))
+    return table(("whole run", "before", "after", *_isas(runs), "peak MB", "final loss"), lines)
 
 
-def losses(runs: Runs, names: Sequence[str]) -> str:
-    """The final loss of each training run."""
-    lines = []
-    for name, title, all_ours in _titled(runs, names):
-        losses = (runs.value(name, x, "loss") for x in (runs.rival(name), *all_ours))
-        before, *after = (f"{loss:#.4g}" if loss else "" for loss in losses)
-        lines.append((title, before, " and ".join(after)))
-    return table(("whole run", "final loss before", "after"), lines)
-
-
-def steps(runs: Runs, names: Sequence[str]) -> str:
-    """Our step beside pure Python, NumPy and the fastest peer."""
+def headline(runs: Runs, names: Sequence[str]) -> str:
+    """Whole runs in short, on the widest instruction set."""
     lines = [
         (
             title,
-            *(_time(runs, name, x.name) for x in (c.PYTHON, c.NUMPY)),
             _rival_time(runs, name),
             _time(runs, name, ours),
-            *_ratios(runs, name, ours),
+            runs.speedup(name, ours, runs.isas[0]).middle,
         )
-        for name, title, (ours, *_) in _titled(runs, names)
+        for name, title, (*_, ours) in _titled(runs, names)
     ]
-    return table(
-        ("Adam's step", "pure Python", "NumPy", "fastest peer", "fastoptim", *_isas(runs)), lines
-    )
+    return table(("whole run", "before", "with fastoptim", "gain"), lines)
 
 
 def bounds(runs: Runs, names: Sequence[str]) -> str:
-    """The step without its check, beside a hand-written loop and the machine's limit."""
-    others = (c.PROPAGATE, c.ONE_THREAD, c.NUMBA, c.LIMIT)
+    """The step without its check, beside plain code, a compiled loop and the machine's limit."""
+    others = (c.PYTHON, c.NUMPY, c.PROPAGATE, c.ONE_THREAD, c.NUMBA, c.LIMIT)
     lines = [
         (title, *(_time(runs, name, x.name) for x in others))
         for name, title, _ in _titled(runs, names)
@@ -82,18 +81,18 @@ def bounds(runs: Runs, names: Sequence[str]) -> str:
 
 
 def speedups(runs: Runs, names: Sequence[str]) -> str:
-    """Our time beside the fastest peer's, and the speed-up with and without the check."""
+    """Our time beside the fastest peer's, the speed-up, and our time without the check."""
     lines = [
         (
             title,
             _rival_time(runs, name),
             _time(runs, name, ours),
             *_ratios(runs, name, ours),
-            *_ratios(runs, name, c.PROPAGATE.name),
+            _time(runs, name, c.PROPAGATE.name),
         )
         for name, title, (ours, *_) in _titled(runs, names)
     ]
-    header = ("workload", "fastest peer", "fastoptim", *_isas(runs), *_isas(runs, "propagate, "))
+    header = ("workload", "fastest peer", "fastoptim", *_isas(runs), "unchecked")
     return table(header, lines)
 
 
@@ -127,9 +126,7 @@ def costs(runs: Runs, names: Sequence[str]) -> str:
     """What a row's option costs, or for a row against peers, what the check costs."""
 
     def cost(name: str, ours: str, plain: str) -> Iterator[str]:
-        for isa in runs.isas:
-            ratio = runs.speedup(name, ours, isa, plain)
-            yield str(Ratio.of([1 / x for x in ratio])) if ratio else ""
+        return (quotient(runs, name, plain, isa, ours) for isa in runs.isas)
 
     lines = []
     for name, title, _ in _titled(runs, names):

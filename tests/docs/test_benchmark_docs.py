@@ -53,13 +53,14 @@ def raced(rounds=9, **made_up):
     return run_row(ROW, ROW.contenders, MadeUpWorkers(**made_up), rounds)
 
 
-def test_a_figure_is_the_median_of_the_runs_over_the_fastest_peer_of_each():
+def test_a_figure_is_the_quotient_of_the_times_beside_it():
     def run(numpy, torch):
         times = {OURS.name: [10] * 9, NUMPY.name: [numpy] * 9, TORCH.name: [torch] * 9}
         return {"machine": {"isa": "avx2"}, "rows": [raced(times=times)]}
 
     runs = Runs([run(20, 90), run(70, 50), run(30, 40)])
-    assert str(runs.speedup("row", OURS.name, "avx2")) == "3.00x (2.00 to 5.00)"
+    assert str(runs.speedup("row", OURS.name, "avx2")) == "3.00x (2.00 to 7.00)"
+    assert layouts.quotient(runs, "row", OURS.name, "avx2") == "3.00x: 30.0 ms / 10.0 ms"
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_a_figure_is_the_median_of_the_runs_over_the_fastest_peer_of_each():
     ],
 )
 def test_a_tie_is_shown_as_one(ratios, text):
-    assert str(Ratio.of(ratios)) == text
+    assert str(Ratio(ratios[1], ratios[0], ratios[2])) == text
 
 
 @pytest.mark.parametrize(("first_times", "rounds"), [([], 9), ([60, 123, 190] * 3, 18)])
