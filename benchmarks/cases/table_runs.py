@@ -25,7 +25,5 @@ _NAMES = tuple(row.name for row in _ROWS)
 FAMILY = Family(
     "table-runs",
     _ROWS,
-    (
-        Table("table-runs", layouts.whole_runs, _NAMES),
-    ),
+    (Table("table-runs", layouts.whole_runs, _NAMES),),
 )

@@ -1,5 +1,5 @@
-/* While weights have no gradient they stand still, and their average moves towards them. Those
- * steps of the average are not taken one by one, but all at once when it is next needed. */
+/* Weights without a gradient stand still, while their average moves towards them. This file takes
+ * any number of those steps of the average at once. */
 #include "rules/powers.h"
 #include "step/row_clock.h"
 #include "step/step.h"
@@ -7,9 +7,9 @@
 enum { TASK_SIZE = 65536 };
 
 typedef struct {
-    double share;
-    int64_t t;
-    int target;
+    double share; /* of its way to the weights that the average goes */
+    int64_t t;    /* the number of steps that it then covers */
+    int target;   /* the operand that gets the result */
 } catch_up;
 
 static void catch_up_run(void *context, const fo_run *run)

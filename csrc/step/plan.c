@@ -50,7 +50,7 @@ void fo_make_plan(const fo_step *step, fo_plan *plan, const fo_plan_request *req
 
 /* Whether two tensors surely have the same plan. This is quicker than comparing their requests, and
  * finds most neighbours that do. */
-static bool plainly_alike(const fo_tensor *a, const fo_tensor *b)
+static bool surely_share_a_plan(const fo_tensor *a, const fo_tensor *b)
 {
     const fo_array *x = a->view.arrays, *y = b->view.arrays;
     bool alike = a->settings == b->settings && a->updates == b->updates &&
@@ -81,7 +81,7 @@ void fo_plan_items(fo_step *step, fo_scale scale)
     fo_shared_plan *unused = step->plans;
     FO_FOR_EACH_ITEM (item, step)
         if (!item->whole_rule)
-            item->plan = item > step->items && plainly_alike(item->tensor, item[-1].tensor)
+            item->plan = item > step->items && surely_share_a_plan(item->tensor, item[-1].tensor)
                              ? item[-1].plan
                              : find_plan(step, &unused, item->tensor, scale);
 }

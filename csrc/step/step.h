@@ -1,4 +1,4 @@
-/* What the phases of a step share. */
+/* What the phases of a step share. docs/internals/architecture.md defines the words. */
 #ifndef FO_STEP_H
 #define FO_STEP_H
 
@@ -33,7 +33,7 @@ typedef struct {
     const fo_whole_rule *whole_rule; /* NULL for an elementwise rule */
     const fo_plan *plan;             /* that of an elementwise rule */
     uint64_t rounding_key;
-    bool rows_wait;           /* those without a gradient */
+    bool rows_wait;           /* Rows without a gradient skip this step, and catch up later. */
     double sums[FO_SUMS];     /* of the last summing pass */
     double known_sum_squares; /* of the gradient, if the source needs no walk for it; else NaN */
     atomic_bool flagged;      /* The check found a gradient that is not ordinary. */

@@ -42,7 +42,7 @@ def update_array(Settings settings not None, StepOptions options not None, doubl
         if cnp.PyTypeNum_ISUSERDEF(cnp.PyArray_TYPE(p)):
             raise refusal(TypeError, "parameter 'p'",
                           f"has dtype {p.dtype} (bfloat16 weights need an optimizer class)")
-        engine.bind([record])
+        engine.bind_all([record])
         engine.run(options, scale, NULL, None)
     finally:
         unlock(engine)

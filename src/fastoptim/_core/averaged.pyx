@@ -48,7 +48,7 @@ cdef class Averaged:
         try:
             self.engine.refuse_while_averaged("use averaged() again")
             records = self.read()
-            self.mover.bind(records)
+            self.mover.bind_all(records)
             check_overlaps(binder)
             saved = [bits_of(&binder.tensors[i].view).copy("K") for i in range(binder.size)]
             self.write_averages()

@@ -18,7 +18,7 @@ cdef struct Entry:
     ptrdiff_t gradient_size
     lib.fo_reduced_slot count  # where the state keeps it, if that is in an array
     bint gradient_moved  # since the last search for overlap
-    bint has_own_slots  # whether the slots are bound, and can stay so
+    bint slots_stay_bound  # whether the slots are bound, and can stay so
 
 
 @cython.final
@@ -37,9 +37,9 @@ cdef class Binder:
     cdef bint written_moved  # whether a weight or slot has moved since the last one
     cdef Span *spans  # of the caller's arrays that a step writes, sorted and merged
     cdef Py_ssize_t span_count
-    cdef bint written_interleave
+    cdef bint written_interleave  # whether some of those arrays lie in each other's gaps
 
-    cdef int load(self, list records) except -1
+    cdef int set_records(self, list records) except -1
     cdef int bind(self, Py_ssize_t i) except -1
     cdef int bind_weight(self, Py_ssize_t i, array) except -1
     cdef void release(self) noexcept

@@ -49,7 +49,7 @@ cdef str why_not_an_array(value):
 
 @cython.final
 cdef class Binder:
-    """Has a tensor for each record, and remembers from step to step where its arrays lay.
+    """Has an `fo_tensor` for each record, and remembers from step to step where its arrays lay.
 
     Args:
         reader: Reads the records' arrays, unless they are NumPy's.
@@ -64,7 +64,7 @@ cdef class Binder:
         free_tensors(self)
         free(self.spans)
 
-    cdef int load(self, list records) except -1:
+    cdef int set_records(self, list records) except -1:
         if len(records) != self.size or self.tensors == NULL:
             free_tensors(self)
             self.entries = <Entry *>calloc(len(records) + 1, sizeof(Entry))
@@ -94,9 +94,9 @@ cdef class Binder:
         if record.gradient is not None:
             bind_gradient(self, i, record.gradient)
             tensor.gradient.as_dense |= record.waiting is not None
-            if not entry.has_own_slots:
+            if not entry.slots_stay_bound:
                 bind_slots(self, i, record.settings, arrays_of(record))
-                entry.has_own_slots = self.owns_state
+                entry.slots_stay_bound = self.owns_state
             bind_count(self, i, record)
             tensor.settings = &record.settings.c
         elif not self.owns_state:
@@ -106,7 +106,7 @@ cdef class Binder:
             bind_average(self, i, record)
         elif tensor.view.arrays[lib.FO_AVERAGE].data:
             tensor.view.arrays[lib.FO_AVERAGE], self.written_moved = NO_ARRAY, True
-        tensor.key, tensor.replicas = record.key, record.replicas
+        tensor.key, tensor.replicas = record.rounding_key, record.replicas
         return 0
 
     cdef int bind_weight(self, Py_ssize_t i, array) except -1:
@@ -246,7 +246,7 @@ cdef inline bint set_operand(Binder self, Py_ssize_t i, int operand,
         for d in range(view.ndim):
             moved = moved or strides[d] != info.strides[d] * info.stride_unit
             strides[d] = info.strides[d] * info.stride_unit
-    if moved:  # An operand that is not written again stays in the other threads' caches.
+    if moved:  # A needless write would evict this struct from the other threads' caches.
         bound[0] = lib.fo_array(info.data, strides, info.format, info.swapped)
     return moved
 

@@ -21,7 +21,7 @@ cdef class Engine:
     cdef double norm
 
     cdef int lock(self) except -1
-    cdef int bind(self, list records) except -1
+    cdef int bind_all(self, list records) except -1
     cdef bint run(self, StepOptions options, double grad_scale, lib.fo_report *reports,
                   before_reading) except -1
     cpdef refuse_while_averaged(self, str action)

@@ -84,7 +84,7 @@ cdef class Engine:
         self.lock()
         try:
             self.refuse_while_averaged("step")
-            self.binder.load(records)
+            self.binder.set_records(records)
             self.binder.name_of = name_of
             for i in range(len(records)):
                 try:
@@ -100,9 +100,9 @@ cdef class Engine:
         finally:
             unlock(self)
 
-    cdef int bind(self, list records) except -1:
+    cdef int bind_all(self, list records) except -1:
         cdef Py_ssize_t i
-        self.binder.load(records)
+        self.binder.set_records(records)
         for i in range(self.binder.size):
             self.binder.bind(i)
         return 0
@@ -252,14 +252,14 @@ cdef inline int store_progress(Binder binder) except -1:
 
 cdef int store_average_clock(Record record, lib.fo_tensor *tensor) except -1:
     """The user may edit an idle parameter at any time, so its average advances at every step. Only
-    a table that is stepped by rows lets its average wait, since a step must not cost its size."""
+    rows without a gradient let theirs fall behind, since a step must not cost the table's size."""
     record.average_steps, record.last_ema = tensor.average.steps, record.settings.c.ema
     if tensor.average.row_until and (tensor.settings == NULL or not lib.fo_steps_every_row(tensor)):
         if record.new_clock is not None:
             record.state[CLOCK_KEY] = record.new_clock
         return 0
     if tensor.settings == NULL and not catch_up(tensor, &record.settings.c):
-        record.state[CLOCK_KEY] = tensor.average.until  # Without memory it waits too.
+        record.state[CLOCK_KEY] = tensor.average.until  # Out of memory: it stays behind.
     elif CLOCK_KEY in record.state:
         del record.state[CLOCK_KEY]
     return 0

@@ -38,6 +38,6 @@ cdef class Record:
     cdef public Settings settings
     cdef public int64_t count, average_steps
     cdef public double last_ema
-    cdef public uint64_t key
+    cdef public uint64_t rounding_key
     cdef public int replicas
     cdef object new_clock  # for the rows' averages; it enters `state` once a step has used it

@@ -51,7 +51,7 @@ class Record:
     count: int
     average_steps: int
     last_ema: float
-    key: int
+    rounding_key: int
     replicas: int
     def __init__(
         self, name: Any, weight: Any, gradient: Any, state: Any, settings: Settings

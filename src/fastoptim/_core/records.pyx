@@ -104,7 +104,7 @@ cdef class Record:
     """One parameter, with all that a step reads and writes for it.
 
     Attributes:
-        name: What messages call it, or its position. A position is also its `key`.
+        name: What messages call it, or its position. A position is also its `rounding_key`.
         weight: An array or tensor of reals. None leaves the parameter out of the step.
         gradient: None if the parameter is idle in this step.
         state: A dict with the slots that `settings` names. With `ema` it has the "average", and,
@@ -116,7 +116,7 @@ cdef class Record:
         count: The number of updates so far.
         average_steps: The number of steps that the average covers, with or without a gradient.
         last_ema: The `ema` of the steps that the average is behind by. NaN means the present one.
-        key: Gives the parameter other random bits than the rest.
+        rounding_key: Gives the parameter other random bits than the rest.
         replicas: How many processes hold a copy of it.
     """
 
@@ -124,6 +124,6 @@ cdef class Record:
         self.name, self.weight, self.gradient = name, weight, gradient
         self.state, self.settings, self.last_ema = state, settings, NAN
         if type(name) is int:
-            self.key = name
+            self.rounding_key = name
             # Such a record lasts for one step. Thousands of them would set off full collections.
             PyObject_GC_UnTrack(<void *>self)

@@ -37,9 +37,10 @@ cdef class TreeRecord(Record):
         array: That leaf, or a `Table`'s own array. It is the `weight` too, unless it is complex.
         dtype, shape, precision: The dtype of `array`, the shape of `weight`, and the dtype of the
             arithmetic, none of which may change.
-        profile: The index of its settings.
+        profile: The index of the settings that it shares with parameters of the same groups, rank
+            and dtype.
         has_rule_state: False for a frozen parameter that has never been updated.
-        slots: Those that `state` has arrays for.
+        slots: The slots that this parameter keeps.
     """
 
     cdef readonly object leaf, array, dtype, shape, precision
@@ -47,7 +48,7 @@ cdef class TreeRecord(Record):
     cdef public Py_ssize_t profile
     cdef public bint frozen, has_rule_state
     cdef public tuple slots
-    # The micro-batches that wait for a step:
+    # The pending micro-batches:
     cdef object sum_buffer  # made at the first dense one, and kept
     cdef bint has_sum  # whether the buffer holds any
     cdef list rows  # RowTerms with flat ids, or None
@@ -120,7 +121,7 @@ cdef class TreeStep:
         """
         cdef list leaves = self.read_parameters(), arrays = [array_of(leaf) for leaf in leaves]
         cdef Py_ssize_t i
-        self.engine.binder.load(self.records)
+        self.engine.binder.set_records(self.records)
         for i in range(len(arrays)):
             self.engine.binder.tensors[i].settings = NULL
             self.engine.binder.bind_weight(i, as_pairs(arrays[i]) if self.records[i].is_complex
@@ -137,7 +138,8 @@ cdef class TreeStep:
             if record.waiting is not None:
                 record.waiting.catch_up()
 
-    # Reading may run any Python code. So it comes before the lock, which a signal handler may want.
+    # The two readers may run the user's code, or a signal handler that saves. So a step calls them
+    # before it takes the lock.
 
     @cython.boundscheck(False)
     cdef list read_parameters(self):
@@ -170,8 +172,8 @@ cdef class TreeStep:
         return 0
 
     @cython.boundscheck(False)
-    cdef list read_gradients(self, grads, bint to_keep):
-        """`to_keep` copies rows, since the caller may refill their arrays before the step."""
+    cdef list read_gradients(self, grads, bint copy_rows):
+        """`copy_rows` copies rows, since the caller may refill their arrays before the step."""
         cdef list gradients = []
         cdef Py_ssize_t i
         cdef TreeRecord record
@@ -187,13 +189,13 @@ cdef class TreeStep:
                     kind = TypeError if isinstance(error, TypeError) else ValueError
                     raise refusal(kind, subject("gradient", record.name), error) from None
             gradient = converted_gradient(record.name, gradient)
-            if to_keep and type(gradient) is RowTerms:
+            if copy_rows and type(gradient) is RowTerms:
                 gradient = (<RowTerms>gradient).copied(record.precision.num)
             gradients[i] = gradient
         return gradients
 
     @cython.boundscheck(False)
-    cdef int bind(self, list arrays, list gradients, tuple settings) except -1:
+    cdef int bind_leaves(self, list arrays, list gradients, tuple settings) except -1:
         cdef Py_ssize_t i
         cdef TreeRecord record
         if settings is not self.settings:
@@ -201,9 +203,9 @@ cdef class TreeStep:
             for i in range(len(arrays)):
                 record = <TreeRecord>self.records[i]
                 record.settings = settings.__getitem__(record.profile)
-                self.engine.binder.entries[i].has_own_slots = False
+                self.engine.binder.entries[i].slots_stay_bound = False
             self.settings = settings
-        self.engine.binder.load(self.records)
+        self.engine.binder.set_records(self.records)
         for i in range(len(arrays)):
             record = <TreeRecord>self.records[i]
             record.gradient = gradients[i]
@@ -220,7 +222,7 @@ cdef class TreeStep:
         return 0
 
     @cython.boundscheck(False)
-    cdef void finish(self) noexcept:
+    cdef void drop_gradients_and_unlock(self) noexcept:
         cdef Py_ssize_t i
         for i in range(self.engine.binder.size):
             (<Record>self.records[i]).gradient = None
@@ -261,15 +263,15 @@ cdef class TreeStep:
         try:
             self.engine.refuse_while_averaged("step")
             if (scheduled and self.engine.step_count != step_count) or self.has_sums() != pending:
-                raise in_use()
+                raise in_use()  # Another thread stepped or accumulated while we were reading.
             for i in range(len(settings)):
                 (<Settings?>settings[i]).c.lr = (<tuple>rates)[i]
-            self.bind(arrays, gradients, settings)
+            self.bind_leaves(arrays, gradients, settings)
             if pending:
                 self.check_batch()
                 last_batch = LastBatch(self, gradients)
                 gradients = last_batch.totals
-                self.bind(arrays, gradients, settings)
+                self.bind_leaves(arrays, gradients, settings)
             if report:
                 reports = <lib.fo_report *>calloc(len(arrays), sizeof(lib.fo_report))
                 if reports == NULL:
@@ -284,7 +286,7 @@ cdef class TreeStep:
                 }
         finally:
             free(reports)
-            self.finish()
+            self.drop_gradients_and_unlock()
 
     # Micro-batches. Nothing here runs Python code once it has begun to write, so an interrupt finds
     # a micro-batch whole or not at all.
@@ -294,7 +296,7 @@ cdef class TreeStep:
         cdef list gradients = self.read_gradients(grads, True), arrays = self.read_parameters()
         self.engine.lock()
         try:
-            self.bind(arrays, gradients, settings)
+            self.bind_leaves(arrays, gradients, settings)
             self.check_batch()
             self.add_to_buffers([g if is_dense(g) else None for g in gradients])
             for record, gradient in zip(self.records, gradients):
@@ -302,7 +304,7 @@ cdef class TreeStep:
                     record.rows = record.rows or []
                     record.rows.append(gradient)
         finally:
-            self.finish()
+            self.drop_gradients_and_unlock()
 
     @cython.boundscheck(False)
     cdef inline bint has_sums(self) noexcept:
@@ -341,7 +343,7 @@ cdef class TreeStep:
                    ADD if record.has_sum else OVERWRITE)
             for record, gradient in zip(self.records, gradients)]
         try:
-            self.adder.bind(sums)
+            self.adder.bind_all(sums)
             self.adder.run(UNCHECKED, 1, NULL, None)
         finally:
             self.adder.binder.release()
@@ -367,7 +369,8 @@ cdef class LastBatch:
     """
 
     cdef TreeStep owner
-    cdef list totals, rows, gradients  # The last two are what the buffers still lack.
+    cdef list totals
+    cdef list rows, gradients  # the sparse and the dense ones that are not yet in the buffers
 
     def __cinit__(self, TreeStep owner not None, list gradients not None):
         cdef TreeRecord record

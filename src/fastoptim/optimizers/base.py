@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
 
 import numpy as np
 
-from fastoptim import _checks
 from fastoptim._checkpoint import archive, files
 from fastoptim._checkpoint.npy import storable
 from fastoptim._core.engine import Engine
@@ -16,7 +15,7 @@ from fastoptim._core.runtime import uninterrupted
 from fastoptim._core.tree_step import TreeStep
 from fastoptim._state import old_formats
 from fastoptim._types import Array, ArrayTree, Norms, Rate
-from fastoptim.optimizers import averaged, copies, records, restore, run_settings
+from fastoptim.optimizers import averaged, copies, records, restore, snapshots
 from fastoptim.optimizers.groups import Group, Grouping
 from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS, Hyperparameters, right_keyword
 from fastoptim.optimizers.rates import Rates
@@ -78,7 +77,7 @@ class Optimizer:
     _check_before_step = False  # True after a load or a copy
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """`arguments` are the `locals()` of a class's constructor."""
+        """`arguments` are a constructor's `locals()`, with the common keywords in "shared"."""
         params, shared, kind = arguments["params"], dict(arguments["shared"]), type(self).__name__
         groups = shared.pop("groups", None)
         own = {name: arguments[name] for name in (*self._spec.options, "weight_decay")}
@@ -86,9 +85,9 @@ class Optimizer:
             hint = right_keyword(unknown, ["lr", *own, *SHARED_DEFAULTS, "groups"])
             raise TypeError(f"{kind}() got an unexpected keyword {unknown!r}; {hint}")
         values, rates = own | SHARED_DEFAULTS | shared, Rates.of(arguments["lr"])
-        self._adopt(build(self._spec, self._kind(), params, groups, values, rates))
+        self._install(build(self._spec, self._kind(), params, groups, values, rates))
 
-    def _adopt(self, setup: Setup) -> None:
+    def _install(self, setup: Setup) -> None:
         """One native call sets every attribute, so that Ctrl-C cannot come between two."""
         vars(self).update(
             setup.hyperparameters.values,
@@ -102,16 +101,16 @@ class Optimizer:
             _readers=set(),
         )
 
-    def _rebuilt(self, params: ArrayTree, groups: Any, **options: Any) -> Setup:
+    def _new_setup(self, params: ArrayTree, groups: Any, **options: Any) -> Setup:
         earlier = Setup(self._tree_step, self._grouping, self._hyperparameters, self._rates)
         values = self._hyperparameters.values
         return build(
             self._spec, self._kind(), params, groups, values, self._rates, earlier, **options
         )
 
-    def _switch_to(self, setup: Setup) -> None:
+    def _replace_setup(self, setup: Setup) -> None:
         setup.tree_step.engine.take_over(self._engine)
-        self._adopt(setup)
+        self._install(setup)
 
     def _locked(self, action: Callable[[], _T], only_reads: bool = False) -> _T:
         """Runs `action` under the step lock. One that only reads may run inside another, so that a
@@ -184,7 +183,7 @@ class Optimizer:
         opt.assign({"points": points}, rows={"points": [1, 2, -1, -1]})
         ```
         """
-        self._change("params", lambda: self._rebuilt(params, self.groups, rows=rows))
+        self._change("params", lambda: self._new_setup(params, self.groups, rows=rows))
         self._row_moves += bool(rows)
         self._copy_probe = None
 
@@ -195,12 +194,12 @@ class Optimizer:
 
     @groups.setter
     def groups(self, groups: Iterable[Group] | None) -> None:
-        self._change("groups", lambda: self._rebuilt(self.params, groups))
+        self._change("groups", lambda: self._new_setup(self.params, groups))
 
-    def _change(self, what: str, rebuilt: Callable[[], Setup]) -> None:
+    def _change(self, what: str, new_setup: Callable[[], Setup]) -> None:
         def change() -> None:
             self._engine.refuse_while_averaged(f"assign {what}")
-            uninterrupted(partial(self._switch_to, rebuilt()))
+            uninterrupted(partial(self._replace_setup, new_setup()))
 
         self._locked(change)
 
@@ -270,7 +269,7 @@ class Optimizer:
         """An independent snapshot of the state by parameter name, the counts and the settings."""
 
         def copied() -> dict[str, Any]:
-            snapshot = self._snapshot()
+            snapshot = snapshots.taken(self)
             for entry in snapshot["state"].values():
                 entry.update({k: v.copy() for k, v in entry.items() if isinstance(v, np.ndarray)})
             return snapshot
@@ -283,7 +282,9 @@ class Optimizer:
         def load() -> Unmatched:
             self._engine.refuse_while_averaged("load")
             with restore.explaining("the state dict"):
-                commit = self._prepare_load(state_dict, restore.from_memory, False, strict)
+                commit = snapshots.prepare_load(
+                    self, state_dict, restore.from_memory, False, strict
+                )
             return uninterrupted(commit)
 
         return self._locked(load)
@@ -292,7 +293,7 @@ class Optimizer:
         """Writes the parameters and the state to a binary file, or atomically to exactly `path`."""
 
         def save() -> None:
-            weights, snapshot = self._weights("save"), self._snapshot()
+            weights, snapshot = self._weights("save"), snapshots.taken(self)
             for entry, array in zip(snapshot["state"].values(), weights, strict=True):
                 entry["weights"] = storable(array)
             with files.for_writing(path) as file:
@@ -313,71 +314,23 @@ class Optimizer:
             with files.for_reading(path) as file:
                 with restore.explaining(files.name_of(path)):
                     saved = archive.Archive(file)
-                    commit = self._prepare_load(saved.snapshot, saved.verified, True, strict)
+                    commit = snapshots.prepare_load(
+                        self, saved.snapshot, saved.verified, True, strict
+                    )
                 return uninterrupted(commit)
 
         copies.refuse_if_orphaned(self._copy_probe)
         return self._locked(load)
 
-    def _snapshot(self) -> dict[str, Any]:
-        return {
-            "version": old_formats.VERSION,
-            "optimizer": self._kind(),
-            "step_count": self.step_count,
-            "skipped_steps": self.skipped_steps,
-            **self._settings_after(self.step_count),
-            "state": {record.name: records.entry(record) for record in self._tree_step.records},
-        }
-
-    def _settings_after(self, steps: int) -> dict[str, Any]:
-        profiles = {record.name: record.profile for record in self._tree_step.records}
-        return run_settings.described(self._hyperparameters, self._rates, profiles, steps)
-
-    def _prepare_load(
-        self, saved: Any, source: restore.Source, has_weights: bool, strict: bool
-    ) -> Callable[[], Unmatched]:
-        """Checks a snapshot, and returns the function that copies it in."""
-        (saved, version), tree_step = restore.checked(saved, self._tree_step), self._tree_step
-        kind, rates, setup = saved["optimizer"], self._rates, None
-        same_class, updated = kind == self._kind(), restore.updated(saved["state"])
-        if _checks.flag("strict", strict):
-            if not same_class:
-                raise ValueError(f"it was saved by {kind} but this optimizer is {self._kind()}")
-            names = dict.fromkeys(tree_step.tree.names)
-            restore.require_keys(saved["state"], names, "parameter", "the state")
-            run_settings.require_same(saved, self._settings_after(saved["step_count"]))
-            rates = rates.restored(saved)
-        else:
-            updated = updated if same_class else set()
-            updated |= {record.name for record in tree_step.records if record.count}
-        # A frozen parameter has its rule's state only if the run has updated it.
-        if any(r.frozen and (r.name in updated) != r.has_rule_state for r in tree_step.records):
-            setup = self._rebuilt(self.params, self.groups, updated=updated)
-            tree_step = setup.tree_step
-        saved = old_formats.with_present_entries(saved, version, tree_step.records)
-        their_spec = self._spec if same_class else _spec_of(kind)
-        configs = (setup.hyperparameters if setup else self._hyperparameters).configs
-        weights = [*map(storable, tree_step.weights())] if has_weights else None
-        plan = restore.Restore(source, strict, their_spec, same_class)
-        plan.match(saved, tree_step, configs, weights)
-
-        def commit() -> Unmatched:
-            plan.apply()
-            if setup:
-                self._switch_to(setup)
-            self._set_rates(rates)
-            self._check_before_step = True
-            if same_class and plan.same_parameters:
-                self._engine.step_count = saved["step_count"]
-                self._engine.skipped_steps = saved["skipped_steps"]
-            return plan.unmatched
-
-        return commit
-
     @classmethod
     def _kind(cls) -> str:
         """The class's name, which a user's subclass shares."""
         return next(c.__name__ for c in cls.__mro__ if "_spec" in vars(c))
+
+    @staticmethod
+    def _spec_of(kind: Any) -> Spec | None:
+        """The spec of the class with that name, if we have one."""
+        return next((c._spec for c in Optimizer.__subclasses__() if c.__name__ == kind), None)
 
     def _weights(self, action: str) -> list[Array]:
         self._engine.refuse_while_averaged(action)
@@ -408,7 +361,7 @@ class Optimizer:
         vars(self).update(state["attributes"], _copy_probe=state["probe"])
         given = self._spec, self._kind(), state["params"], self.groups, state["values"], self._rates
         updated = restore.updated(state["snapshot"]["state"])
-        self._adopt(build(*given, grouping=self._grouping, updated=updated))
+        self._install(build(*given, grouping=self._grouping, updated=updated))
         # The settings came along, and a schedule may belong to an object that is not yet restored.
         Optimizer.load_state_dict(self, state["snapshot"], strict=False)
 
@@ -443,8 +396,3 @@ class Optimizer:
 
 def _bound_step(tree_step: TreeStep, given: Hyperparameters, rates: Rates) -> Callable[..., Any]:
     return partial(tree_step.step, given.settings, rates.for_engine(), given.step_options)
-
-
-def _spec_of(kind: Any) -> Spec | None:
-    """The spec of the class with that name, if we have one."""
-    return next((c._spec for c in Optimizer.__subclasses__() if c.__name__ == kind), None)

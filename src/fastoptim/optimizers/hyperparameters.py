@@ -24,10 +24,10 @@ def right_keyword(wrong: str, known: Collection[str]) -> str:
     return f"did you mean {guess[0]!r}?" if guess else f"it has {', '.join(known)}"
 
 
-def why_basis_stays(config: Config) -> str:
+def why_fixed(config: Config) -> str:
     return (
-        f"{' and '.join(config.basis)} cannot change after an update, since the average is kept in "
-        "terms of it (build a new optimizer on the weights of `averaged()`)"
+        f"{' and '.join(config.fixed_options)} cannot change after an update, since the average is "
+        "kept in terms of it (build a new optimizer on the weights of `averaged()`)"
     )
 
 
@@ -79,8 +79,10 @@ class Hyperparameters:
                     f"setting {name} to {value!r} would change the state that is kept; "
                     "build a new optimizer with it"
                 )
-            if before.basis != after.basis and any(r.count for r in records if r.profile == g):
-                raise ValueError(f"{why_basis_stays(before)}; nothing was changed")
+            if before.fixed_options != after.fixed_options and any(
+                r.count for r in records if r.profile == g
+            ):
+                raise ValueError(f"{why_fixed(before)}; nothing was changed")
             if problem := changed.why_not_complex(g):
                 raise TypeError(f"a parameter is complex, and {problem}")
         return changed

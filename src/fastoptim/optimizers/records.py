@@ -31,7 +31,7 @@ def give_state(
     packed = dict(zip(small, buffers.zeros_like([*map(_requests, small)]), strict=True))
     for record, origin in zip(records, origins, strict=True):
         digest = blake2b(record.name.encode(errors="surrogatepass"), digest_size=8).digest()
-        record.key = int.from_bytes(digest, "little")
+        record.rounding_key = int.from_bytes(digest, "little")
         if record not in packed and origin and _can_share(record, origin):
             record.state = {slot.name: origin.record.state[slot.name] for slot in record.slots}
         else:

@@ -205,7 +205,7 @@ class Restore:
             is_whole &= any(slot.name in fills for slot in rule_slots)
         else:
             is_whole = self._same_class and record.has_rule_state
-        if is_whole and (not count or self._has_basis(config, their_settings)):
+        if is_whole and (not count or self._has_same_fixed_options(config, their_settings)):
             self._set(record, count=count)
             self._set_in_state(record, AWAITS_WEIGHTS, True if awaits_weights else None)
         else:
@@ -239,13 +239,16 @@ class Restore:
             )
         return fits
 
-    def _has_basis(self, config: Config, their_settings: Mapping[str, Any]) -> bool:
+    def _has_same_fixed_options(self, config: Config, their_settings: Mapping[str, Any]) -> bool:
         spec = self._their_spec
         if not (
-            spec and spec.basis and config.basis and spec.options.keys() <= set(their_settings)
+            spec
+            and spec.fixed_options
+            and config.fixed_options
+            and spec.options.keys() <= set(their_settings)
         ):
             return True
-        return spec.basis(their_settings) == config.basis
+        return spec.fixed_options(their_settings) == config.fixed_options
 
     def _sums(self, record: TreeRecord, entry: dict[str, Any]) -> tuple[Any, Any, Any]:
         """Takes the pending micro-batches out of the entry: a dense sum, row ids and rows."""

@@ -59,7 +59,7 @@ _SPEC = Spec(
     decoupled=True,
     variant=_variant,
     to_average=lambda config: moving(config, "show_average"),
-    basis=lambda options: {"betas[0]": options["betas"][0]},
+    fixed_options=lambda options: {"betas[0]": options["betas"][0]},
 )
 WITH_Y = _with_slots(_SPEC, 1, _Z, _Y)
 

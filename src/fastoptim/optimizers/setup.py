@@ -14,7 +14,7 @@ from fastoptim.optimizers.hyperparameters import (
     Hyperparameters,
     Profile,
     right_keyword,
-    why_basis_stays,
+    why_fixed,
 )
 from fastoptim.optimizers.rates import Rates
 from fastoptim.optimizers.spec import STEP_DEFAULTS, Spec
@@ -93,8 +93,8 @@ def build(
         if not (earlier and origin and has_count and is_updated):
             continue
         config = earlier.hyperparameters.configs[origin.record.profile]
-        if config.basis != given.configs[n].basis:
-            raise ValueError(f"for {parameter}, {why_basis_stays(config)}; nothing was changed")
+        if config.fixed_options != given.configs[n].fixed_options:
+            raise ValueError(f"for {parameter}, {why_fixed(config)}; nothing was changed")
         if origin.record.slots != record.slots:
             raise ValueError(
                 f"these groups would change the state that is kept for {parameter}, which has been "

@@ -50,7 +50,7 @@ class Config(NamedTuple):
         arguments: Those of the binding's `Settings`.
         slots: In the rule's order, with None for those not in use. Each has its final format, and
             no `initial` names an option.
-        basis: The hyperparameters without which the state has no meaning, by name.
+        fixed_options: The hyperparameters without which the state has no meaning, by name.
     """
 
     arguments: Mapping[str, Any]
@@ -59,7 +59,7 @@ class Config(NamedTuple):
     state_dtype: str | None
     ema: float | None
     takes_complex: bool
-    basis: Mapping[str, float]
+    fixed_options: Mapping[str, float]
 
     def settings(self, **changes: Any) -> Settings:
         return Settings(**{**self.arguments, **changes})
@@ -86,7 +86,7 @@ class Spec(NamedTuple):
         rule_options: Turns the checked options into the C rule's, if their names differ.
         to_average: For a rule that keeps an average of the weights itself, in place of `ema`. Given
             a config, it returns the settings of a step that only moves the weights there.
-        basis: Given the checked options, it returns `Config.basis`.
+        fixed_options: Given the checked options, it returns `Config.fixed_options`.
         takes_complex: Whether the rule has a meaning for pairs of reals.
     """
 
@@ -99,7 +99,7 @@ class Spec(NamedTuple):
     by_rank: bool = False
     rule_options: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
     to_average: Callable[[Config], Settings] | None = None
-    basis: Callable[[Mapping[str, Any]], Mapping[str, float]] | None = None
+    fixed_options: Callable[[Mapping[str, Any]], Mapping[str, float]] | None = None
     takes_complex: bool = True
 
     def rank(self, ndim: int) -> int:
@@ -138,8 +138,10 @@ class Spec(NamedTuple):
             "bounds": _checks.interval("bounds", given["bounds"]),
         }
         uses_count = bool(switches.get(spec.uses_count, spec.uses_count))
-        basis = spec.basis(options) if spec.basis else {}
-        return Config(arguments, slots, uses_count, state_dtype, ema, spec.takes_complex, basis)
+        fixed_options = spec.fixed_options(options) if spec.fixed_options else {}
+        return Config(
+            arguments, slots, uses_count, state_dtype, ema, spec.takes_complex, fixed_options
+        )
 
     def _rule_options(self, options: Mapping[str, Any]) -> dict[str, float]:
         """The C rule's options. A pair such as `betas` is `beta1` and `beta2` there."""

@@ -237,7 +237,7 @@ class Adapter(torch.optim.Optimizer):
                 reading.read_gradients(share)
                 for record in (r for r in records if id(r.weight) in tied) if tied else ():
                     reading.hand_to_torch(record, "shares memory with another parameter")
-                if rejected := engine.step(records, options, commits, name_of, True):
+                if rejected := engine.step(records, options, commits, name_of, may_repair=True):
                     for i in rejected:
                         reading.repair_for_step(records[i])
                     engine.step(records, options, commits, name_of)

@@ -113,7 +113,7 @@ class Share:
                 continue
             sharding = p.device_mesh, p.placements
             record.replicas, index = self._place(*sharding)
-            record.key += index << 32  # Shards round independently, and replicas alike.
+            record.rounding_key += index << 32  # Shards round independently, and replicas alike.
             if id(p) in self._gathered:
                 # Here the shard only adds to the norm and the checks, in a step with a rate of 0.
                 record.settings, record.state, record.arrays = _MEASURING, {}, None
