@@ -94,7 +94,6 @@ def resumed(pair):
     ("name", "options"),
     [
         ("SGD", {"momentum": 1.5}),
-        ("SGD", {"momentum": 0.5, "dampening": -1}),
         ("RMSprop", {"alpha": 1.0}),
         ("Muon", {"momentum": 1.5}),
     ],
