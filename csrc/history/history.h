@@ -1,5 +1,6 @@
 /* The steps that a table's waiting rows have missed. For each step at which a row may have stopped,
- * the history holds what takes such a row to the present at once. docs/internals/numerics.md says how. */
+ * the history holds what takes such a row to the present at once. docs/internals/numerics.md says
+ * how. */
 #ifndef FO_HISTORY_H
 #define FO_HISTORY_H
 
