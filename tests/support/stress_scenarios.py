@@ -148,7 +148,7 @@ def thread_creation_failing(steps):
     import resource
 
     expected = on_one_thread(checksum, 0, 3 * steps)
-    fo.set_num_threads(8)
+    fo.set_num_threads(4)  # Their scratch space must fit in the spare bytes.
     p, opt = new_run()
     gradients = itertools.cycle([GRADIENT, GRADIENT.T])
     limits = resource.getrlimit(resource.RLIMIT_AS)
