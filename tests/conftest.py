@@ -21,14 +21,28 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-runtime", action="store_true", help="only the widest instruction set, on 5 threads"
+    )
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "huge: needs 9 GB of memory; runs only with `-m huge`")
 
 
 def pytest_collection_modifyitems(config, items):
-    if "huge" not in config.option.markexpr:
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("huge")])
-        items[:] = [i for i in items if not i.get_closest_marker("huge")]
+    runtime_kept = {"isa": fo.info()["available_isas"][-1], "threads": 5}
+
+    def is_wanted(item):
+        if item.get_closest_marker("huge"):
+            return "huge" in config.option.markexpr
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_other = any(given.get(name, kept) != kept for name, kept in runtime_kept.items())
+        return not (config.option.one_runtime and is_other)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture
