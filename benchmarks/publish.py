@@ -46,7 +46,7 @@ def write_docs(results: list[Result], tables: Sequence[Table] = TABLES) -> None:
         if missing := lacking(run, tables):
             sys.exit(f"the docs need a time from every contender in {', '.join(missing)}")
     pages = {
-        path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+        path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))
     }
     old = {match[2]: match[3] for page in pages.values() for match in _MARKED.finditer(page)}
     if unmarked := [table.name for table in tables if table.name not in old]:

@@ -141,7 +141,7 @@ def made_up_run(tmp_path, monkeypatch):
 
 def tables_in(root):
     text = "".join(
-        page.read_text("utf-8") for page in (root / "README.md", *root.glob("docs/*.md"))
+        page.read_text("utf-8") for page in (root / "README.md", *root.glob("docs/**/*.md"))
     )
     return dict(re.findall(r"(?s)<!-- figures:([\w-]+) -->(.*?)<!-- /figures", text))
 
