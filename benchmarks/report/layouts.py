@@ -82,33 +82,26 @@ def bounds(runs: Runs, names: Sequence[str]) -> str:
 
 def speedups(runs: Runs, names: Sequence[str]) -> str:
     """Our time beside the fastest peer's, the speed-up, and our time without the check."""
-    lines = [
-        (
-            title,
-            _rival_time(runs, name),
-            _time(runs, name, ours),
-            *_ratios(runs, name, ours),
-            _time(runs, name, c.PROPAGATE.name),
-        )
-        for name, title, (ours, *_) in _titled(runs, names)
-    ]
-    header = ("workload", "fastest peer", "fastoptim", *_isas(runs), "unchecked")
-    return table(header, lines)
+    return _speedups_beside(runs, names, c.PROPAGATE.name, "unchecked")
 
 
 def beside_numba(runs: Runs, names: Sequence[str]) -> str:
     """Our time beside the fastest peer's, the speed-up, and the time of a hand-written loop."""
+    return _speedups_beside(runs, names, c.NUMBA.name, c.NUMBA.name)
+
+
+def _speedups_beside(runs: Runs, names: Sequence[str], other: str, heading: str) -> str:
     lines = [
         (
             title,
             _rival_time(runs, name),
             _time(runs, name, ours),
             *_ratios(runs, name, ours),
-            _time(runs, name, c.NUMBA.name),
+            _time(runs, name, other),
         )
         for name, title, (ours, *_) in _titled(runs, names)
     ]
-    return table(("workload", "fastest peer", "fastoptim", *_isas(runs), c.NUMBA.name), lines)
+    return table(("workload", "fastest peer", "fastoptim", *_isas(runs), heading), lines)
 
 
 def all_times(runs: Runs, names: Sequence[str]) -> str:
