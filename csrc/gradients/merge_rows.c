@@ -213,29 +213,24 @@ typedef struct {
     const fo_row_kernels *kernels;
     const char *data;
     fo_format format;
-    ptrdiff_t length;
     atomic_int exponent;
 } bound;
 
-static void bound_task(void *context, ptrdiff_t task, int thread_index)
+static void bound_task(void *context, ptrdiff_t begin, ptrdiff_t count)
 {
-    (void)thread_index;
     bound *b = context;
-    const ptrdiff_t begin = task * BOUND_TASK;
-    const int found = b->kernels->exponent_above(b->data + begin * fo_format_size(b->format),
-                                                 b->format, smaller(BOUND_TASK, b->length - begin));
+    const int found =
+        b->kernels->exponent_above(b->data + begin * fo_format_size(b->format), b->format, count);
     int known = b->exponent;
     while (known < found && !atomic_compare_exchange_weak(&b->exponent, &known, found))
         ;
 }
 
 static int exponent_of(const fo_rows *rows, const void *data, fo_format format, ptrdiff_t length,
-                       const fo_threads *all)
+                       const fo_threads *threads)
 {
-    bound b = {rows->kernels, data, format, length, -FO_ANY_FINITE};
-    const ptrdiff_t tasks = divide_up(length, BOUND_TASK);
-    const fo_threads threads = fo_at_most(all, tasks / 2);
-    fo_run_tasks(&threads, tasks, false, bound_task, &b);
+    bound b = {rows->kernels, data, format, -FO_ANY_FINITE};
+    fo_run_range(threads, length, BOUND_TASK, bound_task, &b);
     return b.exponent;
 }
 

@@ -1,5 +1,6 @@
 #include <stdatomic.h>
 
+#include "integers.h"
 #include "threads/tasks.h"
 
 enum { MAX_SHARES = 64 };
@@ -54,4 +55,35 @@ void fo_run_tasks(const fo_threads *threads, ptrdiff_t task_count, bool backward
     set_fp_mode(threads->user_mode);
     threads->executor->run(threads->executor, threads->count, claim_tasks, &j);
     set_fp_mode(KERNEL_FP_MODE);
+}
+
+typedef struct {
+    fo_range_task *task;
+    void *context;
+    ptrdiff_t length, task_length;
+} range;
+
+static void run_part(void *context, ptrdiff_t task, int thread_index)
+{
+    (void)thread_index;
+    const range *r = context;
+    const ptrdiff_t begin = task * r->task_length;
+    r->task(r->context, begin, smaller(r->task_length, r->length - begin));
+}
+
+void fo_run_range(const fo_threads *threads, ptrdiff_t length, ptrdiff_t task_length,
+                  fo_range_task *task, void *context)
+{
+    const ptrdiff_t tasks = divide_up(length, task_length);
+    const fo_threads some = fo_at_most(threads, tasks / 2);
+    fo_run_tasks(&some, tasks, false, run_part, &(range){task, context, length, task_length});
+}
+
+void fo_run_range_on_pool(ptrdiff_t length, ptrdiff_t task_length, fo_range_task *task,
+                          void *context)
+{
+    const fo_executor executor = fo_pool_executor();
+    const fo_threads all = {&executor, executor.size, .user_mode = enter_kernel_mode()};
+    fo_run_range(&all, length, task_length, task, context);
+    set_fp_mode(all.user_mode);
 }

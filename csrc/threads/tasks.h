@@ -47,4 +47,14 @@ typedef void fo_task(void *context, ptrdiff_t task, int thread_index);
 void fo_run_tasks(const fo_threads *threads, ptrdiff_t task_count, bool backwards, fo_task *task,
                   void *context);
 
+typedef void fo_range_task(void *context, ptrdiff_t begin, ptrdiff_t count);
+
+/* Cuts the range from 0 to `length` into tasks of `task_length`, and uses a thread for each two. */
+void fo_run_range(const fo_threads *threads, ptrdiff_t length, ptrdiff_t task_length,
+                  fo_range_task *task, void *context);
+
+/* The same outside a step: on the pool's threads, and from any floating-point mode. */
+void fo_run_range_on_pool(ptrdiff_t length, ptrdiff_t task_length, fo_range_task *task,
+                          void *context);
+
 #endif

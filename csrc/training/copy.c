@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "fastoptim_training.h"
-#include "integers.h"
 #include "threads/tasks.h"
 
 enum { TASK_BYTES = 256 * 1024 };
@@ -10,23 +9,15 @@ enum { TASK_BYTES = 256 * 1024 };
 typedef struct {
     char *to;
     const char *from;
-    ptrdiff_t bytes;
 } job;
 
-static void copy_part(void *context, ptrdiff_t task, int thread_index)
+static void copy_part(void *context, ptrdiff_t begin, ptrdiff_t count)
 {
-    (void)thread_index;
     const job *j = context;
-    const ptrdiff_t at = task * TASK_BYTES;
-    memcpy(j->to + at, j->from + at, smaller(TASK_BYTES, j->bytes - at));
+    memcpy(j->to + begin, j->from + begin, count);
 }
 
 void fo_copy(char *to, const char *from, ptrdiff_t bytes)
 {
-    const fo_executor executor = fo_pool_executor();
-    const fo_threads all = {&executor, executor.size, .user_mode = enter_kernel_mode()};
-    const ptrdiff_t tasks = divide_up(bytes, TASK_BYTES);
-    const fo_threads threads = fo_at_most(&all, tasks / 2);
-    fo_run_tasks(&threads, tasks, false, copy_part, &(job){to, from, bytes});
-    set_fp_mode(all.user_mode);
+    fo_run_range_on_pool(bytes, TASK_BYTES, copy_part, &(job){to, from});
 }

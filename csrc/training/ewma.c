@@ -2,7 +2,6 @@
 #include <float.h>
 #include <math.h>
 
-#include "integers.h"
 #include "threads/tasks.h"
 #include "training/kernels.h"
 
@@ -60,26 +59,17 @@ typedef struct {
     double *mean;
     const char *x;
     fo_format format;
-    ptrdiff_t length;
     double gain;
 } job;
 
-static void move_part(void *context, ptrdiff_t task, int thread_index)
+static void move_part(void *context, ptrdiff_t begin, ptrdiff_t count)
 {
-    (void)thread_index;
     const job *j = context;
-    const ptrdiff_t first = task * TASK_LENGTH;
-    fo_current_training_kernels()->move_mean(j->mean + first,
-                                             j->x + first * fo_format_size(j->format), j->format,
-                                             smaller(TASK_LENGTH, j->length - first), j->gain);
+    fo_current_training_kernels()->move_mean(
+        j->mean + begin, j->x + begin * fo_format_size(j->format), j->format, count, j->gain);
 }
 
 void fo_move_mean(double *mean, const char *x, fo_format format, ptrdiff_t length, double gain)
 {
-    const ptrdiff_t tasks = divide_up(length, TASK_LENGTH);
-    const fo_executor executor = fo_pool_executor();
-    const fo_threads all = {&executor, executor.size, .user_mode = enter_kernel_mode()};
-    const fo_threads threads = fo_at_most(&all, tasks / 2);
-    fo_run_tasks(&threads, tasks, false, move_part, &(job){mean, x, format, length, gain});
-    set_fp_mode(all.user_mode);
+    fo_run_range_on_pool(length, TASK_LENGTH, move_part, &(job){mean, x, format, gain});
 }
