@@ -146,8 +146,8 @@ def _times_and_speedups(runs: Runs, names: Sequence[str]) -> str:
         for x in (*_PEERS, DEFERRED, LAZY)
     ]
     for x in (DEFERRED, LAZY):
-        for isa in runs.isas:
-            ratios = (str(runs.speedup(name, x.name, isa) or "") for name in names)
+        by_isa = zip(*(layouts.ratios(runs, name, x.name) for name in names), strict=True)
+        for isa, ratios in zip(runs.isas, by_isa, strict=False):
             lines.append((f"{x.name}, over fused, {ISA_NAMES[isa]}", *ratios))
     return table(("one iteration", *(runs.rows(name)[0]["title"] for name in names)), lines)
 

@@ -5,7 +5,7 @@ from statistics import median, mode
 from typing import NamedTuple
 
 from benchmarks.harness.race import Result
-from benchmarks.report.formatting import number
+from benchmarks.report.formatting import as_shown, number
 
 ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse2": "SSE2", "neon": "NEON"}
 
@@ -61,7 +61,7 @@ class Runs:
         times = [[_value(row, x, "seconds") for x in pair] for row in self.rows(name, isa)]
         if not (ratios := [theirs / own for theirs, own in times if theirs and own]):
             return None
-        theirs, own = (self.value(name, x, "seconds", isa) for x in pair)
+        theirs, own = (as_shown(self.value(name, x, "seconds", isa)) for x in pair)
         return Ratio(theirs / own, min(ratios), max(ratios))
 
 

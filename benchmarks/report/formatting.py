@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+_PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6}
+
 
 def number(x: float) -> str:
     """Three significant digits, and never an exponent."""
@@ -9,8 +11,14 @@ def number(x: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{number(seconds * scale)} {unit}"
+    unit = "s" if seconds >= 1 else "ms" if seconds >= 1e-3 else "µs"
+    return f"{number(seconds * _PER_SECOND[unit])} {unit}"
+
+
+def as_shown(seconds: float) -> float:
+    """The time, rounded as `duration` rounds it."""
+    digits, unit = duration(seconds).split()
+    return float(digits.replace(",", "")) / _PER_SECOND[unit]
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

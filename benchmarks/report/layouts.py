@@ -24,7 +24,8 @@ def quotient(runs: Runs, name: str, ours: str, isa: str, rival: str | None = Non
     return f"{ratio.middle}: {' / '.join(times)}"
 
 
-def _ratios(runs: Runs, name: str, ours: str) -> list[str]:
+def ratios(runs: Runs, name: str, ours: str) -> list[str]:
+    """A cell for each instruction set. The table shows the first one's times in other cells."""
     first, *others = runs.isas
     ratio = str(runs.speedup(name, ours, first) or "")
     return [ratio, *(quotient(runs, name, ours, isa) for isa in others)]
@@ -52,7 +53,7 @@ def whole_runs(runs: Runs, names: Sequence[str]) -> str:
             memory = " → ".join(f"{peak / 1e6:,.0f}" for peak in peaks) if all(peaks) else ""
             losses = [runs.value(name, x, "loss") for x in (runs.rival(name), ours)]
             loss = " → ".join(f"{x:#.4g}" for x in losses) if all(losses) else ""
-            lines.append((*before, after, *_ratios(runs, name, ours), memory, loss))
+            lines.append((*before, after, *ratios(runs, name, ours), memory, loss))
     return table(("whole run", "before", "after", *_isas(runs), "peak MB", "final loss"), lines)
 
 
@@ -96,7 +97,7 @@ def _speedups_beside(runs: Runs, names: Sequence[str], other: str, heading: str)
             title,
             _rival_time(runs, name),
             _time(runs, name, ours),
-            *_ratios(runs, name, ours),
+            *ratios(runs, name, ours),
             _time(runs, name, other),
         )
         for name, title, (ours, *_) in _titled(runs, names)
@@ -109,7 +110,7 @@ def all_times(runs: Runs, names: Sequence[str]) -> str:
     rows = list(_titled(runs, names))
     columns = dict.fromkeys(x for name, *_ in rows for x in runs.rows(name)[0]["contenders"])
     lines = [
-        (title, *(_time(runs, name, x) for x in columns), *_ratios(runs, name, ours))
+        (title, *(_time(runs, name, x) for x in columns), *ratios(runs, name, ours))
         for name, title, (ours, *_) in rows
     ]
     return table(("workload", *columns, *_isas(runs)), lines)

@@ -63,6 +63,12 @@ def test_a_figure_is_the_quotient_of_the_times_beside_it():
     assert layouts.quotient(runs, "row", OURS.name, "avx2") == "3.00x: 30.0 ms / 10.0 ms"
 
 
+def test_a_ratio_is_that_of_the_times_as_they_are_rounded():
+    row = raced(rounds=1, times={OURS.name: [100.4], NUMPY.name: [899.6], TORCH.name: [999]})
+    runs = Runs([{"machine": {"isa": "avx2"}, "rows": [row]}])
+    assert layouts.quotient(runs, "row", OURS.name, "avx2") == "9.00x: 900 ms / 100 ms"
+
+
 @pytest.mark.parametrize(
     ("ratios", "text"),
     [
@@ -162,6 +168,14 @@ def test_a_whole_run_fills_every_table_and_a_part_of_one_is_refused(tmp_path, ma
     assert publish.lacking(run, TABLES) == []
     run["rows"][0]["contenders"][OURS.name] = {"status": "failed"}
     assert publish.lacking(run, TABLES) == ["run-demo"]
+
+
+def test_a_ratio_on_a_second_instruction_set_comes_with_its_times(made_up_run):
+    run = made_up_run("tables")
+    runs = Runs([run | {"machine": {"isa": isa}} for isa in ("avx512", "avx2")])
+    (table,) = (table for table in TABLES if table.name == "torch-tables")
+    lines = [line for line in table.layout(runs, table.rows).splitlines() if "AVX2" in line]
+    assert [line.count("tie: 123 ms / 123 ms") for line in lines] == [3, 3]
 
 
 def test_one_family_is_run_and_published_alone(tmp_path, made_up_run):
