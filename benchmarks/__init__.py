@@ -1,4 +1,4 @@
 """The comparison with other CPU optimizers.
 
-docs/performance.md describes the method, and docs/internals/development.md the folders.
+docs/internals/benchmark.md describes the method, and docs/performance.md has the results.
 """
