@@ -9,8 +9,8 @@ add_subdirectory(csrc)
 install(TARGETS fastoptim_core LIBRARY DESTINATION fastoptim/_core RUNTIME DESTINATION fastoptim/_core)
 
 string(REPLACE -O3 -O2 CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}") # no slower, and half the time
-set(modules array_step averaged binder engine gradients int8 overlap_search quasi_newton
-  records runtime tensors training tree tree_step waiting)
+set(modules array_step averaged binder curvature engine gradients int8 overlap_search
+  quasi_newton records runtime tensors training tree tree_step waiting)
 
 foreach(module ${modules})
   set(source "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_core/${module}.pyx")

@@ -155,6 +155,7 @@ def test_classify_whatever_the_scale_of_the_loss(first, others, kind, scale, n, 
         (lambda x: [3 * x[0] ** 2, 2 * x[1]], [1e-6, 1e-5], "degenerate"),
         (lambda x: [3 * x[0] ** 2 - 3 * x[1] ** 2, -6 * x[0] * x[1]], [0, 0], "degenerate"),
         (lambda x: (x[0] * x[1] - 1) * x[::-1], [2, 0.500001], "degenerate"),
+        (lambda x: [20 * x[0] ** 2, x[1] / 800, x[2]], [5e-5, 0, 0], "degenerate"),
         (lambda x: x * [2, -2, 0], [0, 0, 0], "saddle"),
         (lambda x: x * [1e6, 1e-3], [1e-6, 5], "not critical"),
         (np.cos, [math.pi / 2], "maximum"),
@@ -382,4 +383,35 @@ def test_a_newton_step_of_148_weights_takes_columns_only_where_iteration_fails(d
     curvatures, x, calls = np.logspace(0, decades, 148), np.linspace(0.5, 1, 148), []
     step = curvature.newton_step(lambda x: calls.append(x) or curvatures * np.sinh(x), x)
     assert_allclose(step, -np.tanh(x), rtol=1e-6 if decades < 1 else 1e-3)
-    assert (len(calls) < 200) == (decades < 1)
+    assert (len(calls) < 25) == (decades < 1)
+
+
+@pytest.mark.parametrize("n", [2, 148, 3000])
+@pytest.mark.parametrize(
+    ("question", "most"),
+    [
+        (lambda grad, x: curvature.hessian_vector(grad, x, x), 3),
+        (curvature.optimal_step, 3),
+        (curvature.classify, 2),
+        (curvature.newton_step, 25),
+        (curvature.extreme_eigenvalues, 80),
+    ],
+)
+def test_a_smooth_problem_takes_few_gradients(question, most, n):
+    calls = []
+    question(lambda x: calls.append(x) or np.sinh(x), np.linspace(0.5, 1, n))
+    assert len(calls) <= most
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_kink_that_only_a_later_product_crosses_does_no_harm(seed):
+    rng = np.random.default_rng(seed)
+    eigenvalues = np.linspace(1, 5, 40)
+    hessian, smooth, _ = quadratic(eigenvalues)
+    x, normal = rng.normal(size=(2, 40))
+
+    def grad(w):
+        return smooth(w) + 10.0 ** -(3 + seed % 7) * normal * (normal @ (w - x) > 2e-7)
+
+    assert_close_in_norm(curvature.newton_step(grad, x), -np.linalg.solve(hessian, grad(x)), 1e-4)
+    assert_allclose(curvature.extreme_eigenvalues(grad, x), (1, 5), 1e-3)

@@ -43,7 +43,7 @@ def test_gradient_functions_that_share_memory(call, n):
 
 
 @every_call
-@pytest.mark.parametrize("failing_call", [0, 3])
+@pytest.mark.parametrize("failing_call", [0, 1])
 def test_weights_survive_a_gradient_function_that_raises(call, failing_call):
     a, b = np.ones(2), np.ones(2)
     x, calls = {"a": a, "b": b}, iter(range(failing_call))
@@ -243,7 +243,6 @@ def test_progress_is_shown_only_on_request(capsys):
 
 def test_memory_is_linear_in_the_weights():
     diagonal = np.r_[-3, np.ones(100_000), 7]
-    curvature.extreme_eigenvalues(np.sinh, np.ones(300))  # Imports SciPy.
     tracemalloc.start()
     try:
         found = curvature.extreme_eigenvalues(lambda x: diagonal * x, np.ones_like(diagonal))
@@ -259,16 +258,12 @@ def test_without_scipy():
 import sys
 sys.modules["scipy"] = None
 from fastoptim import constrained, curvature
-print(round(curvature.optimal_step(lambda x: 4 * x, 1.0), 6))
-for call in (
-    lambda: curvature.classify(lambda x: x, 1.0),
-    lambda: constrained.least_squares_in_ball([[1]], [1]),
-):
-    try:
-        call()
-    except ImportError as error:
-        print(error)
+print(curvature.classify(lambda x: x, 0.0))
+try:
+    constrained.least_squares_in_ball([[1]], [1])
+except ImportError as error:
+    print(error)
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output.startswith("0.25\n")
-    assert output.count("pip install scipy") == 2
+    assert output.startswith("minimum\n")
+    assert "pip install scipy" in output

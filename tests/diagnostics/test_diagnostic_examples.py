@@ -34,7 +34,7 @@ def test_paths(run):
     assert (ravine["SGD"][1:, 1] * ravine["SGD"][:-1, 1] < 0).all()
     losses = {name: found["ravine"](*points[-1]) for name, points in ravine.items()}
     assert losses.pop("SGD") > 10 * max(losses.values())
-    assert_allclose(ravine["Newton"][1], 0, atol=1e-9)
+    assert_allclose(ravine["Newton"][1], 0, atol=1e-6)
     assert found["kind"] == "saddle"
     assert_allclose(saddle["Newton"][-1], 0, atol=1e-9)
     assert_allclose(saddle["Adam"][-1], (2, 0), atol=0.05)

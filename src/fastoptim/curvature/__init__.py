@@ -5,8 +5,8 @@ It must compute from its argument, and give the same answer each time: fix the b
 on copies, and `x` is left unchanged even if it raises. `H` is the Hessian. Memory is linear in the
 number of weights, and results are deterministic.
 
-The functions that take `max_products` need SciPy. They raise `ConvergenceError` after that many
-Hessian-vector products, and `progress=True` counts their gradients on standard error.
+The functions that take `max_products` raise `ConvergenceError` if an iteration needs more
+Hessian-vector products than that, and `progress=True` counts their gradients on standard error.
 
 ```python
 eigenvalues = fastoptim.curvature.extreme_eigenvalues(lambda x: [1, 4] * x, np.ones(2))
@@ -17,15 +17,16 @@ assert np.allclose(eigenvalues, [1, 4])
 import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from fastoptim import _checks, _scipy
+from fastoptim import _checks
+from fastoptim._core.curvature import Weights, norm, warn_constant
 from fastoptim._types import Array, ArrayTree
 from fastoptim.curvature._dense import Dense
-from fastoptim.curvature._differences import ROUGH, ConvergenceError, Gradient, T, norm, probe
-from fastoptim.curvature._krylov import Krylov
-from fastoptim.curvature._weights import Weights, warn_constant
+from fastoptim.curvature._differences import ROUGH, ConvergenceError, Gradient, T, probe
+from fastoptim.curvature._krylov import ALWAYS_DENSE, Central, Krylov, OneSided
 
 __all__ = [
     "ConvergenceError",
@@ -40,8 +41,7 @@ __all__ = [
 ]
 
 _MAX_PRODUCTS = 5000
-_ALWAYS_DENSE = 200  # Up to here a column for each weight costs about what an iteration does.
-_ALWAYS_DENSE_FOR_A_STEP = 20  # The same for Newton's step, whose iteration is shorter.
+_FEW = 20  # Up to here, columns cost no more than iteration with central differences.
 _MOST_DENSE = 1000
 
 
@@ -52,10 +52,11 @@ def hessian_vector(
 
     def answer(gradient: Gradient) -> ArrayTree:
         direction = gradient.weights.finite(v, "direction")
-        product, error = gradient.product(direction)
-        length = norm(direction) or 1.0
-        gradient.require_resolved("H v per unit of v", norm(product) / length, error / length)
-        return gradient.weights.tree(product)
+        if not (length := norm(direction)):
+            return gradient.weights.tree(direction)
+        product, error = gradient.product(direction / length)
+        gradient.require_resolved("H v per unit of v", norm(product), error)
+        return gradient.weights.tree(length * product)
 
     return probe(grad_fn, x, answer)
 
@@ -67,6 +68,9 @@ def _along_gradient(gradient: Gradient, negligible: float) -> tuple[float, float
         return 0.0, 0.0
     unit = gradient.g / slope
     product, error = gradient.product(unit)
+    if error < gradient.tolerance * abs(curvature := float(unit.dot(product))):
+        return slope, curvature
+    product, error = gradient.best_product(unit)
     curvature = float(unit @ product)
     if error <= ROUGH * abs(curvature):
         return slope, curvature
@@ -103,21 +107,26 @@ def _solve(
     progress: bool,
     question: Callable[[Gradient, Dense | Krylov], T],
     shortcut: Callable[[Gradient], T | None] = lambda _: None,
-    always_dense: int = _ALWAYS_DENSE,
 ) -> T:
-    """Answers a question about the Hessian, unless `shortcut` answers it without."""
-    _scipy.load("sparse.linalg")
+    """Answers a question about the Hessian, unless `shortcut` answers it without.
+
+    Each method costs more than the one before and resolves more, and takes over if that fails.
+    """
     max_products = _checks.integer("max_products", max_products, 1)
 
     def answer(gradient: Gradient) -> T:
         if (known := shortcut(gradient)) is not None:
             return known
         size = gradient.x.size
-        if size > max(_ALWAYS_DENSE, min(_MOST_DENSE, max_products // 3)):
-            return question(gradient, Krylov(gradient, max_products))
-        if size > always_dense:  # Columns resolve more, so they take over where iteration fails.
+        dense = size <= max(ALWAYS_DENSE, min(_MOST_DENSE, max_products // 3))
+        with contextlib.suppress(ConvergenceError):
+            limit = 4 * size + 10 if dense else max_products
+            return question(gradient, Krylov(OneSided(gradient), limit, strict=dense))
+        if not dense:
+            return question(gradient, Krylov(Central(gradient), max_products, strict=False))
+        if size > _FEW:
             with contextlib.suppress(ConvergenceError):
-                return question(gradient, Krylov(gradient, 2 * size, strict=True))
+                return question(gradient, Krylov(Central(gradient), 2 * size, strict=True))
         return question(gradient, Dense(gradient))
 
     return probe(grad_fn, x, answer, _checks.flag("progress", progress))
@@ -193,14 +202,6 @@ def classify(
     """
     tol = _checks.positive("tol", tol)
 
-    def plainly_not_critical(gradient: Gradient) -> str | None:
-        if not (slope := norm(gradient.g)):
-            return None
-        product, error = gradient.product(gradient.g / slope)
-        # No move within reach changes the gradient along itself by more than this.
-        change = (norm(product) + error) * (tol + norm(gradient.resolution))
-        return "not critical" if slope > change + 4 * norm(gradient.noise(tol)) else None
-
     def answer(gradient: Gradient, hessian: Dense | Krylov) -> str:
         if not gradient.g.any():
             return _kind(hessian.signs(None))
@@ -219,7 +220,21 @@ def classify(
             )
         return kind
 
-    return _solve(grad_fn, x, max_products, progress, answer, plainly_not_critical)
+    return _solve(grad_fn, x, max_products, progress, answer, partial(_plainly_not_critical, tol))
+
+
+def _plainly_not_critical(tol: float, gradient: Gradient) -> str | None:
+    """Decides from one short move downhill, where that barely changes the gradient."""
+    if not (slope := norm(gradient.g)):
+        return None
+    x, g, eps = gradient.x, gradient.g, gradient.weights.eps
+    resolution = 2 * eps * norm(x)
+    move = gradient.weights.rounded(x - g * ((eps**0.25 * tol + resolution) / slope)) - x
+    change = gradient.slope(move, 1)
+    # Since H is symmetric, going a distance d changes g'move by at most d*|H move|. An entry of g
+    # that did not change at all may be a residue of rounding, and does not count.
+    fall = -move.dot(g * (change != 0))
+    return "not critical" if fall > 10 * (tol + resolution) * norm(change) else None
 
 
 def _kind(signs: set[float]) -> str:
@@ -259,7 +274,7 @@ def newton_step(
     def answer(gradient: Gradient, hessian: Dense | Krylov) -> ArrayTree:
         return gradient.weights.tree(hessian.solve(-gradient.g, damping))
 
-    return _solve(grad_fn, x, max_products, progress, answer, at_rest, _ALWAYS_DENSE_FOR_A_STEP)
+    return _solve(grad_fn, x, max_products, progress, answer, at_rest)
 
 
 def loss_along(
@@ -277,10 +292,12 @@ def loss_along(
                 "loss_fn returned a tuple; it must return the loss alone, as in "
                 "`lambda x: loss_and_grads(x)[0]`"
             )
-        return _checks.number("the result of loss_fn", result)
+        return (
+            result if isinstance(result, float) else _checks.number("the result of loss_fn", result)
+        )
 
     def answer() -> Array:
-        losses = np.array([loss(t) for t in np.linspace(0, 1, points)])
+        losses = np.array([loss(t) for t in np.linspace(0, 1, points).tolist()])
         if (losses == losses[0]).all() and (a != b).any() and loss(0.382) == losses[0]:
             for weights in (first, last):
                 weights.refuse_if_read_directly("loss_fn", lambda: loss(0))

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastoptim._core.curvature import norm
 from fastoptim._types import Array
-from fastoptim.curvature._differences import EPS, STEP_ERROR, Eigenpair, Gradient, norm
+from fastoptim.curvature._differences import EPS, STEP_ERROR, Eigenpair, Gradient
 
 
 def _measured(gradient: Gradient) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
-"""Hessian-vector products by central differences, each with an estimate of its error.
+"""Hessian-vector products by differences of gradients, each with an estimate of its error.
 
-No fixed step suits every problem: rounding and the jumps of a ReLU's gradient want a long one, and
-changing curvature a short one. So steps are tried on a ladder, and the error at one rung is its
+Most gradients are smooth enough for one short step each way. But no fixed step suits every problem:
+rounding and the jumps of a ReLU's gradient want a long one, and changing curvature a short one. So
+where the two sides disagree, steps are tried on a ladder, and the error at one rung is its
 disagreement with the rung below.
 """
 
@@ -15,10 +16,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from fastoptim._core.curvature import Weights, norm, warn_constant
 from fastoptim._types import Array, ArrayTree
-from fastoptim.curvature._weights import Weights, warn_constant
 
 T = TypeVar("T")
+GradFn = Callable[[ArrayTree], ArrayTree]
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -29,6 +31,7 @@ STEP_ERROR = 0.02
 """The largest error of an entry of a Newton step, as a share of the largest entry."""
 
 _RUNG = 3.7  # Not a power of two, at which the rounding errors of two rungs can coincide.
+_BACK = 0.618  # Were the step back as long as the one ahead, a kink at x would look like a slope.
 _MAX_RUNGS = 40
 _BAND_BITS = 6
 _NOISY = 1e-3  # A smooth float32 gradient gives a product with a smaller relative error than this.
@@ -36,15 +39,6 @@ _NOISY = 1e-3  # A smooth float32 gradient gives a product with a smaller relati
 
 class ConvergenceError(RuntimeError):
     """A solver did not converge, or the gradients are too noisy to give the answer."""
-
-
-def norm(vector: Array) -> float:
-    """The Euclidean norm, also where its square is out of range."""
-    size = math.sqrt(vector @ vector)
-    if 1e-140 < size < 1e140:
-        return size
-    peak = float(abs(vector).max())
-    return peak * float(np.linalg.norm(vector / peak)) if 0 < peak < math.inf else peak
 
 
 class Eigenpair(NamedTuple):
@@ -79,46 +73,55 @@ class Difference(NamedTuple):
 class Gradient:
     """The user's gradient function around the point `x`, where it is `g`."""
 
-    def __init__(
-        self, grad_fn: Callable[[ArrayTree], ArrayTree], weights: Weights, progress: bool
-    ) -> None:
-        self._grad_fn, self._progress, self._calls = grad_fn, progress, itertools.count(1)
-        self.weights = weights
-        self.x = weights.vector
-        self.g = weights.finite(weights.without_loss(grad_fn(weights.tree(self.x))), "gradient")
-        if not norm(self.at(self.x) - self.g) <= math.sqrt(weights.eps) * norm(self.g):
+    def __init__(self, grad_fn: GradFn, weights: Weights, progress: bool) -> None:
+        self._grad_fn = _counted(grad_fn) if progress else grad_fn
+        self.weights, self.x, self._vetted = weights, weights.vector, False
+        first = weights.without_loss(self._grad_fn(weights.tree(self.x)))
+        self.g = weights.finite(first, "gradient")
+
+    def at(self, point: Array) -> Array:
+        return self.weights.flat(self._grad_fn(self.weights.tree(point)), "gradient")
+
+    def slope(self, v: Array, step: float) -> Array:
+        """`H v` from one more gradient."""
+        return self.weights.slope(self._grad_fn, self.x, self.g, v, step)
+
+    def _vet(self) -> None:
+        """Looks once for a fault of the function, when a difference was rough or found nothing."""
+        if self._vetted:
+            return
+        if not norm(self.at(self.x) - self.g) <= math.sqrt(self.weights.eps) * norm(self.g):
             raise ValueError(
                 "grad_fn gave two different gradients for the same weights; "
                 "fix its batch and its dropout, and do not accumulate"
             )
-        self._function_checked = False
+        self._refuse_staircase()
+        self._vetted = True
 
     def _refuse_staircase(self) -> None:
         """A gradient that has cancelled most of its digits is flat between jumps, so differences
         would find no curvature. Unlike that of `abs`, it rises evenly over long steps."""
+        eps = self.weights.eps
         move = np.random.default_rng(4).uniform(0.75, 1, self.x.size) * np.maximum(abs(self.x), 1)
-        short = self.weights.eps ** (1 / 3) / _RUNG * move
-        flat = self.at(self.x + short) == self.g
+        short = eps ** (1 / 3) / _RUNG * move
+        flat = self.slope(short, 1) == 0
         if not flat.any():
             return
+        if flat.all() and self._far_change[0] == 0:
+            self.weights.refuse_if_read_directly("grad_fn", lambda: self.at(self.x))
+            warn_constant("grad_fn")
         move *= flat
-        ends = {t: self.at(self.x + t * move) for t in (-2, -0.9, -0.4, 0.4, 0.9, 2)}
-        rise = (ends[2] - ends[-2]) / 4
-        flat &= self.at(self.x + 2 * move + short) == ends[2]
-        flat &= abs(rise) > 1e3 * self.weights.eps * abs(self.g)  # else it is g's own last digits
-        for t, end in ends.items():
-            flat &= abs((end - self.g) / t - rise) < 0.3 * abs(rise)
-        if flat.any():
+        end = self.at(self.x + 2 * move)
+        rise = (end - self.g) / 2
+        flat &= abs(rise) > 1e3 * eps * abs(self.g)  # A smaller rise is only g's own rounding.
+        for t in (-2, -0.9, -0.4, 0.4, 0.9):
+            if flat.any():
+                flat &= abs(self.slope(move, t) - rise) < 0.3 * abs(rise)
+        if flat.any() and (self.at(self.x + 2 * move + short) == end)[flat].any():
             raise ConvergenceError(
                 "the curvature cannot be resolved: the gradient is flat between jumps, though it "
                 f"rises over long steps. It may have lost its digits to cancellation{self.remedy}"
             )
-
-    def at(self, point: Array) -> Array:
-        if self._progress:
-            calls = next(self._calls)
-            print(f"\rcurvature: {calls:,} gradients", end="", file=sys.stderr, flush=True)
-        return self.weights.flat(self._grad_fn(self.weights.tree(point)), "gradient")
 
     def moved(self, offset: Array) -> "Gradient":
         other = copy.copy(self)
@@ -148,7 +151,7 @@ class Gradient:
                 move = self.weights.rounded(self.x + move) - self.x
                 fourth = np.zeros_like(noise)
                 for k, weight in ((-2, 1), (-1, -4), (1, -4), (2, 1)):
-                    change = self.at(self.x + k * move) - self.g
+                    change = k * self.slope(move, k)
                     fourth += weight * change
                     moved |= change != 0
                 squares = np.hypot(squares, np.nan_to_num(fourth, posinf=0, neginf=0))
@@ -220,44 +223,65 @@ class Gradient:
 
     def best_difference(self, unit: Array) -> Difference:
         """Searches the ladder for the step with the least error."""
-        if not self._function_checked:
-            self._refuse_staircase()
+        self._vet()
         size = norm(self.x * (unit != 0))
         best = self._lengthened(unit, size, self._shortened(unit, size))
         if best.error == math.inf:
             raise ConvergenceError("the gradient is NaN or infinite right beside these weights")
-        if not self._function_checked and not best.value.any() and self._far_change[0] == 0:
-            self.weights.refuse_if_read_directly("grad_fn", lambda: self.at(self.x))
-            warn_constant("grad_fn")
-        self._function_checked = True
         return best
 
-    def product(self, v: Array) -> tuple[Array, float]:
-        """`H v`, and the norm of its error."""
+    def parabola(self, unit: Array, step: float) -> tuple[Array, Array]:
+        """`H v` from a parabola through three gradients, and how far the slope ahead is from it.
+
+        Noise, kinks and changing curvature all add to the second, so it bounds the error.
+        """
+        ahead = self.slope(unit, step)
+        if np.count_nonzero(ahead) < ahead.size:
+            self._vet()
+        bend = (ahead - self.slope(unit, -_BACK * step)) / (1 + _BACK)
+        return ahead - bend, bend
+
+    def product(self, v: Array, allowed: float | None = None) -> tuple[Array, float]:
+        """`H v` for a unit `v`, and the norm of its error. One over `allowed` calls the ladder."""
+        eps, size = self.weights.eps, norm(self.x)
+        step = 2 * eps**0.4 * math.sqrt(1 + size)
+        product, bend = self.parabola(v, step)
+        scale = norm(product)
+        allowed = self.tolerance * scale if allowed is None else allowed
+        rounding = eps * (norm(self.g) + size * scale / 4) / step
+        error = 2 * norm(bend) + rounding
+        if not error < allowed:  # A smooth bend does no harm, and a fourth gradient tells.
+            error = 2 * norm(self.slope(v, step / _RUNG) - product - bend / _RUNG) + rounding
+        if error < allowed and np.count_nonzero(abs(v) < eps * size / step):
+            lost = np.where(self.weights.rounded(self.x + step * v) == self.x, v, 0)
+            error = math.inf if self._is_stiff(_by_size(lost), step, scale) else error
+        return (product, error) if error < allowed else self.best_product(v)
+
+    def best_product(self, v: Array) -> tuple[Array, float]:
+        """`H v` from the ladder, and the norm of its error."""
         total, error = np.zeros_like(v), 0.0
         for _, length, unit in self.parts(v):
             best = self.best_difference(unit)
             pieces = [(length, best)]
-            if self._has_stiff_tail(unit, best):
+            tails = itertools.islice(_by_size(unit), 1, None)
+            if self._is_stiff(tails, best.step, norm(best.value)):
                 pieces = [(length * n, self.best_difference(u)) for n, u in _by_size(unit)]
             for size, piece in pieces:
                 total += size * piece.value
                 error += size * piece.error
         return total, error
 
-    def _has_stiff_tail(self, unit: Array, best: Difference) -> bool:
-        """Whether tiny entries, which barely move their weights, have a large share in `H v`."""
-        scale = norm(best.value)
+    def _is_stiff(self, tails: Iterator[tuple[float, Array]], step: float, scale: float) -> bool:
+        """Whether tiny entries of `v`, which barely move their weights, matter much in `H v`."""
         return any(
-            norm(self.difference(tail, best.step).value) > scale * max(30, 1e-6 / length)
-            for length, tail in itertools.islice(_by_size(unit), 1, None)
+            norm(self.slope(tail, step)) > scale * max(30, 1e-6 / length) for length, tail in tails
         )
 
     @functools.cached_property
     def _far_change(self) -> tuple[float, float]:
         """How much the gradient changes over a long random move, and that move's length."""
         move = np.random.default_rng(1).uniform(0.05, 0.1, self.x.size) * np.maximum(abs(self.x), 1)
-        return norm(self.at(self.x + move) - self.g), norm(move)
+        return norm(self.slope(move, 1)), norm(move)
 
     def require_resolved(self, what: str, size: float, error: float) -> None:
         """Accepts a curvature that is well above its error, or is zero on the problem's scale."""
@@ -299,6 +323,11 @@ class Gradient:
         )
 
     @property
+    def tolerance(self) -> float:
+        """The relative error of a product that is not worth a search for a better step."""
+        return _NOISY if self.weights.eps > 1e-10 else 1e-5
+
+    @property
     def remedy(self) -> str:
         return "; float64 weights and gradients resolve more" if self.weights.eps > 1e-10 else ""
 
@@ -330,18 +359,25 @@ def _agree(other: Difference, best: Difference) -> bool:
     return norm(other.value - best.value) <= 4 * best.error
 
 
+def _counted(grad_fn: GradFn) -> GradFn:
+    calls = itertools.count(1)
+
+    def counted(x: ArrayTree) -> ArrayTree:
+        print(f"\rcurvature: {next(calls):,} gradients", end="", file=sys.stderr, flush=True)
+        return grad_fn(x)
+
+    return counted
+
+
 def probe(
-    grad_fn: Callable[[ArrayTree], ArrayTree],
-    x: ArrayTree,
-    question: Callable[[Gradient], T],
-    progress: bool = False,
+    grad_fn: GradFn, x: ArrayTree, question: Callable[[Gradient], T], progress: bool = False
 ) -> T:
     """Answers a question about the gradient around `x`, and leaves `x` as it was."""
     weights = Weights(x)
-    # A trial step may leave the function's domain, and is then discarded.
-    with np.errstate(all="ignore"):
-        try:
+    try:
+        # A trial step may leave the function's domain, and is then discarded.
+        with np.errstate(all="ignore"):
             return weights.preserved(lambda: question(Gradient(grad_fn, weights, progress)))
-        finally:
-            if progress:
-                print(file=sys.stderr)
+    finally:
+        if progress:
+            print(file=sys.stderr)

@@ -1,12 +1,13 @@
 """The Hessian of many weights, which is never formed: Lanczos for eigenvalues, and MINRES."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from fastoptim import _scipy
+from fastoptim._core.curvature import minres, norm
 from fastoptim._types import Array
 from fastoptim.curvature._differences import (
     EPS,
@@ -15,42 +16,58 @@ from fastoptim.curvature._differences import (
     Difference,
     Eigenpair,
     Gradient,
-    norm,
 )
+
+ALWAYS_DENSE = 200
+"""Up to this many weights, columns take over where iteration fails, whatever `max_products` is."""
 
 _TOLERANCE = 1e-3
 # Beside the largest, an eigenvalue this small passes for 0. Lanczos crawls in the cluster there.
 _ZERO = 1e-5
 
 
-def _minres(
-    matvec: Callable[[Array], Array], b: Array, noise: float
-) -> Iterator[tuple[Array, float]]:
-    """Paige and Saunders' iterates for `A x = b`, each with the norm of its residual.
+def _lanczos(
+    matvec: Callable[[Array], Array], start: Array, floor: float, noise: float
+) -> list[Eigenpair]:
+    """The lowest and the highest eigenpair, by Wu and Simon's thick restart.
 
-    They end when `A` shrinks the residual to `noise` times its size. SciPy's MINRES has no such
-    test, and does not give the residual.
+    Each `error` is the residual that was reached: `_TOLERANCE` of the value, `floor` of the larger
+    magnitude, or less than `noise`. A value near 0 would never meet ARPACK's relative tolerance.
     """
-    x = w = w_old = v_old = np.zeros_like(b)
-    v, beta = b, norm(b)
-    left, cos, sin, above, far_above = beta, -1.0, 0.0, 0.0, 0.0
-    yield x, left
-    while beta:
-        v = v / beta
-        product = matvec(v) - beta * v_old
-        alpha = float(v @ product)
-        product -= alpha * v
-        beta = norm(product)
-        delta, diagonal = cos * above + sin * alpha, sin * above - cos * alpha
-        direction = v - far_above * w_old - delta * w
-        far_above, above = sin * beta, -cos * beta
-        if not math.hypot(diagonal, above) > noise:
-            return
-        gamma = math.hypot(diagonal, beta)
-        cos, sin = diagonal / gamma, beta / gamma
-        w_old, w, v_old, v = w, direction / gamma, v, product
-        x, left = x + cos * left * w, sin * left
-        yield x, left
+    room = min(start.size, 10 * min(max(2**18 // start.size, 3), 8))
+    basis, projected = np.empty((room, start.size)), np.zeros((room, room))
+    v, k = start, 0
+    while True:
+        basis[k], product = v, matvec(v)
+        k += 1
+        known, size = basis[:k], norm(product)
+        projected[k - 1, :k] = shares = known @ product
+        product = product - shares @ known
+        product -= known @ product @ known
+        left = norm(product)
+        exhausted = k == start.size or left <= 100 * EPS * size
+        # A few steps may not yet show an eigenvalue of which the start holds little.
+        if exhausted or k == room or (k >= 20 and k % 5 == 0):
+            values, vectors = np.linalg.eigh(projected[:k, :k])
+            ends, weights = values[[0, -1]], vectors[:, [0, -1]]
+            wanted = np.maximum(_TOLERANCE * abs(ends), max(floor * abs(ends).max(), noise / 5))
+            if exhausted or (left * abs(weights[-1]) <= wanted).all():
+                return list(map(Eigenpair, ends.tolist(), wanted.tolist(), weights.T @ known))
+            if k == room:
+                kept = np.r_[: room // 4, -(room // 4) : 0]
+                k = len(kept)
+                basis[:k], projected[:k, :k] = vectors.T[kept] @ known, np.diag(values[kept])
+        v = product / left
+
+
+@functools.lru_cache(maxsize=4)
+def _cached_units(size: int) -> list[Array]:
+    return [v / norm(v) for v in np.random.default_rng(0).standard_normal((2, size))]
+
+
+def _random_units(size: int) -> list[Array]:
+    """The same two each time. Short ones are kept, since seeding costs as much as a gradient."""
+    return (_cached_units if size < 10_000 else _cached_units.__wrapped__)(size)
 
 
 class _Measured(NamedTuple):
@@ -63,7 +80,7 @@ class _Measured(NamedTuple):
     @classmethod
     def along(cls, gradient: Gradient, direction: Array) -> "_Measured":
         v = direction / norm(direction)
-        return cls(v, *gradient.product(v))
+        return cls(v, *gradient.best_product(v))
 
 
 def _require_symmetric_entries(gradient: Gradient, scale: float) -> None:
@@ -90,117 +107,124 @@ def _require_symmetric_entries(gradient: Gradient, scale: float) -> None:
         u, v = v, u
 
 
-class Krylov:
-    """Every answer is checked with a fresh, measured product.
+class OneSided:
+    """Products from one gradient each. They raise ConvergenceError where that is too rough."""
 
-    With `strict`, an eigenvalue that is not resolved raises ConvergenceError.
-    """
+    margin = 400  # An eigenvalue must be this many times its error, or the ladder does better.
 
-    def __init__(self, gradient: Gradient, max_products: int, strict: bool = False) -> None:
-        self._linalg, self._gradient = _scipy.load("sparse.linalg"), gradient
-        self._max_products, self._products, self._strict = max_products, 0, strict
+    def __init__(self, gradient: Gradient) -> None:
+        self.gradient = gradient
+        self.start, self.other = _random_units(gradient.x.size)
+        self._step = 4 * math.sqrt(gradient.weights.eps * (1 + norm(gradient.x)))
+        self._first, bend = gradient.parabola(self.start, self._step)
+        self.noise = 2 * norm(bend) + gradient.weights.eps * norm(gradient.g) / self._step
+        self.scale = norm(self._first)
+        if not self.noise < gradient.tolerance * self.scale:
+            raise ConvergenceError("the gradient is not smooth")
+
+    def __call__(self, v: Array) -> Array:
+        """`H v` for a unit `v`."""
+        if v is self.start:
+            return self._first
+        product, root = self.gradient.slope(v, self._step), math.sqrt(v.size)
+        self.scale = max(self.scale, norm(product))
+        # u'Hv and v'Hu differ by a share 1/root of the product's error, since u is random, and by
+        # 1/root**2 of an entry of H that differs from its mirror image.
+        gap = abs(self.start.dot(product) - v.dot(self._first))
+        if not gap * root <= max(10 * self.noise, 1e-4 * self.scale / root) < math.inf:
+            raise ConvergenceError("the gradient is not smooth, or H is not symmetric")
+        return product
+
+
+class Central:
+    """Products from two gradients each, at a step that the ladder has tuned."""
+
+    margin = 10
+
+    def __init__(self, gradient: Gradient) -> None:
+        self.gradient, self._kinked = gradient, False
+        self.start, self.other = _random_units(gradient.x.size)
         self._tuned: dict[int, Difference] = {}
-        self._last_kink: int | None = None
-        self._start = np.random.default_rng(0).standard_normal(gradient.x.size)
-        self._start /= norm(self._start)
         # Power iteration finds a stiff direction, which is the one that limits the step.
-        v, previous = self._start, None
+        v, previous = self.start, None
         for _ in range(3):
             product, error = np.zeros_like(v), 0.0
             for band, length, unit in gradient.parts(v):
                 self._tuned[band] = tuned = gradient.best_difference(unit)
                 product += length * tuned.value
                 error += length * tuned.error
-            self._scale = norm(product)
+            self.scale = norm(product)
             if previous is not None:
                 before, length, before_error = previous
                 gap = abs(float(before @ product) - length)  # u'Hv against v'Hu; v = Hu/|Hu|.
-                gradient.require_symmetry(gap - 10 * (error + before_error), self._scale)
-            if not self._scale:
+                gradient.require_symmetry(gap - 10 * (error + before_error), self.scale)
+            if not self.scale:
                 break
-            v, previous = product / self._scale, (v, self._scale, error)
-        self._noise = max(tuned.error for tuned in self._tuned.values())
-        _require_symmetric_entries(gradient, self._scale)
+            v, previous = product / self.scale, (v, self.scale, error)
+        self.noise = max(tuned.error for tuned in self._tuned.values())
+        _require_symmetric_entries(gradient, self.scale)
+
+    def __call__(self, v: Array) -> Array:
+        total, kinked_before, self._kinked = np.zeros(v.size), self._kinked, False
+        for band, length, unit in self.gradient.parts(v):
+            tuned = self._tuned[band]
+            found = self.gradient.difference(unit, tuned.step)
+            if not norm(found.bend) <= 4 * (norm(tuned.bend) + self.noise):  # It crossed a kink.
+                found, self._kinked = self.gradient.best_difference(unit), True
+                # Twice running, the tuned step was only lucky, and a search each time is slow.
+                if kinked_before and found.step < tuned.step:
+                    self._tuned[band], self.noise = found, max(self.noise, found.error)
+            total += length * found.value
+        return total
+
+
+class Krylov:
+    """Every answer is checked with a fresh product.
+
+    With `strict`, an eigenvalue that is not resolved raises ConvergenceError.
+    """
+
+    def __init__(self, hessian: OneSided | Central, max_products: int, strict: bool) -> None:
+        self._hessian, self._gradient = hessian, hessian.gradient
+        self._max_products, self._products, self._strict = max_products, 0, strict
 
     def _product(self, v: Array) -> Array:
-        """`H v` from two gradients, at the tuned step."""
+        """`H v` for a unit `v`."""
         self._products += 1
         if self._products > self._max_products:
             raise ConvergenceError(
                 f"no convergence in {self._max_products:,} Hessian-vector products; "
                 "the Hessian may be nearly singular, or max_products too low"
             )
-        total = np.zeros(v.size)
-        for band, length, unit in self._gradient.parts(v.ravel()):
-            tuned = self._tuned[band]
-            found = self._gradient.difference(unit, tuned.step)
-            if not norm(found.bend) <= 4 * (norm(tuned.bend) + self._noise):  # It crossed a kink.
-                found = self._gradient.best_difference(unit)
-                # Twice running, the tuned step was only lucky, and a search each time is slow.
-                if self._last_kink == self._products - 1 and found.step < tuned.step:
-                    self._tuned[band], self._noise = found, max(self._noise, found.error)
-                self._last_kink = self._products
-            total += length * found.value
-        return total
-
-    def _lanczos(
-        self, matvec: Callable[[Array], Array], which: str, start: Array, tol: float, basis: int
-    ) -> tuple[Array, Array]:
-        """Extreme eigenpairs of an operator of norm about 1, to an absolute residual of `tol`."""
-        # ARPACK's tolerance is relative, which an eigenvalue near 0 could never meet unshifted.
-        shifted = self._linalg.LinearOperator(
-            (start.size,) * 2, lambda v: matvec(v) + 4 * v, dtype=np.float64
-        )
-        try:
-            values, vectors = self._linalg.eigsh(
-                shifted, 2 if which == "BE" else 1, which=which, v0=start, ncv=basis, tol=tol / 4
-            )
-        except self._linalg.ArpackError as error:
-            raise ConvergenceError(f"the eigensolver failed: {error}") from error
-        return values - 4, vectors.T
-
-    def _refined(
-        self, matvec: Callable[[Array], Array], which: str, value: float, v: Array, floor: float
-    ) -> tuple[Array, float]:
-        """Goes on from a first estimate until the residual is small beside the eigenvalue."""
-        tol, floor = self._first_tolerance(), max(floor, self._noise / self._scale)
-        basis = min(max(2**21 // v.size, 20), 80)
-        while (wanted := max(_TOLERANCE * abs(value), floor)) < tol / 2:
-            tol = wanted
-            (value,), (v,) = self._lanczos(matvec, which, v, tol, basis)
-        return v, tol
-
-    def _scaled(self, v: Array) -> Array:
-        return self._product(v) / self._scale
-
-    def _first_tolerance(self) -> float:
-        return max(_TOLERANCE, self._noise / self._scale)
+        return self._hessian(v)
 
     def extremes(self, floor: float = _ZERO) -> tuple[Eigenpair, Eigenpair]:
-        if self._scale <= self._noise:
-            return (Eigenpair(0.0, self._scale + self._noise, self._start),) * 2
+        hessian = self._hessian
+        if hessian.scale <= hessian.noise:
+            return (Eigenpair(0.0, hessian.scale + hessian.noise, hessian.start),) * 2
+        if isinstance(hessian, OneSided):
+            hessian(hessian.other)  # Lanczos' vectors all stem from one, and can miss an asymmetry.
         floor = EPS if self._strict else floor
-        tol = self._first_tolerance()
-        values, vectors = self._lanczos(self._scaled, "BE", self._start, tol, 20)
-        lowest, highest = (
-            self._checked(*self._refined(self._scaled, which, value, v, floor))
-            for which, value, v in zip(("SA", "LA"), values, vectors, strict=True)
-        )
-        return (lowest, highest) if lowest.value <= highest.value else (highest, lowest)
+        pairs = _lanczos(self._product, hessian.start, floor, hessian.noise)
+        lowest, highest = sorted((self._checked(p, floor) for p in pairs), key=lambda p: p.value)
+        return lowest, highest
 
-    def _checked(self, v: Array, tol: float) -> Eigenpair:
-        product, error = self._gradient.product(v)
+    def _checked(self, pair: Eigenpair, floor: float) -> Eigenpair:
+        v, floor = pair.vector, floor * self._hessian.scale
+        product, error = self._gradient.product(v, max(_TOLERANCE * abs(pair.value), floor))
         value = float(v @ product)
         residual = norm(product - value * v)
-        if residual > 10 * (tol * max(self._scale, abs(value)) + error + self._noise):
+        if residual > 10 * (pair.error + error + self._hessian.noise):
             raise ConvergenceError(
                 f"the eigenvalue {value:.3g} fails its check, with a residual of {residual:.3g}; "
                 f"the gradient is noisy or jumps here{self._gradient.remedy}"
             )
-        return self._resolved(Eigenpair(value, math.hypot(residual, error), v.copy()))
+        return self._resolved(Eigenpair(value, math.hypot(residual, error), v), floor)
 
-    def _resolved(self, pair: Eigenpair) -> Eigenpair:
-        if self._strict and abs(pair.value) <= max(10 * pair.error, self._noise):
+    def _resolved(self, pair: Eigenpair, floor: float = 0) -> Eigenpair:
+        hessian = self._hessian
+        unclear = abs(pair.value) <= max(hessian.margin * pair.error, hessian.noise)
+        if unclear and (self._strict or (isinstance(hessian, OneSided) and pair.error > 3 * floor)):
             raise ConvergenceError("an eigenvalue is not resolved")
         return pair
 
@@ -210,73 +234,80 @@ class Krylov:
         if lowest.value * highest.value >= 0 or abs(smallest.value) <= smallest.error:
             return smallest, largest
         # The smallest magnitude lies inside the spectrum of H, but at the low end of H squared.
-        self._scale, tol = abs(largest.value), self._first_tolerance()
+        scale = abs(largest.value)
 
         def squared(v: Array) -> Array:
-            return self._scaled(self._scaled(v))
+            length = norm(once := self._product(v))
+            return self._product(once / length) * (length / scale) / scale if length else once
 
-        (value,), (v,) = self._lanczos(squared, "SA", self._start, tol, 20)
-        v, _ = self._refined(squared, "SA", value, v, 100 * EPS)
-        product, error = self._gradient.product(v)
+        hessian = self._hessian
+        v = _lanczos(squared, hessian.start, 100 * EPS, hessian.noise / scale)[0].vector
+        product, error = self._gradient.best_product(v)
         if size := norm(product):
-            again, second_error = self._gradient.product(product / size)
+            again, second_error = self._gradient.best_product(product / size)
             error += second_error + norm(again - size * v)
         return self._resolved(Eigenpair(size, error, v)), largest
 
     def solve(self, b: Array, damping: float) -> Array:
-        # Far below the share that any one eigenvector has in a random vector.
-        tolerance = 0.01 / math.sqrt(b.size)
+        hessian, root = self._hessian, math.sqrt(b.size)
+        tolerance = 0.01 / root  # Far below the share of any one eigenvector in a random vector.
+        damped = (lambda v: self._product(v) + damping * v) if damping else self._product
 
-        def solved(rhs: Array, rtol: float = tolerance) -> Array:
+        def solved(rhs: Array, precision: float = math.inf) -> Array:
             size = norm(rhs)
-            for x, left in _minres(lambda v: self._product(v) + damping * v, rhs, self._noise):
-                if self._noise * norm(x) > size:
+            for x, left in minres(damped, rhs, hessian.noise):
+                if hessian.noise * (length := norm(x)) > size:
                     break
-                if left <= rtol * size:
+                floor = max(hessian.noise, precision * (hessian.scale + damping))
+                if left <= tolerance * size and left <= floor * length:
                     return x
-            raise self._gradient.unsolvable(self._noise, self._scale + damping)
+            raise self._gradient.unsolvable(hessian.noise, hessian.scale + damping)
 
         # A small residual can hide a large error in a flat direction. The solution for a random
         # right-hand side shows how large.
-        response = solved(self._start)
+        response = solved(hessian.start)
         # Makes up for a random vector that happens to hold little of the flattest direction.
-        share = abs(self._start @ response) / norm(response) * math.sqrt(b.size)
+        share = abs(hessian.start @ response) / norm(response) * root
         gain = abs(response).max() / min(max(share, 0.03), 1)
-        precision = self._noise / (self._scale + damping)
-        step = solved(b, min(max(precision, 1e-10), tolerance))
+        step = solved(b, 1e-7)
+        # Measured backwards, the product does not repeat the errors of those that gave the step.
+        length = norm(step)
+        left = norm(b + length * damped(step / -length)) + hessian.noise * length
+        if root * gain * left <= 1e-4 * abs(step).max():
+            return step
         for _ in range(4):
-            product, error = self._gradient.product(step)
-            residual = b - product - damping * step
+            length = norm(step)
+            allowed = 1e-3 * abs(step).max() / (3 * gain * length)
+            product, error = self._gradient.product(step / length, allowed)
+            residual = b - length * product - damping * step
             correction = solved(residual)
             step = step + correction
             # What this solve left of the residual may all lie in the flattest direction.
             doubt = max(abs(correction).max(), 0.05 * gain * norm(residual))
             if doubt <= 1e-3 * abs(step).max():
                 break
-        if not max(doubt, 3 * gain * error) <= STEP_ERROR * abs(step).max():
-            raise self._gradient.unsolvable(
-                max(self._noise, error / norm(step)), self._scale + damping
-            )
+        if not max(doubt, 3 * gain * error * length) <= STEP_ERROR * abs(step).max():
+            raise self._gradient.unsolvable(max(hessian.noise, error), hessian.scale + damping)
         return step
 
-    def nearest_critical(self, noise: Array, far: float) -> tuple[Array, float, float]:
+    def nearest_critical(self, g_noise: Array, far: float) -> tuple[Array, float, float]:
         """The move to where `g` vanishes, its distance, and the least that the errors allow.
 
         The search ends at the distance `far`.
         """
-        gradient, least, allowed = self._gradient, math.inf, 4 * norm(noise)
-        for offset, left in _minres(self._product, -gradient.g, self._noise):
+        gradient, least, allowed = self._gradient, math.inf, 4 * norm(g_noise)
+        for offset, left in minres(self._product, -gradient.g, noise := self._hessian.noise):
             # An iterate that is not the last may spread the weights' rounding over other weights.
             length = norm(offset) - norm(gradient.resolution)
-            slope = left - self._noise * norm(offset)
+            slope = left - noise * norm(offset)
             if slope <= allowed or length > far:
                 least = min(least, length)
             if slope <= 0 or length > far:
                 return offset, gradient.distance(offset), least
         # No curvature that could be measured ends the slope that is left.
         if slope > allowed:
-            least = length + (slope - allowed) / self._noise if self._noise else math.inf
-        return offset, gradient.distance(offset) + slope / (self._noise or EPS), least
+            least = length + (slope - allowed) / noise if noise else math.inf
+        return offset, gradient.distance(offset) + slope / (noise or EPS), least
 
     def signs(self, beyond: Gradient | None) -> set[float]:
         """The extreme eigenvalues' signs, with 0 for one that is unclear or changes by half."""
@@ -284,8 +315,15 @@ class Krylov:
         self._gradient.require_largest_resolved(*pairs)
         signs = set()
         for pair in pairs:
-            there = pair.value if beyond is None else pair.vector @ beyond.product(pair.vector)[0]
+            there, v = pair.value, pair.vector
+            if beyond is not None:
+                there = float(v @ beyond.product(v, 0.01 * abs(pair.value))[0])
             # Below the noise of MINRES's products, a slope along the eigenvector went unseen.
-            clear = abs(pair.value) > max(2 * abs(there - pair.value), self._noise)
+            clear = abs(pair.value) > max(2 * abs(there - pair.value), self._hessian.noise)
             signs.add(pair.sign * clear)
+        if signs != {-1, 1} and beyond is not None and beyond.x.size <= ALWAYS_DENSE:
+            # An inner eigenvalue may change too. A random product shows 1/sqrt(n) of any change.
+            v, least = self._hessian.other, min(abs(pair.value) for pair in pairs)
+            if not norm(beyond.product(v)[0] - self._hessian(v)) < 0.02 * least / math.sqrt(v.size):
+                raise ConvergenceError("the curvature changes nearby")
         return signs
