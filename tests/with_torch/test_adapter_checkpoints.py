@@ -114,6 +114,7 @@ def test_old_checkpoints_with_plain_counts_and_absent_buffers():
         (lambda: torch.optim.SGD(parameters(), momentum=0.9), "no 'betas'.*not that of Adam"),
         (lambda: torch.optim.Adamax(parameters()), "has 'exp_inf', so it is not that of Adam"),
         (lambda: torch.optim.Adam(parameters([(5, 7), (33,), (), (2,)])), r"\[0\]\[3\]' has shape"),
+        (lambda: ft.LAMB(parameters()), "groups are LAMB's, so it is not that of Adam"),
         (lambda: torch.optim.Adam(parameters([(5, 7)])), "doesn't match the size"),
     ],
 )
@@ -122,6 +123,14 @@ def test_a_dict_that_does_not_fit_changes_nothing(other, message):
     with pytest.raises(ValueError, match=message):
         pair.ours.load_state_dict(run(other(), 1).state_dict())
     pair.run(2).check()
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RAdam", "SparseAdam"])
+def test_lamb_exchanges_no_state_with_the_rules_that_have_its_keys(name):
+    lamb, other = ft.LAMB(parameters()), getattr(ft, name)(parameters())
+    for source, target in (lamb, other), (other, lamb):
+        with pytest.raises(ValueError, match=f"not that of {type(target).__name__}"):
+            target.load_state_dict(source.state_dict())
 
 
 def test_load_hooks_see_the_real_state():

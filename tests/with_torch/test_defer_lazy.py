@@ -30,12 +30,6 @@ RULES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _short_watch(monkeypatch):
-    """Threads that other tests have left running must not delay the hiding."""
-    monkeypatch.setattr(_waiting, "_WATCH_SECONDS", 0)
-
-
 class Run:
     """Our optimizer on a lazy table, or torch's plain one on an ordinary table."""
 
@@ -440,8 +434,7 @@ def test_a_table_that_is_read_at_every_step_is_not_hidden():
     assert check_runs(scenario).waited
 
 
-def test_a_table_is_not_hidden_under_another_threads_operations(monkeypatch):
-    monkeypatch.setattr(_waiting, "_WATCH_SECONDS", 60)
+def test_a_table_is_not_hidden_under_another_threads_operations():
     run, done = Run(True), threading.Event()
 
     def read(weight):
@@ -461,23 +454,21 @@ def test_a_table_is_not_hidden_under_another_threads_operations(monkeypatch):
     assert not run.waits
 
 
-def test_a_busy_thread_prolongs_the_watch(monkeypatch):
+@pytest.mark.parametrize("is_plainly_blocked", [False, True])
+def test_rows_do_not_wait_while_a_thread_stays_in_an_unknown_call(is_plainly_blocked):
+    def stay(started, gate):
+        unknown_call = gate.acquire
+        started.set()
+        gate.acquire() if is_plainly_blocked else unknown_call()
+
     def scenario(run):
         run.model.weight.detach()
-        monkeypatch.setattr(_waiting, "_WATCH_SECONDS", 60)
-        with ThreadPoolExecutor(1) as pool:
-            (busy := threading.Lock()).acquire()
-            pool.submit(lambda: (started.set(), busy.acquire()))
+        with ThreadPoolExecutor(1) as pool, (gate := threading.Lock()):
+            pool.submit(stay, started := threading.Event(), gate)
             started.wait()
-            try:
-                run.train(4)
-                assert not run.waits
-            finally:
-                busy.release()
-        started.clear()
-        monkeypatch.setattr(_waiting, "_WATCH_SECONDS", 0)
+            run.train(6)
+            assert run.waits == (run.ours and is_plainly_blocked)
 
-    started = threading.Event()
     assert check_runs(scenario).waited
 
 

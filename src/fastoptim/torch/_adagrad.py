@@ -8,7 +8,7 @@ from fastoptim.torch import _fallback, _state
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
 from fastoptim.torch._private import sparse_indices
-from fastoptim.torch._repair import Repair
+from fastoptim.torch._setup import Setup
 
 
 class Adagrad(Adapter, optim.Adagrad):
@@ -41,14 +41,19 @@ class Adagrad(Adapter, optim.Adagrad):
         if any(group["ema"] is not None for group in groups):
             # The averages start at the first step. torch.distributed.checkpoint takes a step to
             # learn which keys to load, but only if there is no state yet.
-            for p in (p for g in groups for p in g["params"] if not _fallback.takes(self, g, p)):
+            for p in (
+                p
+                for g in groups
+                for p in g["params"]
+                if not _fallback.is_stepped_by_torch(self, g, p)
+            ):
                 self.state.pop(p, None)
             return
         super()._remake_initial_state()
         for group in groups:
             for p in group["params"] if group["rowwise"] else ():
                 config = self._spec.configure(group, p.ndim).config
-                self.state[p] = _state.completed(self._spec, config, p, {})
+                self.state[p] = _state.filled_in(self._spec, config, p, {})
 
     def share_memory(self) -> None:
         """Shares the sums, as in torch, and first makes those that do not exist yet."""
@@ -61,19 +66,19 @@ class Adagrad(Adapter, optim.Adagrad):
         for group in groups:
             for p in (p for p in group["params"] if not self.state.get(p)):
                 config = self._spec.configure(group, p.ndim).config
-                self.state[p] = _state.completed(self._spec, config, p, {})
+                self.state[p] = _state.filled_in(self._spec, config, p, {})
         super().share_memory()
 
-    def _prepare(self, repair: Repair) -> None:
+    def _prepare(self, setup: Setup) -> None:
         """A row's sum moves all of its entries together, so they cannot be stepped apart."""
-        if not (repair.group["rowwise"] and repair.grad.is_sparse):
+        if not (setup.group["rowwise"] and setup.grad.is_sparse):
             return
-        if not repair.grad.sparse_dim():
-            repair.grad = repair.grad.to_dense()
-        elif repair.grad.sparse_dim() > 1:
-            repair.check_indices()
-            ids = torch.unique(sparse_indices(repair.grad)[0])
-            rows = repair.grad.index_select(0, ids).to_dense()
-            repair.grad = torch.sparse_coo_tensor(
-                ids[None], rows, repair.p.shape, check_invariants=True
+        if not setup.grad.sparse_dim():
+            setup.grad = setup.grad.to_dense()
+        elif setup.grad.sparse_dim() > 1:
+            setup.check_indices()
+            ids = torch.unique(sparse_indices(setup.grad)[0])
+            rows = setup.grad.index_select(0, ids).to_dense()
+            setup.grad = torch.sparse_coo_tensor(
+                ids[None], rows, setup.p.shape, check_invariants=True
             )

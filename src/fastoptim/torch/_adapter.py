@@ -26,7 +26,7 @@ from fastoptim.torch import (
     _threads,
 )
 from fastoptim.torch._groups import Group, State, TorchSpec
-from fastoptim.torch._repair import Commit, Repair
+from fastoptim.torch._setup import Commit, Setup
 from fastoptim.torch.distributed import hosts
 
 Arguments = ParamSpec("Arguments")
@@ -70,7 +70,7 @@ class Adapter(torch.optim.Optimizer):
         rule_extras = {
             name: value
             for name, default in self._spec.rule_extras.items()
-            if (value := _groups.plain(kwargs.pop(name, default))) != default
+            if (value := _groups.as_python(kwargs.pop(name, default))) != default
         }
         # Some libraries build a new optimizer with an old one's group as the keywords.
         kwargs = {key: value for key, value in kwargs.items() if key not in self._progress_keys}
@@ -78,7 +78,7 @@ class Adapter(torch.optim.Optimizer):
             self._construct(params, rule_extras, args, kwargs)
             self.defaults.update(extras)
             for group in self.param_groups:
-                group.update(extras | _groups.plain_extras(group))
+                group.update(extras | _groups.checked_extras(group))
             self._check_groups(self.param_groups)
             self._remake_initial_state()
         _private.leave_unscaling_to_grad_scaler(self)
@@ -161,13 +161,13 @@ class Adapter(torch.optim.Optimizer):
         if hasattr(self, "_engine") and isinstance(param_group, dict):  # not in torch's constructor
             first = self.param_groups[0] if self.param_groups else {}
             inherited = {name: first[name] for name in _groups.STEP_EXTRAS if name in first}
-            extras = inherited | _groups.plain_extras(param_group)
+            extras = inherited | _groups.checked_extras(param_group)
             self._check_groups([*self.param_groups[:1], param_group | extras])
             param_group.update(extras)
         super().add_param_group(param_group)
 
     def _hyperparameters(self, group: Group) -> Group:
-        return _groups.completed(group, self.defaults)
+        return _groups.with_defaults(group, self.defaults)
 
     def _check_groups(self, groups: list[Group]) -> None:
         groups = [self._hyperparameters(group) for group in groups]
@@ -184,9 +184,13 @@ class Adapter(torch.optim.Optimizer):
         for group in map(self._hyperparameters, self.param_groups if self.state else ()):
             for p in group["params"]:
                 differs = group["state_dtype"] or p.dtype is torch.bfloat16
-                if differs and p in self.state and not _fallback.takes(self, group, p):
+                if (
+                    differs
+                    and p in self.state
+                    and not _fallback.is_stepped_by_torch(self, group, p)
+                ):
                     config = self._spec.configure(group, p.ndim).config
-                    self.state[p] = _state.completed(self._spec, config, p, {})
+                    self.state[p] = _state.filled_in(self._spec, config, p, {})
 
     @staticmethod
     def profile_hook_step(func: Callable[Arguments, Loss]) -> Callable[Arguments, Loss]:
@@ -231,15 +235,15 @@ class Adapter(torch.optim.Optimizer):
                 share = Share(self, groups)
             all_reduce = share.all_reduce if share else None
             options = _groups.options_of(groups, all_reduce)
-            reading, reductions = _records.Reading(self, groups), engine.reductions
-            records, commits, name_of = reading.records, reading.commits, reading.name_of
+            listing, reductions = _records.RecordList(self, groups), engine.reductions
+            records, commits, name_of = listing.records, listing.commits, listing.name_of
             try:
-                reading.read_gradients(share)
+                listing.read_gradients(share)
                 for record in (r for r in records if id(r.weight) in tied) if tied else ():
-                    reading.hand_to_torch(record, "shares memory with another parameter")
+                    listing.hand_to_torch(record, "shares memory with another parameter")
                 if rejected := engine.step(records, options, commits, name_of, may_repair=True):
                     for i in rejected:
-                        reading.repair_for_step(records[i])
+                        listing.set_up_for_step(records[i])
                     engine.step(records, options, commits, name_of)
             except Exception as error:
                 engine.share_failure(options, reductions)
@@ -250,16 +254,16 @@ class Adapter(torch.optim.Optimizer):
                 return
             if share:
                 share.step_gathered()
-        if reading.for_torch:
+        if listing.for_torch:
             with self._lock:
-                _fallback.step(self, groups, reading.for_torch)
+                _fallback.step(self, groups, listing.for_torch)
 
     def _group_states(self, groups: list[Group], commits: list[Commit]) -> list[State] | None:
         """For one step, the tensors that stand in for state that a class keeps in its groups."""
         return None
 
-    def _prepare(self, repair: Repair) -> None:
-        """Lets a class change a record that is being repaired, such as a parameter's first."""
+    def _prepare(self, setup: Setup) -> None:
+        """Lets a class change a record that is being set up, such as a parameter's first."""
 
     def averaged(
         self, model: torch.nn.Module | None = None, batches: Iterable[Any] | None = None

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fastoptim._tensors import is_truncated
 from fastoptim.torch import _narrow
-from fastoptim.torch._groups import EXTRAS, Group, GroupConfig, State, TorchSpec, plain
+from fastoptim.torch._groups import EXTRAS, Group, GroupConfig, State, TorchSpec, as_python
 from fastoptim.torch._private import without_hooks
 from fastoptim.torch._tensors import is_dtensor, is_plain, local_of, why_unreadable, why_unwritable
 
@@ -47,7 +47,9 @@ def config_of(optimizer: "Adapter", group: Group) -> GroupConfig | None:
     """The engine's settings for a completed group, or None if torch steps the whole group."""
     spec = optimizer._spec
     for name, default in optimizer._unknown_options.items():
-        if (value := group.get(name, default)) is not default and plain(value) != plain(default):
+        if (value := group.get(name, default)) is not default and as_python(value) != as_python(
+            default
+        ):
             check(optimizer, group, f"a group has {name}={value!r}")
             return None
     try:
@@ -55,7 +57,7 @@ def config_of(optimizer: "Adapter", group: Group) -> GroupConfig | None:
     except ValueError:
         # torch allows some values that we do not, such as a momentum above 1.
         names = [key for key in spec.keys if key in optimizer.defaults and key not in EXTRAS]
-        options = tuple((name, plain(group[name])) for name in names)
+        options = tuple((name, as_python(group[name])) for name in names)
         if _our_keyword(spec, group) or not optimizer._replaced:
             raise
         if not _accepts(optimizer._replaced, options):
@@ -74,7 +76,7 @@ def why_parameter(optimizer: "Adapter", group: Group, p: Tensor) -> str | None:
     p = local_of(p)
     if not is_plain(type(p)):
         return f"is a {type(p).__name__}"
-    is_ours = grad is None or is_dtensor(grad) or hasattr(type(grad), "for_step")
+    is_ours = grad is None or is_dtensor(grad) or hasattr(type(grad), "for_engine")
     if not (is_ours or is_plain(type(grad))):
         return f"has a gradient that is a {type(grad).__name__}"
     if p.is_nested or p.layout is not torch.strided:
@@ -90,7 +92,7 @@ def why_parameter(optimizer: "Adapter", group: Group, p: Tensor) -> str | None:
     return reason
 
 
-def takes(optimizer: "Adapter", group: Group, p: Tensor) -> bool:
+def is_stepped_by_torch(optimizer: "Adapter", group: Group, p: Tensor) -> bool:
     return config_of(optimizer, group) is None or bool(why_parameter(optimizer, group, p))
 
 

@@ -98,7 +98,7 @@ class TorchSpec:
         try:
             return self._configs[values, rank]
         except (KeyError, TypeError):
-            values = plain(values)
+            values = as_python(values)
         if len(self._configs) >= _CONFIGS_KEPT:
             self._configs.clear()
         given = dict(zip(self.keys, values, strict=True))
@@ -132,17 +132,17 @@ def refuses_sparse(group: Group) -> bool:
     return bool(group["weight_decay"]) and not group.get("rowwise")
 
 
-def completed(group: Group, defaults: Group) -> Group:
+def with_defaults(group: Group, defaults: Group) -> Group:
     """A copy with every hyperparameter. Wrappers assign groups that other optimizers made."""
     return {**_IMPLIED, **defaults, **group}
 
 
-def plain_extras(group: Group) -> Group:
+def checked_extras(group: Group) -> Group:
     """The group's extra keywords in Python's own types, which `weights_only` and JSON take."""
     given = EXTRAS | group
     checked = {
         "clip_norm": _checks.bound("clip_norm", given["clip_norm"]),
-        "nonfinite": plain(given["nonfinite"]),
+        "nonfinite": as_python(given["nonfinite"]),
         "seed": _checks.integer("seed", given["seed"], 0),
         "state_dtype": _checks.state_dtype(given["state_dtype"]),
         "clip_value": _checks.bound("clip_value", given["clip_value"]),
@@ -153,7 +153,7 @@ def plain_extras(group: Group) -> Group:
 
 def given_extras(group: Group) -> Group:
     """The extra keywords that differ from their defaults."""
-    return {name: value for name, value in plain_extras(group).items() if value != EXTRAS[name]}
+    return {name: value for name, value in checked_extras(group).items() if value != EXTRAS[name]}
 
 
 def options_of(groups: list[Group], all_reduce: Callable[[Any], None] | None = None) -> StepOptions:
@@ -166,7 +166,7 @@ def options_of(groups: list[Group], all_reduce: Callable[[Any], None] | None = N
                     f"{name} applies to the whole step, so every group must have the same, "
                     f"but they have {first!r} and {group[name]!r}"
                 )
-    values, threads = tuple(map(plain, values)), torch.get_num_threads()
+    values, threads = tuple(map(as_python, values)), torch.get_num_threads()
     checked = _options(values, threads, _threads.openmp)
     if all_reduce is None:
         return checked
@@ -187,9 +187,9 @@ def rate_of(group: Mapping[str, Any]) -> float:
     lr = group["lr"]
     if type(lr) is float and 0 <= lr < math.inf:
         return lr
-    lr = _checks.number("lr", plain(lr))
+    lr = _checks.number("lr", as_python(lr))
     # Schedulers that work by recurrence, such as LinearLR, can end a rounding error below zero.
-    if lr < 0 and -lr <= 1e-7 * plain(group.get("initial_lr", 0.0)):
+    if lr < 0 and -lr <= 1e-7 * as_python(group.get("initial_lr", 0.0)):
         return 0.0
     return _checks.non_negative("lr", lr)
 
@@ -206,12 +206,12 @@ def name_of(groups: list[Group], position: int) -> str:
     raise IndexError(position)
 
 
-def plain(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """Python's own numbers in place of those of torch and NumPy, and tuples in place of lists."""
     if value is None or type(value) in (float, int, bool, str):
         return value
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return tuple(map(plain, value))
+        return tuple(map(as_python, value))
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return value.item() if math.prod(value.shape) == 1 else plain(value.tolist())
+        return value.item() if math.prod(value.shape) == 1 else as_python(value.tolist())
     return value

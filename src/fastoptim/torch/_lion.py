@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from fastoptim import optimizers
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import TorchSpec
-from fastoptim.torch._tensors import as_plain
+from fastoptim.torch._tensors import as_real
 
 
 class _Arguments(optim.Optimizer):
@@ -38,7 +38,7 @@ class _Arguments(optim.Optimizer):
                 state = self.state[p]
                 if not state:
                     state.update(step=torch.tensor(0.0, device="cpu"), exp_avg=torch.zeros_like(p))
-                weight, m, g = map(as_plain, (p, state["exp_avg"], p.grad))
+                weight, m, g = map(as_real, (p, state["exp_avg"], p.grad))
                 g = -g if group["maximize"] else g
                 weight.mul_(1 - lr * group["weight_decay"]).sub_(lr * m.lerp(g, 1 - beta1).sign_())
                 m.lerp_(g, 1 - beta2)

@@ -1,5 +1,6 @@
 """Reading a state dict. Nothing here changes the optimizer."""
 
+from collections.abc import Iterable
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,7 @@ def check_rule(
     """Refuses the dict of another rule. `own_keys` are those of the optimizer's present groups."""
     # Dicts of older releases of torch lack some of the flags.
     needed = ["lr", *(name for name in spec.options if name not in {*spec.flags, *RULE_EXTRAS})]
+    needed += ["weight_decay"] * (not is_torchs)
     signs = [f"groups have no {name!r}" for group in groups for name in needed if name not in group]
     foreign = {key for other in ALL_SPECS for key in other.elementwise} - {*spec.slots, "average"}
     found = foreign.intersection(key for s in states.values() if isinstance(s, dict) for key in s)
@@ -68,10 +70,19 @@ def check_rule(
         foreign = {name for other in ALL_SPECS for name in other.options}
         foreign -= {*own_keys, *spec.rule_extras}
         signs += [f"groups have {name!r}" for group in groups for name in group if name in foreign]
+    elif not _are_lambs(own_keys) and any(map(_are_lambs, groups)):
+        signs.append("groups are LAMB's")
     if signs:
         raise ValueError(
             f"the state dict's {signs[0]}, so it is not that of {owner}; nothing was loaded"
         )
+
+
+def _are_lambs(keys: Iterable[str]) -> bool:
+    """LAMB's state has Adam's keys, so only its group tells them apart. Each of torch's classes
+    with `betas` and `weight_decay` had `amsgrad` or `foreach` before it had `maximize`."""
+    keys = set(keys)
+    return keys >= {"betas", "weight_decay", "maximize"} and keys.isdisjoint({"amsgrad", "foreach"})
 
 
 def copied_states(

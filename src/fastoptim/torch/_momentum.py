@@ -11,7 +11,7 @@ from fastoptim import optimizers
 from fastoptim._types import Array
 from fastoptim.optimizers.spec import Spec
 from fastoptim.torch._private import sparse_indices, sparse_values
-from fastoptim.torch._repair import Repair
+from fastoptim.torch._setup import Setup
 from fastoptim.torch._tensors import FULL_PRECISION
 
 _KEY = "momentum_buffer"
@@ -27,22 +27,22 @@ def variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
     return check(spec, options) if check and options["momentum"] else spec
 
 
-def prepare(repair: Repair) -> None:
+def prepare(setup: Setup) -> None:
     """Momentum moves every entry that it holds, so the gradient must cover them all."""
-    buffer = repair.state.get(_KEY)
+    buffer = setup.state.get(_KEY)
     if buffer is None:  # The first gradient is not damped, however late momentum is switched on.
-        repair.group["dampening"] = 0.0
-    if (grad := repair.grad).is_sparse:
-        if _stays_sparse(buffer, grad) and repair.why_not_compact() is None:
-            repair.check_indices()
-            grad = grad.to(FULL_PRECISION[repair.p.dtype])
-            repair.grad, repair.state[_KEY] = _on_shared_indices(grad, buffer)
+        setup.group["dampening"] = 0.0
+    if (grad := setup.grad).is_sparse:
+        if _stays_sparse(buffer, grad) and setup.why_not_compact() is None:
+            setup.check_indices()
+            grad = grad.to(FULL_PRECISION[setup.p.dtype])
+            setup.grad, setup.state[_KEY] = _on_shared_indices(grad, buffer)
             return
         if grad.sparse_dim() != 1:  # The engine takes rows as the dense gradient by itself.
-            repair.check_indices()
-            repair.grad = grad.to(FULL_PRECISION[repair.p.dtype]).to_dense()
+            setup.check_indices()
+            setup.grad = grad.to(FULL_PRECISION[setup.p.dtype]).to_dense()
     if buffer is not None and buffer.is_sparse:
-        repair.state[_KEY] = buffer.to_dense()
+        setup.state[_KEY] = buffer.to_dense()
 
 
 def _stays_sparse(buffer: Tensor | None, grad: Tensor) -> bool:

@@ -11,7 +11,7 @@ from fastoptim.optimizers.muon import MATRIX_SPEC
 from fastoptim.torch import _momentum
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
-from fastoptim.torch._repair import Repair
+from fastoptim.torch._setup import Setup
 
 
 class SGD(Adapter, optim.SGD):
@@ -34,9 +34,9 @@ class SGD(Adapter, optim.SGD):
         lr_in_velocity=False,
     )
 
-    def _prepare(self, repair: Repair) -> None:
-        if repair.group["momentum"]:
-            _momentum.prepare(repair)
+    def _prepare(self, setup: Setup) -> None:
+        if setup.group["momentum"]:
+            _momentum.prepare(setup)
 
 
 class RMSprop(Adapter, optim.RMSprop):

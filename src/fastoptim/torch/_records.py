@@ -15,9 +15,9 @@ from fastoptim._core.tree import subject
 from fastoptim._gradients import Rows, as_dense
 from fastoptim._tensors import as_ndarray
 from fastoptim.torch import _averages, _fallback, _groups, _private, _state, _threads
-from fastoptim.torch._groups import Group, GroupConfig, State, plain, rate_of
-from fastoptim.torch._repair import Commit, Repair
-from fastoptim.torch._tensors import as_plain, is_dtensor, is_plain, local_of, why_unwritable
+from fastoptim.torch._groups import Group, GroupConfig, State, as_python, rate_of
+from fastoptim.torch._setup import Commit, Setup
+from fastoptim.torch._tensors import as_real, is_dtensor, is_plain, local_of, why_unwritable
 
 if TYPE_CHECKING:
     from fastoptim.torch._adapter import Adapter
@@ -33,10 +33,10 @@ READER = TensorReader(
     size_of=torch.UntypedStorage.nbytes,
 )
 
-_NO_STATE: State = {}  # It is never written, since only a repair adds to a state.
+_NO_STATE: State = {}  # It is never written, since only `set_up` adds to a state.
 
 
-class Reading:
+class RecordList:
     """The records for one call of the engine. Each is named by its parameter's position.
 
     Attributes:
@@ -64,7 +64,7 @@ class Reading:
         return [(g, p) for g, group in enumerate(self.groups) for p in group["params"]]
 
     def read_gradients(self, share: "Share | None") -> None:
-        """Takes each tensor as it is. The engine checks them, and rejects what needs a repair."""
+        """Takes each tensor as it is. The engine checks them, and rejects what needs `set_up`."""
         optimizer, start = self.optimizer, 0
         spec, state_of, written = optimizer._spec, optimizer.state.get, self.written
         usual_type = Tensor if "dense" in spec.gradients else None
@@ -116,7 +116,7 @@ class Reading:
                 by_dtype[record.weight.dtype].append(record)
         for example, *others in by_dtype.values():
             p = example.weight
-            self.repair_for_step(example)
+            self.set_up_for_step(example)
             if example.weight is p:  # Otherwise it is complex, or torch steps it.
                 _state.start_like(self.optimizer._spec, example, others)
 
@@ -124,23 +124,23 @@ class Reading:
         grad, kinds = record.gradient, self.optimizer._spec.gradients
         moves_all_rows = not (grad.is_sparse and "sparse" in kinds)
         is_taken = "dense" in kinds if moves_all_rows else config.takes_rows
-        if is_taken and hasattr(type(grad), "for_step"):
+        if is_taken and hasattr(type(grad), "for_engine"):
             if moves_all_rows and record.arrays is None:
                 self.commits += grad.let_rows_wait(record, config.config)
-            grad = grad.for_step()
+            grad = grad.for_engine()
         if is_taken and isinstance(grad, Tensor) and grad.is_sparse:
             grad = _rows_of(record.weight, grad)
         if is_taken and grad is not None:
             record.gradient = as_dense(grad) if moves_all_rows and type(grad) is Rows else grad
         else:
-            self.repair_for_step(record)
+            self.set_up_for_step(record)
 
     def _with_averages(
         self, g: int, first: int, records: list[Record], settings: Any
     ) -> list[Record]:
         """Adds the idle parameters, whose averages advance too, and gives each record its clock."""
         group, with_gradient = self.groups[g], {record.name: record for record in records}
-        steps, ema, records = group.get("ema_steps", 0), plain(group["ema"]), []
+        steps, ema, records = group.get("ema_steps", 0), as_python(group["ema"]), []
         for position, p in enumerate(group["params"], first):
             if (record := with_gradient.get(position)) is None:
                 record = Record(position, p, None, self.optimizer.state.get(p, _NO_STATE), settings)
@@ -151,7 +151,7 @@ class Reading:
         self.commits.append(partial(original.update, ema_steps=steps + 1, last_ema=ema))
         return records
 
-    def repair_for_step(self, record: Record) -> None:
+    def set_up_for_step(self, record: Record) -> None:
         g, p = self.members[record.name]
         if p.grad is None and (torch.nn.parameter.is_lazy(p) or why_unwritable(local_of(p))):
             # An idle parameter may be of any kind. Its average waits until it can be read again.
@@ -163,7 +163,7 @@ class Reading:
         elif reason := _fallback.why_parameter(self.optimizer, self.groups[g], p):
             self.hand_to_torch(record, reason)
         else:
-            self.repair(record, p.grad)
+            self.set_up(record, p.grad)
 
     def hand_to_torch(self, record: Record, reason: str) -> None:
         g, p = self.members[record.name]
@@ -173,11 +173,11 @@ class Reading:
         self._first_states.pop(p, None)
         record.weight = record.gradient = None
 
-    def repair(self, record: Record, grad: Any = None, stand_in: Tensor | None = None) -> None:
+    def set_up(self, record: Record, grad: Any = None, stand_in: Tensor | None = None) -> None:
         """Fills the record in again, from its parameter or from a plain tensor that stands in."""
         optimizer, (g, p) = self.optimizer, self.members[record.name]
         state, record.waiting = optimizer.state.get(p, {}), None
-        Repair(
+        Setup(
             optimizer._spec,
             self.groups[g] | optimizer._spec.fixed,
             p if stand_in is None else stand_in,
@@ -222,28 +222,28 @@ def averaged(optimizer: "Adapter") -> AbstractContextManager[None]:
         groups = [*map(optimizer._hyperparameters, optimizer.param_groups)]
         if all(group["ema"] is None for group in groups):
             raise RuntimeError("averaged() needs an optimizer or a group with ema=")
-        reading, params[:], on_entry[:] = Reading(optimizer, groups), [], []
-        drop_gathered_weights([p for _, p in reading.members])
-        for position, (g, p) in enumerate(reading.members):
+        listing, params[:], on_entry[:] = RecordList(optimizer, groups), [], []
+        drop_gathered_weights([p for _, p in listing.members])
+        for position, (g, p) in enumerate(listing.members):
             group, state = groups[g], optimizer.state.get(p, _NO_STATE)
             if group["ema"] is None or AVERAGE_KEY not in state:
                 continue
             record = Record(position, p, None, state, optimizer._spec.configure(group).settings)
             record.average_steps = group.get("ema_steps", 0)
-            record.last_ema = group.get("last_ema", plain(group["ema"]))
+            record.last_ema = group.get("last_ema", as_python(group["ema"]))
             with _threads.fork_safe():
                 _averages.start_new_rows(p, state[AVERAGE_KEY])
-                reading.repair(record)
-            record.name, record.weight = reading.name_of(position), record.weight.detach()
-            reading.records.append(record)
+                listing.set_up(record)
+            record.name, record.weight = listing.name_of(position), record.weight.detach()
+            listing.records.append(record)
             params.append(p)
             on_entry.append((record.weight, record.name))
-        return reading.records
+        return listing.records
 
     def follow_replaced_memory() -> str | None:
         lost = None
         for p, (weights, name) in zip(params, on_entry, strict=True):
-            now = as_plain(local_of(p).detach())
+            now = as_real(local_of(p).detach())
             if now.shape != weights.shape:
                 lost = lost or subject("parameter", name)
             elif not (now.is_cpu and now.dtype is weights.dtype and now.is_set_to(weights)):

@@ -15,16 +15,16 @@ from fastoptim._core.records import Record
 from fastoptim.optimizers.schedule_free import WITH_Y, Action, moving
 from fastoptim.torch import _groups, _records, _threads
 from fastoptim.torch._adapter import Adapter
-from fastoptim.torch._groups import Group, State, TorchSpec, plain, rate_of
+from fastoptim.torch._groups import Group, State, TorchSpec, as_python, rate_of
 from fastoptim.torch._private import version_of
-from fastoptim.torch._repair import Commit
-from fastoptim.torch._tensors import as_plain, is_dtensor, local_of
+from fastoptim.torch._setup import Commit
+from fastoptim.torch._tensors import as_real, is_dtensor, local_of
 
 _AT_THE_START = {"k": 0, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
 
 
 def _checksums(*tensors: Tensor) -> list[int]:
-    local = (as_plain(local_of(t).detach()).float() for t in tensors)
+    local = (as_real(local_of(t).detach()).float() for t in tensors)
     return [int(t.view(torch.int32).sum()) for t in local if t.is_cpu]
 
 
@@ -81,7 +81,7 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
         super().__setstate__(state)
         self._last_seen.clear()
         self._drop_outdated_copies()
-        self._beta_in_use.update(enumerate(plain(g["betas"])[0] for g in self.param_groups))
+        self._beta_in_use.update(enumerate(as_python(g["betas"])[0] for g in self.param_groups))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
@@ -145,27 +145,27 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
         with self._lock, _threads.fork_safe():
             groups = [*map(self._hyperparameters, self.param_groups)]
             self._check_edits(groups)
-            reading = _records.Reading(self, groups)
-            for position, (g, p) in enumerate(reading.members):
+            listing = _records.RecordList(self, groups)
+            for position, (g, p) in enumerate(listing.members):
                 if groups[g]["train_mode"] != train_mode and "z" in self.state.get(p, ()):
-                    reading.records.append(self._moving_record(reading, position, action))
-                    reading.written.append(p)
-            reading.commits += [partial(g.update, train_mode=train_mode) for g in self.param_groups]
+                    listing.records.append(self._moving_record(listing, position, action))
+                    listing.written.append(p)
+            listing.commits += [partial(g.update, train_mode=train_mode) for g in self.param_groups]
             engine, options = Engine(_records.READER), _groups.unchecked_options()
-            engine.step(reading.records, options, reading.commits, reading.name_of)
+            engine.step(listing.records, options, listing.commits, listing.name_of)
             self._drop_outdated_copies()
-        _records.drop_gathered_weights(reading.written)
+        _records.drop_gathered_weights(listing.written)
 
-    def _moving_record(self, reading: _records.Reading, position: int, action: Action) -> Record:
-        g, p = reading.members[position]
-        config, weight = self._spec.configure(reading.groups[g]).config, local_of(p)
+    def _moving_record(self, listing: _records.RecordList, position: int, action: Action) -> Record:
+        g, p = listing.members[position]
+        config, weight = self._spec.configure(listing.groups[g]).config, local_of(p)
         record = Record(position, p, None, {}, settings := moving(config, action))
         if weight.is_cpu and weight.dtype is not torch.float16:
-            reading.repair(record)
+            listing.set_up(record)
         else:  # The model has been converted for evaluation, so a copy moves in its place.
             copy = weight.detach().to("cpu", local_of(self.state[p]["z"]).dtype)
-            reading.repair(record, stand_in=copy)
-            reading.commits.append(partial(weight.data.copy_, copy))
+            listing.set_up(record, stand_in=copy)
+            listing.commits.append(partial(weight.data.copy_, copy))
         record.gradient = torch.zeros((), device="cpu").expand(record.weight.shape)
         record.settings, record.count = settings, 1
         return record
@@ -185,7 +185,7 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
     def _check_edits(self, groups: list[Group]) -> None:
         self._drop_outdated_copies()
         for g, group in enumerate(groups):
-            beta = plain(group["betas"])[0]
+            beta = as_python(group["betas"])[0]
             if group["train_mode"] and group["k"] and self._beta_in_use.get(g, beta) != beta:
                 raise ValueError(
                     f"betas[0] was {self._beta_in_use[g]} and is {beta}, which would move the "
@@ -206,7 +206,7 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
                 "cannot step in evaluation mode (call optimizer.train() first); nothing was updated"
             )
         k, lr_max, weight_sum, warmup_steps, r, power = (
-            plain(group[key])
+            as_python(group[key])
             for key in ("k", "lr_max", "weight_sum", "warmup_steps", "r", "weight_lr_power")
         )
         rate = rate_of(group) * ((k + 1) / warmup_steps if k + 1 < warmup_steps else 1.0)

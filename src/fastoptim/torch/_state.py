@@ -14,7 +14,7 @@ from fastoptim._state.buffers import PAGE, STAGGER
 from fastoptim._state.slots import AVERAGE, Slot
 from fastoptim.optimizers.spec import Config
 from fastoptim.torch import _narrow
-from fastoptim.torch._groups import State, TorchSpec, plain
+from fastoptim.torch._groups import State, TorchSpec, as_python
 from fastoptim.torch._tensors import (
     FULL_PRECISION,
     is_aliased,
@@ -45,12 +45,12 @@ def _slots_of(spec: TorchSpec, state_dtype: Any, in_use: tuple[Slot, ...]) -> di
     return possible | {AVERAGE.name: AVERAGE} | {s.name: s for s in in_use if s.name in possible}
 
 
-def completed(
+def filled_in(
     spec: TorchSpec, config: Config, p: Tensor, given: State, is_idle: bool = False
 ) -> State:
     """A copy of a state with all that a step needs, in the dtypes that it needs."""
     if is_dtensor(p):
-        local = completed(spec, config, local_of(p), shards().local_state(given), is_idle)
+        local = filled_in(spec, config, local_of(p), shards().local_state(given), is_idle)
         return cast(State, shards().sharded_state(spec, p, given, local))
     state = dict(given)
     # Stochastic rounding needs the count, even where torch keeps none.
@@ -180,7 +180,7 @@ def why_irreplaceable(old: State, new: State) -> str | None:
 
 
 def _is_one_number(value: Any) -> bool:
-    value = plain(value)
+    value = as_python(value)
     return isinstance(value, int | float) and 0 <= value < math.inf
 
 

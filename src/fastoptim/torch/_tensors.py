@@ -75,7 +75,7 @@ def why_unwritable(p: Tensor) -> str | None:
     return None
 
 
-def as_plain(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     """The real tensor that the engine reads. Complex numbers are pairs of reals, as in torch."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 

@@ -12,7 +12,7 @@ from fastoptim._core.records import Record
 from fastoptim._gradients import Rows, Sum
 from fastoptim.optimizers.spec import Config
 from fastoptim.torch._private import sparse_indices, sparse_values
-from fastoptim.torch._repair import Commit
+from fastoptim.torch._setup import Commit
 from fastoptim.torch.defer import _private, _waiting
 from fastoptim.torch.defer._terms import Lookup, Terms
 
@@ -69,19 +69,19 @@ class DeferredGradient(Tensor):
         return torch.sparse_coo if self.is_sparse else torch.strided
 
     def sparse_dim(self) -> int:
-        return self.plain().sparse_dim() if self.terms is None else int(self.terms.is_sparse)
+        return self.formed().sparse_dim() if self.terms is None else int(self.terms.is_sparse)
 
     def data_ptr(self) -> int:
         """`torch.export` calls this with `__torch_function__` turned off."""
-        return self.plain().data_ptr()
+        return self.formed().data_ptr()
 
-    def for_step(self) -> Rows | Sum | Tensor:
+    def for_engine(self) -> Rows | Sum | Tensor:
         """The gradient as the engine reads it. The optimizers know this class by this method."""
         terms = self.terms
         if terms is None:
-            return self.plain()
+            return self.formed()
         with _private.without_subclass_functions():
-            return terms.for_step(self.shape)
+            return terms.for_engine(self.shape)
 
     def let_rows_wait(self, record: Record, config: Config) -> list[Commit]:
         """For a step that moves every row."""
@@ -89,7 +89,7 @@ class DeferredGradient(Tensor):
             return _waiting.let_rows_wait(record, config, terms.id_count())
         return []
 
-    def plain(self) -> Tensor:
+    def formed(self) -> Tensor:
         """A plain tensor over the same memory."""
         self._form()
         if self._sparse is not None:
@@ -126,7 +126,7 @@ class DeferredGradient(Tensor):
             args, kwargs = _private.map_instances(cls, _sparse_or_same, (args, kwargs))
             needs_plain = func in _NEEDS_PLAIN_TENSOR
         if needs_plain or (len(types) > 1 and any(kind not in (cls, Tensor) for kind in types)):
-            args, kwargs = _private.map_instances(cls, cls.plain, (args, kwargs))
+            args, kwargs = _private.map_instances(cls, cls.formed, (args, kwargs))
             return func(*args, **kwargs or {})
         with _private.without_subclass_functions():
             return func(*args, **kwargs or {})
@@ -137,7 +137,7 @@ class DeferredGradient(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if len(types) > 1:  # Another subclass is involved, so leave the operation to it.
-            args, kwargs = _private.map_instances(cls, cls.plain, (args, kwargs))
+            args, kwargs = _private.map_instances(cls, cls.formed, (args, kwargs))
             return func(*args, **kwargs or {})
         with _private.without_subclass_functions():
             if not kwargs and (on_terms := _ON_TERMS.get(func)):
@@ -176,7 +176,7 @@ def _as_terms(x: Tensor) -> Terms | None:
     """None for a tensor that is dense, or sparse in more than its rows."""
     if (terms := _held_terms(x)) is not None or not x.is_sparse:
         return terms
-    x = x.plain() if isinstance(x, DeferredGradient) else x.detach()
+    x = x.formed() if isinstance(x, DeferredGradient) else x.detach()
     if x.sparse_dim() != 1:
         return None
     lookup = Lookup(sparse_indices(x)[0].clone(), sparse_values(x).clone())

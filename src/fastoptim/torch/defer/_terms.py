@@ -41,7 +41,7 @@ class Lookup(NamedTuple):
         values = self.values.repeat_interleave(self.bounds.diff(), 0)
         return values if self.weights is None else values.mul_(self.weights[:, None])
 
-    def for_step(self) -> Rows:
+    def for_engine(self) -> Rows:
         if self.bounds is None and self.values.dtype is not torch.bfloat16:
             return Rows(self.ids.numpy(), self.values.numpy(), copy=False)
         if self.bounds is None:
@@ -84,15 +84,15 @@ class Terms(NamedTuple):
     def id_count(self) -> int:
         return sum([part.ids.numel() for part in self.lookups])
 
-    def for_step(self, shape: torch.Size) -> Rows | Sum:
+    def for_engine(self, shape: torch.Size) -> Rows | Sum:
         """The sum as the engine reads it, over the same memory."""
         rows = None
         for part in self.lookups:
-            rows = part.for_step() if rows is None else rows + part.for_step()
+            rows = part.for_engine() if rows is None else rows + part.for_engine()
         if self.products:
             return Sum(tuple(Outer(a, b, copy=False) for a, b in self.products), rows, None)
         if rows is None:
-            rows = _no_rows(shape, torch.float32).for_step()
+            rows = _no_rows(shape, torch.float32).for_engine()
         return rows if self.is_sparse else as_dense(rows)
 
     def add_to(self, dense: Tensor, beta: int = 1) -> Tensor:

@@ -13,7 +13,6 @@ whose operation must not lose the memory that it is reading.
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,8 +25,8 @@ from fastoptim._core.waiting import WaitingRows
 from fastoptim.optimizers.spec import Config
 from fastoptim.torch import _threads
 from fastoptim.torch._groups import unchecked_options
-from fastoptim.torch._repair import Commit
-from fastoptim.torch.defer import _private
+from fastoptim.torch._setup import Commit
+from fastoptim.torch.defer import _other_threads, _private
 
 # The functions that read only some rows of a table, and what serves each. `_embedding` fills it.
 ROW_READERS: dict[Any, Callable[..., Any]] = {}
@@ -55,11 +54,7 @@ _THREAD = "_fastoptim_thread"  # the one that began to watch its tensor, until t
 
 _BORROWED = "its memory is that of a file or an array (first set weight.data = weight.data.clone())"
 
-# torch counts no reference for a method that is running, so another thread may have begun one just
-# before the watch. Unless all others are blocked in these modules, it has this long to read.
-_BLOCKING_MODULES = ("threading", "queue", "selectors", "concurrent.futures.thread")
-_WATCH_SECONDS = 1.0
-_SINCE = "_fastoptim_since"  # the time at which the watch began
+_SUSPECTS = "_fastoptim_suspects"  # the threads that may be in a call that began before the watch
 
 _lock = _threads.new_lock()  # held to hide or reveal a tensor
 
@@ -229,8 +224,9 @@ def let_rows_wait(record: Record, config: Config, id_count: int) -> list[Commit]
         return []
     with _lock:
         if all(map(_is_watched, tensors)) and not any(map(_private.has_alias, tensors)):
-            watched_for = time.monotonic() - getattr(_private.storage_of(record.weight), _SINCE)
-            if watched_for < _WATCH_SECONDS and _is_another_thread_busy():
+            notes = vars(_private.storage_of(record.weight))
+            notes[_SUSPECTS] = _other_threads.still_in_calls(notes[_SUSPECTS])
+            if notes[_SUSPECTS]:
                 _give(record, keys, [*map(_private.alias_of, tensors)])  # The watch goes on.
                 return []
             backlog = _Backlog(len(tensors))
@@ -246,7 +242,7 @@ def let_rows_wait(record: Record, config: Config, id_count: int) -> list[Commit]
         return []
     for tensor in tensors:
         notes = vars(_private.storage_of(tensor))
-        notes.update({_THREAD: threading.get_ident(), _SINCE: time.monotonic()})
+        notes.update({_THREAD: threading.get_ident(), _SUSPECTS: None})
     return [partial(setattr, x, "__class__", _HIDDEN_CLASSES[type(x)]) for x in tensors]
 
 
@@ -265,15 +261,6 @@ def _give_memory(record: Record, keys: list[str], tensors: list[Any]) -> bool:
 def _give(record: Record, keys: list[str], memory: list[Tensor], rows: Any = None) -> None:
     record.weight, record.waiting = memory[0], rows
     record.arrays = record.state | dict(zip(keys, memory[1:], strict=True))
-
-
-def _is_another_thread_busy() -> bool:
-    """A function named `run` in those modules is calling its user's function."""
-    return any(
-        frame.f_globals.get("__name__") not in _BLOCKING_MODULES or frame.f_code.co_name == "run"
-        for thread, frame in sys._current_frames().items()
-        if thread != threading.get_ident()
-    )
 
 
 def memory_with_current_rows(table: Tensor, ids: Tensor) -> Tensor | None:

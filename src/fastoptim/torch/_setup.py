@@ -2,7 +2,7 @@
 
 That happens at a parameter's first step, which has no state yet, and whenever its tensors are not
 plain. They are converted here, or refused by name. A new kind of gradient is a case in `_operands`,
-and a new kind of tensor that wraps plain memory is a case in `as_plain`.
+and a new kind of tensor that wraps plain memory is a case in `as_real`.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from fastoptim.torch._groups import Group, State, TorchSpec, rate_of, refuses_sp
 from fastoptim.torch._private import is_zero_tensor, sparse_indices, sparse_values
 from fastoptim.torch._tensors import (
     FULL_PRECISION,
-    as_plain,
+    as_real,
     is_dtensor,
     local_of,
     shards,
@@ -36,7 +36,7 @@ Commit = Callable[[], object]
 
 
 @dataclass
-class Repair:
+class Setup:
     """Its group and state are copies, and nothing else changes until its commits run.
 
     Attributes:
@@ -56,7 +56,7 @@ class Repair:
     def refusal(self, kind: type[Exception], noun: str, problem: str) -> Exception:
         return kind(f"{subject(noun, self.name())} {problem}; nothing was updated")
 
-    def fill(self, record: Record, prepare: Callable[["Repair"], None]) -> None:
+    def fill(self, record: Record, prepare: Callable[["Setup"], None]) -> None:
         """`prepare` is the class's own change, which comes after the checks."""
         whole, whole_state = self.p, self.state
         # State made in inference mode could not be used by torch outside it.
@@ -120,7 +120,7 @@ class Repair:
 
     def _check_gradient(self) -> None:
         p, grad = self.p, self.grad
-        if not hasattr(type(grad), "for_step") and (problem := why_unreadable(grad)):
+        if not hasattr(type(grad), "for_engine") and (problem := why_unreadable(grad)):
             raise self.refusal(TypeError, "gradient", problem)
         if grad.shape != p.shape:
             problem = f"has shape {tuple(grad.shape)} but its parameter has shape {tuple(p.shape)}"
@@ -143,17 +143,17 @@ class Repair:
 
     def _fill(self, record: Record) -> None:
         config = self._config()
-        state = _state.completed(self.spec, config, self.p, self.state, self.grad is None)
+        state = _state.filled_in(self.spec, config, self.p, self.state, self.grad is None)
         if problem := _state.why_irreplaceable(self.state, state):
             raise self.refusal(TypeError, "parameter", problem)
         keys = [s.name for s in config.slots if s and s.extent == "element" and s.name in state]
         gradient, (weight, *arrays) = self._operands([self.p, *map(state.get, keys)])
-        record.weight, record.gradient, record.state = as_plain(weight), gradient, state
+        record.weight, record.gradient, record.state = as_real(weight), gradient, state
         record.arrays = state | self.group_state
-        record.arrays.update(zip(keys, map(as_plain, arrays), strict=True))
+        record.arrays.update(zip(keys, map(as_real, arrays), strict=True))
         if config.ema is not None:
             _averages.mark_as_ours(state[AVERAGE_KEY])
-            record.arrays[AVERAGE_KEY] = as_plain(state[AVERAGE_KEY])
+            record.arrays[AVERAGE_KEY] = as_real(state[AVERAGE_KEY])
             if isinstance(gradient, Rows) and not isinstance(state.get(CLOCK_KEY), Tensor):
                 until = state.get(CLOCK_KEY, record.average_steps)
                 state[CLOCK_KEY] = torch.full((len(self.p),), until, device="cpu")
@@ -176,28 +176,26 @@ class Repair:
         grad = self.grad
         if grad is None:
             return None, written
-        if hasattr(type(grad), "for_step"):
-            grad = grad.for_step()
+        if hasattr(type(grad), "for_engine"):
+            grad = grad.for_engine()
             if not isinstance(grad, Tensor):
                 return grad, written
         if is_zero_tensor(grad):
-            return as_plain(torch.zeros(grad.shape, dtype=grad.dtype, device="cpu")), written
+            return as_real(torch.zeros(grad.shape, dtype=grad.dtype, device="cpu")), written
         if not grad.is_sparse:
-            return as_plain(_resolved(grad)), written
+            return as_real(_resolved(grad)), written
         if grad.sparse_dim() == 1 and not any(tensor.is_sparse for tensor in written):
-            values = as_plain(_resolved(sparse_values(grad)))
+            values = as_real(_resolved(sparse_values(grad)))
             return Rows(sparse_indices(grad)[0].numpy(), values, copy=False), written
         if "sparse" not in self.spec.gradients:
             self.check_indices()
-            return as_plain(_resolved(grad.to(FULL_PRECISION[self.p.dtype]).to_dense())), written
+            return as_real(_resolved(grad.to(FULL_PRECISION[self.p.dtype]).to_dense())), written
         # The engine addresses rows only. Other entries are stepped in a compact copy.
         if reason := self.why_not_compact():
             raise self.refusal(RuntimeError, "gradient", f"is not sparse by rows, {reason}")
         self.check_indices()
         grad = grad.to(FULL_PRECISION[self.p.dtype]).coalesce()
-        return as_plain(_resolved(grad.values())), [
-            self._gather(t, grad.indices()) for t in written
-        ]
+        return as_real(_resolved(grad.values())), [self._gather(t, grad.indices()) for t in written]
 
     def _gather(self, whole: Tensor, indices: Tensor) -> Tensor:
         if whole.is_sparse:
