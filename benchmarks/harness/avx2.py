@@ -22,7 +22,7 @@ def hold() -> None:
         ONEDNN_MAX_CPU_ISA="AVX2",
         XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
         NUMBA_CPU_NAME="x86-64-v3",
-        NUMBA_CPU_FEATURES="",  # Unset, numba would add this CPU's features to the name's.
+        NUMBA_CPU_FEATURES="",  # If this were unset, numba would add this CPU's own features.
     )
 
 

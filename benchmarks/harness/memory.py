@@ -1,4 +1,4 @@
-"""This process's resident memory, in bytes. Only Linux tells; elsewhere it reads as 0."""
+"""This process's resident memory, in bytes. Only Linux reports it; elsewhere it reads as 0."""
 
 import re
 from pathlib import Path

@@ -17,11 +17,11 @@ from benchmarks.harness.worker import ContenderError, Workers
 
 Result = dict[str, Any]
 
-_FIRST_ROUNDS = 3  # All that a contender gets if it is slow, or far behind another rival.
-_FAR_BEHIND = 1.5
+_FIRST_ROUNDS = 3  # A contender that is slow, or far behind another rival, gets only these.
+_FAR_BEHIND = 1.5  # Times a rival's time, in every round.
 _WIDE_SPREAD = 1.25  # The upper quartile of the rounds' ratios over the lower.
 _MOST_ATTEMPTS = 3
-_SAME_LOSS = 0.05
+_SAME_LOSS = 0.05  # The relative difference that two final losses may have.
 
 
 def run_row(row: Row, entrants: Sequence[Contender], workers: Workers, rounds: int) -> Result:
@@ -84,9 +84,9 @@ class _Race:
             self.results[contender.name] = {"status": error.status, "note": error.reason}
 
     def build(self, contenders: Sequence[Contender]) -> None:
-        """Two workers build at a time. More would add to the peak of memory.
+        """Two workers build at a time, since more would raise the peak of memory.
 
-        Where a check multiplies matrices it is one, since two spinning pools stall each other.
+        If their checks multiply matrices, only one does, since two BLAS pools stall each other.
         """
         workload = self.row.workload
         multiplies = workload.kind not in ("dense", "whole", "sparse") or workload.rule == "muon"

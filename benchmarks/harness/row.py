@@ -22,7 +22,7 @@ class Target:
     at_most: bool = False
     measure: str = "step"
     subject: Contender = c.PROPAGATE
-    # The factor on a CPU that lacks these, if it differs.
+    # These replace `factor` on a CPU without AVX-512, or without bfloat16 units.
     without_avx512: float | None = None
     without_bfloat16: float | None = None
 
@@ -41,7 +41,8 @@ class Row:
     statistic: str = "median"
     seconds: float = 0.03  # The timed part of a turn.
     rounds: int | None = None  # The most rounds. If it is set, slow contenders run them all too.
-    repeats: int = 1  # Multiplies the rounds for "at most" targets, which a few percent decide.
+    # Runs the rounds this many times for an "at most" target, which may hinge on a few percent.
+    repeats: int = 1
     # Also measure memory. That needs tensors of over 32 MiB, which malloc maps and unmaps whole.
     memory: bool = False
     # A whole run must end within 5% of the first peer's loss. With this, any lower loss passes too.
@@ -49,7 +50,7 @@ class Row:
 
     @property
     def ours(self) -> tuple[Contender, ...]:
-        """The contenders that ratios are taken over."""
+        """fastoptim's contenders, whose times are the denominators of the ratios."""
         subjects = [self.contenders[0], c.PROPAGATE, *(target.subject for target in self.targets)]
         return tuple(x for x in self.contenders if x in subjects)
 

@@ -24,7 +24,7 @@ from benchmarks.harness.builder import build
 from benchmarks.harness.timing import Trial, WrongResultError
 from benchmarks.workloads import Workload
 
-_PATIENCE = 600  # Seconds. DeepSpeed compiles itself within one request.
+_PATIENCE = 600  # Seconds to wait for a reply. DeepSpeed compiles itself within one request.
 _THREAD_VARIABLES = (
     "FASTOPTIM_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -53,7 +53,7 @@ class Worker:
         environment["DS_ACCELERATOR"] = "cpu"
         environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
         self.connection, theirs = multiprocessing.Pipe()
-        # If its parent dies, the system ends a stopped worker only if it has its own process group.
+        # In a process group of its own, a stopped worker is ended by the system if its parent dies.
         self.process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(theirs.fileno())],
             cwd=Path(__file__).parents[2],
@@ -127,7 +127,7 @@ class _Server:
             raise RuntimeError(f"Python imported {fastoptim.__file__}, and not the baseline")
         contender.load()
         if not self.trials:
-            gc.freeze()  # Or each `drop` would search all of the library's objects.
+            gc.freeze()  # Otherwise the collection in each `drop` scans the whole library.
         if workload.kind != "training":
             # glibc maps fresh pages for each temporary until a larger block has been freed. Freeing
             # one now spares the peers that cost, whichever rows come first.

@@ -28,7 +28,7 @@ static double keep_of_root(const fo_idle_rule *rule)
     return rule->has_peak ? 1 : sqrt(rule->keep[1]);
 }
 
-/* A quadrature needs weights that are not negative, and that fade. */
+/* A quadrature's weights must be >= 0 and shrink, so momentum must fade faster than the root. */
 bool fo_can_record(const fo_idle_step *step)
 {
     const fo_idle_rule *rule = &step->rule;
@@ -139,7 +139,7 @@ static void extend_quadratures(fo_history *h)
         q->steps++;
     }
 
-    /* Once a row's momentum is this small beside its root, the rest of its moves are dropped. */
+    /* A quadrature ends once momentum has faded this much more than the variance's root. */
     const double negligible = h->view.arrays[FO_WEIGHT].format == FO_FLOAT64 ? 0x1p-52 : 0x1p-32;
     for (const fo_quadrature *q = &h->quadratures[h->first_open];
          h->first_open < h->count && !(q->momentum > negligible * q->root); q++)

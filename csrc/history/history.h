@@ -45,7 +45,7 @@ typedef struct {
     double rate, eps, keep_momentum, keep_root, keep_variance;
 } fo_replayed_step;
 
-/* Entry i of each array belongs to the step that followed the clock's reading `start` + i. */
+/* Entry i of each array serves the rows that were last updated at step `start` + i. */
 struct fo_history {
     fo_view view; /* the weights and the state, as a matrix */
     ptrdiff_t shape[2];
@@ -53,10 +53,10 @@ struct fo_history {
     int64_t start;
     int count, capacity;
     int first_open;             /* the first quadrature that still takes steps */
-    int64_t updates;            /* the tensor's, after the last step */
+    int64_t updates;            /* the tensor's update count after the last step */
     fo_idle_rule last;          /* the rule of the last step; all steps use the slots as it does */
     fo_idle_step next;          /* the step under way, if rows wait in it */
-    fo_transition *transitions; /* from that reading to the present */
+    fo_transition *transitions; /* from that step to the present */
     fo_quadrature *quadratures; /* likewise, if the rule divides */
     fo_replayed_step *steps;
 };

@@ -59,7 +59,7 @@ FO_INLINE coefficients coefficients_of(const fo_history *h, int entry, bool divi
         error *= q->beta[k];
     }
     c.unit = q->unit;
-    c.error = h->last.eps_inside ? NAN : error; /* That form has no quadrature. */
+    c.error = h->last.eps_inside ? NAN : error; /* NaN forces a replay. */
     c.first_keep = h->last.has_peak ? h->steps[entry].keep_variance : 0;
     return c;
 }

@@ -9,7 +9,7 @@ typedef enum { ANY_STAGES, NO_STAGES, UNDITHERED_DECAY, DECAY_AND_SUMS } last_st
 /* What a copy of the loop is compiled for. Each constant in it removes branches. */
 typedef struct {
     int rule, slots;
-    bool plain; /* every slot is in use, and no stage changes the gradient or averages */
+    bool plain; /* It has the rule's usual slots, no average, and no stage on the gradient. */
     fo_format gradient, weight, state;
     int vectors; /* taken at a time: two if bfloat16 is written, which is rounded in pairs */
     last_stages last;
@@ -99,7 +99,7 @@ FO_INLINE void fetch(variant v, const char *data, ptrdiff_t at, fo_format format
 }
 
 /* Updates `length` elements, a multiple of the variant's vectors. All loads come before the stores,
- * because a load waits for an earlier store to the same offset in another page. */
+ * because the CPU stalls a load behind a store to the same offset in any page (4K aliasing). */
 FO_INLINE void loop(variant v, const void *coefficients, const fo_plan *plan, const fo_run *run,
                     ptrdiff_t length)
 {

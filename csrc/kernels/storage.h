@@ -49,8 +49,8 @@ FO_INLINE vec_u32 rng_next(rng *r, vec p, vec g)
     return x;
 }
 
-/* Sixteen random bits for each element of a pair of vectors. They are uniform because the key is.
- */
+/* Sixteen random bits for each element of a pair of vectors. The counters start from a random key,
+ * so this cheap hash is enough to make them uniform. */
 FO_INLINE pair_u16 hash_pair(vec_u32 first, vec_u32 second)
 {
     const halves x = split_pair(first, second);

@@ -1,7 +1,7 @@
 #include "layout/axes.h"
 #include "layout/walk.h"
 
-/* A shorter run fills too little of a vector to be worth a kernel call. */
+/* Axes under SHORTEST_RUN are too short for a kernel call, so they are joined, up to a limit. */
 enum { SHORTEST_RUN = 16, LARGEST_FOLD = 128 };
 
 static ptrdiff_t magnitude(ptrdiff_t x) { return x < 0 ? -x : x; }

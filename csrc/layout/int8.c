@@ -1,4 +1,4 @@
-/* Some blocks at a time are decoded into buffers, walked there, and encoded again. */
+/* Steps int8 state a few blocks at a time: decodes them, walks them, and encodes them again. */
 #include <string.h>
 
 #include "integers.h"
@@ -9,7 +9,7 @@
  * cache. A strided one takes more, because a transpose needs many rows. */
 enum { FLAT_BLOCKS = 32, STRIDED_BLOCKS = 480 };
 
-/* In elements, with a spare block for the kernels. */
+/* A buffer's length in elements. The kernels need room for one more block. */
 #define BUFFER_LENGTH(blocks) (((blocks) + 1) * FO_BLOCK_LENGTH)
 _Static_assert(FO_MAX_ELEMENT_SLOTS *BUFFER_LENGTH(STRIDED_BLOCKS) * sizeof(uint16_t) <=
                    FO_SCRATCH_BYTES - FO_GATHER_BYTES,

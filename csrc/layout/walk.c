@@ -59,7 +59,7 @@ static void choose_tiles(tiling *t, const fo_view *view, char *scratch)
     for (int operand = 0; operand < FO_OPERANDS; operand++) {
         t->buffers[operand].data = NULL;
         if (sizes[operand]) {
-            /* An odd number of lines spreads a column over the cache's sets. */
+            /* Rows of an odd number of cache lines keep a column from falling in one cache set. */
             const ptrdiff_t lines = divide_up(t->columns * sizes[operand], CACHE_LINE) | 1;
             t->buffers[operand] = (fo_grid){scratch, sizes[operand], lines * CACHE_LINE};
             scratch += t->rows * lines * CACHE_LINE;
@@ -193,7 +193,7 @@ static void walk_tiles(const fo_walker *walker, const fo_view *view, ptrdiff_t b
     ptrdiff_t tiles = 1;
     for (int d = 0; d < t.layout.ndim; d++)
         tiles *= divide_up(t.layout.axes[d].length, tile_side(&t, d));
-    /* Tile k belongs to the range that holds k * spacing. */
+    /* To share the tiles out evenly, tile k goes to the range that holds element k * spacing. */
     const ptrdiff_t spacing = view->size / tiles, last = smaller(tiles, divide_up(end, spacing));
     for (ptrdiff_t number = divide_up(begin, spacing); number < last; number++)
         walk_tile(walker, view, &t, number);

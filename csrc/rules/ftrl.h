@@ -16,7 +16,7 @@ static inline ftrl_coefficients ftrl_prepare(ftrl_options o, step_info *step)
                                .beta = root_eps(o.beta),
                                .l1 = fmin(o.l1, REAL_MAX),
                                .l2 = o.l2,
-                               /* Without l1, not even a z that has underflowed zeroes a weight. */
+                               /* Without l1, -1 keeps a z that underflows from zeroing a weight. */
                                .threshold = o.l1 ? o.l1 : -1};
 }
 

@@ -31,9 +31,9 @@ enum {
 typedef struct {
     decay beta2;
     real eps, rate, weight_decay, low, high;
-    real share, follow; /* y takes `share` of its way to z, and `follow` of z's own move */
+    real share, follow; /* y moves by share * (z - y), and by follow times z's own move */
     bool first, has_bounds, keeps_y, keeps_offset, rounds_y, writes_state;
-    bool is_usual; /* a later update of an offset, without bounds */
+    bool is_usual; /* not the first update, with SCHEDULE_FREE_Z_OFFSET and no bounds */
 } schedule_free_adamw_coefficients;
 
 static inline schedule_free_adamw_coefficients

@@ -7,8 +7,8 @@
 enum { TASK_SIZE = 65536 };
 
 typedef struct {
-    double share; /* of its way to the weights that the average goes */
-    int64_t t;    /* the number of steps that it then covers */
+    double share; /* the fraction of the distance to the weights that the average moves */
+    int64_t t;    /* the number of steps that the average then covers */
     int target;   /* the operand that gets the result */
 } catch_up;
 

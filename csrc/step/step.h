@@ -31,10 +31,10 @@ typedef struct {
     fo_source source;
     ptrdiff_t start;                 /* the number of its first element */
     const fo_whole_rule *whole_rule; /* NULL for an elementwise rule */
-    const fo_plan *plan;             /* that of an elementwise rule */
+    const fo_plan *plan;             /* the coefficients, if the rule is elementwise */
     uint64_t rounding_key;
     bool rows_wait;           /* Rows without a gradient skip this step, and catch up later. */
-    double sums[FO_SUMS];     /* of the last summing pass */
+    double sums[FO_SUMS];     /* the results of the last summing pass */
     double known_sum_squares; /* of the gradient, if the source needs no walk for it; else NaN */
     atomic_bool flagged;      /* The check found a gradient that is not ordinary. */
 } fo_item;
@@ -53,7 +53,7 @@ struct fo_step {
     fo_memory *workspace;         /* for one whole rule at a time; may be NULL */
     fo_shared_plan *plans;        /* with room for one for each item */
     double (*part_sums)[FO_SUMS]; /* indexed by the task's number plus the item's */
-    ptrdiff_t size;               /* of all the items' sources */
+    ptrdiff_t size;               /* the number of elements in all the items' sources */
     double work;                  /* that size, and the sources' extra work */
     ptrdiff_t item_count;
     fo_item items[];
@@ -81,7 +81,7 @@ struct fo_whole_rule {
     const char *name, *options;
     void (*apply)(fo_step *step, fo_item *item, fo_scale scale);
     size_t (*workspace_bytes)(const fo_tensor *tensor);
-    double (*extra_work)(const fo_tensor *tensor); /* as for a source */
+    double (*extra_work)(const fo_tensor *tensor); /* in updates of one element */
     const char *(*why_unfit)(const fo_tensor *tensor);
     bool in_c_order;   /* It walks the tensor in C order. */
     bool takes_rows;   /* It can step some rows alone. A zero gradient leaves a row as it is. */

@@ -91,7 +91,7 @@ void fo_note_waiting_step(const fo_item *item, fo_scale scale)
     const fo_tensor *tensor = item->tensor;
     fo_history *history = tensor->history;
     if (!isfinite(scale.first) || !isfinite(scale.second)) {
-        /* Under FO_PROPAGATE, such a scale turns the other rows' zeros into NaN. */
+        /* A dense step would multiply the other rows' zero gradients by this scale, giving NaN. */
         history->next.kept = NAN;
         for (int k = 0; k < FO_MAX_ELEMENT_SLOTS; k++)
             history->next.rule.keep[k] = NAN;

@@ -24,7 +24,7 @@ static atomic_int thread_limit = 1;
 static atomic_bool auto_threads;
 static atomic_flag in_use = ATOMIC_FLAG_INIT;
 
-/* The CPUs in this thread's mask when it last called `run`, so that small steps need not ask. */
+/* The number of CPUs in this thread's mask at its last `run`. It saves small steps a syscall. */
 static _Thread_local int last_cpus = FO_MAX_THREADS;
 
 /* These belong to the caller that holds `in_use`. Workers read `current` only while WORKING. */
@@ -102,7 +102,7 @@ static void await_idle(const worker *w)
         if (fo_nanoseconds() < deadline)
             relax();
         else
-            fo_yield(); /* It may be waiting for this very core. */
+            fo_yield(); /* The worker may be waiting for this very core. */
 }
 
 static void serve(void *argument)
@@ -187,9 +187,9 @@ static void run(const fo_executor *executor, int threads, fo_work *work, void *j
 
 fo_executor fo_pool_executor(void)
 {
-    /* Ask for at least 2. With 1, no step would reach `run`, which is where a mask that has grown
-     * is noticed.
-     */
+    /* Ask for at least 2 threads. With 1, no step would call `run`, and only `run` reads the
+     * affinity mask again. A caller that was once pinned to one CPU would then stay on one thread
+     * after its mask had grown. */
     const int cpus = last_cpus < 2 ? 2 : last_cpus;
     return (fo_executor){.run = run,
                          .size = auto_threads ? min_int(thread_limit, cpus) : thread_limit};

@@ -22,15 +22,15 @@ static void apply(fo_step *step, fo_item *item, fo_scale scale)
     adamw.lr = 1;
     measure(step, item, &adamw, scale);
 
-    /* Without a gradient the move fades until its squares underflow. The move is proportional to
-     * the rate, so another rate brings them back into range. */
+    /* After many zero gradients, the move is so small that its squares underflow. It is
+     * proportional to the rate, so measuring it at another rate brings them back into range. */
     adamw.lr = fo_rescaling(item->sums[1], fo_arithmetic_of(tensor));
     if (adamw.lr != 1)
         measure(step, item, &adamw, scale);
     const double move = sqrt(item->sums[1]) / adamw.lr;
     const double weights = fo_norm_of_weights(step, item, item->sums[0]);
 
-    /* The rate must stay finite after its bias correction. */
+    /* The rate is capped, so that it stays finite when Adam's bias correction multiplies it. */
     const double lr = tensor->settings->lr, rate = weights && move ? lr * weights / move : lr;
     const double most = fo_arithmetic_of(tensor) == FO_FLOAT64 ? 0x1p990 : 0x1p110;
     adamw.lr = rate > most ? most : rate;

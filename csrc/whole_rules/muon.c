@@ -43,7 +43,7 @@ static stack stack_of(const fo_tensor *tensor)
     return s;
 }
 
-/* The iteration needs wide matrices, so the longer side of each direction becomes its columns. */
+/* The iteration needs wide matrices, so a matrix's longer side is stored as its columns. */
 static int role_of_columns(const stack *s)
 {
     return s->sizes[OUTPUTS] > s->sizes[INPUTS] ? OUTPUTS : INPUTS;
@@ -167,8 +167,8 @@ static void apply(fo_step *step, fo_item *item, fo_scale scale)
     fo_run_pass(step, (fo_pass){advance_part, &p, item, FO_WHOLE_RULE_TASK, .sums = true});
 
     const double coefficients[] = {o.ns_coefficient1, o.ns_coefficient2, o.ns_coefficient3};
-    /* A smaller norm would have an infinite inverse, or would have lost its squares to underflow.
-     */
+    /* The least norm to divide by. A smaller one would have an infinite inverse, or would be wrong
+     * because its squares have underflowed. */
     const double least = fmax(o.eps, x.format == FO_FLOAT64 ? 0x1p-450 : 0x1p-126);
     for (ptrdiff_t k = 0; k < s.sizes[STACK]; k++) {
         const double norm = sqrt(s.sizes[STACK] == 1 ? item->sums[0] : sum_of_squares(step, x));

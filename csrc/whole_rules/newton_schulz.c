@@ -1,10 +1,10 @@
-/* Every polynomial in R is symmetric, so only half of each product of two is computed. For a matrix
- * that is much wider than tall, several steps are taken on R alone, and X is multiplied once. */
+/* Polynomials in the Gram matrix R = X X^T are symmetric, so only half of each is computed. If X is
+ * wide enough, several steps are taken on the smaller R alone, and X is multiplied once. */
 #include "whole_rules/newton_schulz.h"
 #include "product/matmul.h"
 
 /* Rounding gives R small negative eigenvalues, which grow twelvefold in a step. So R is formed
- * afresh after at most this many. */
+ * again from X after at most this many steps. */
 enum { MOST_STEPS_ON_GRAM = 3 };
 
 enum { SQUARES = 4 };
