@@ -29,6 +29,15 @@ def test_rows_that_moved_are_refused_until_assign_says_where():
     assert moves(opt) == {"w": [-1.8, -2.7, 0, 0]}
 
 
+def test_a_view_in_another_order_is_refused_until_assign_says_which():
+    opt = with_momentum_1_2_3()
+    backwards = {"w": opt.params["w"][::-1]}
+    with refused(ValueError, "parameter 'w' is its old array, rearranged (say where", opt):
+        opt.params = backwards
+    opt.assign(backwards, rows={"w": [2, 1, 0]})
+    assert moves(opt) == {"w": [-2.7, -1.8, -0.9]}
+
+
 @pytest.mark.parametrize(
     ("index", "expected"),
     [([2, 2, 0], [-2.7, -2.7, -0.9]), ([True, False, True], [-0.9, -2.7]), ([-1] * 3, [0] * 3)],
@@ -105,7 +114,7 @@ def test_a_new_rows_average_starts_at_its_weights():
         (np.ones(2), {"w": [0]}, ValueError, "has shape (1,), but there are 2 rows"),
         (np.ones(2), {"w": [0.0, 1.0]}, TypeError, "must be integers"),
         (np.ones(3), {"v": [0]}, ValueError, "rows names 'v'"),
-        (np.ones(3), [0, 1, 2], TypeError, "rows must be a dict"),
+        (np.ones(3), [0, 1, 2], TypeError, "rows must be {name: index}"),
     ],
 )
 def test_what_does_not_fit_changes_nothing(array, rows, kind, message):

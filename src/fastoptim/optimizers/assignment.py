@@ -27,7 +27,7 @@ def origins(
     if old is None:
         return [None] * len(new.records)
     if rows is not None and not isinstance(rows, Mapping):
-        raise TypeError(f"rows must be a dict of an index for each parameter's name{_UNCHANGED}")
+        raise TypeError(f"rows must be {{name: index}}, where a lone array is named ''{_UNCHANGED}")
     by_memory = {_memory_of(record.array): record for record in old.records}
     known = [by_memory.pop(_memory_of(record.array), None) for record in new.records]
     unclaimed = {record.name: record for record in by_memory.values()}
@@ -48,7 +48,8 @@ def origins(
 
 def _memory_of(array: Array) -> Hashable:
     address = array.__array_interface__["data"][0]
-    return (address, array.shape, array.strides, array.dtype) if array.size else id(array)
+    strides = tuple([s for s, n in zip(array.strides, array.shape, strict=True) if n > 1])
+    return (address, array.shape, strides, array.dtype) if array.size else id(array)
 
 
 def _index(
@@ -58,9 +59,11 @@ def _index(
     shape, before = array.shape, old.shape[:-1] if old.is_complex else old.shape
     if array.dtype != old.dtype:
         raise TypeError(f"{parameter} has dtype {array.dtype} but had {old.dtype}{_UNCHANGED}")
-    if given is None and shape == before:
-        return None
     remedy = "say where each row was with opt.assign(params, rows={name: index})"
+    if given is None and shape == before:
+        if _memory_of(array) != _memory_of(old.array) and np.shares_memory(array, old.array):
+            raise ValueError(f"{parameter} is its old array, rearranged ({remedy}){_UNCHANGED}")
+        return None
     changed = f"{parameter} has shape {shape} but had shape {before}"
     if not shape or len(shape) != len(before) or shape[1:] != before[1:]:
         raise ValueError(
