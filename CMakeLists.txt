@@ -9,11 +9,10 @@ add_subdirectory(csrc)
 install(TARGETS fastoptim_core LIBRARY DESTINATION fastoptim/_core RUNTIME DESTINATION fastoptim/_core)
 
 string(REPLACE -O3 -O2 CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}") # no slower, and half the time
-set(modules array_step averaged binder curvature engine gradients int8 overlap_search
-  quasi_newton records runtime tensors training tree tree_step waiting)
+file(GLOB sources CONFIGURE_DEPENDS src/fastoptim/_core/*.pyx)
 
-foreach(module ${modules})
-  set(source "${CMAKE_CURRENT_SOURCE_DIR}/src/fastoptim/_core/${module}.pyx")
+foreach(source ${sources})
+  cmake_path(GET source STEM module)
   add_custom_command(
     OUTPUT ${module}.c
     COMMAND Python::Interpreter -m cython --depfile --warning-errors -3
@@ -27,7 +26,7 @@ foreach(module ${modules})
     INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
   target_link_libraries(${module} PRIVATE fastoptim_core Python::NumPy)
   target_compile_definitions(${module} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
-  add_flags(${module} -Wall)
+  add_flags(${module} -Wall -ffp-contract=off)
   install(TARGETS ${module} DESTINATION fastoptim/_core)
 endforeach()
 target_compile_definitions(runtime PRIVATE FASTOPTIM_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")

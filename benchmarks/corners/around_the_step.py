@@ -66,10 +66,13 @@ def _(length, width):
     return partial(fo.ewma, x, 0.9, 0, False), partial(lfilter, [0.1], [1, -0.9], x, 0)
 
 
-@case("EarlyStopping, update and restore of {} arrays of {:,}", (130, 70), (2, 400_009))
-def _(count, size):
+@case(
+    "EarlyStopping of {}, update and restore of {} arrays of {:,}",
+    *((watched, *size) for watched in ("arrays", "Adam") for size in [(130, 70), (2, 400_009)]),
+)
+def _(watched, count, size):
     p, best = list(normal(count, size)), list(normal(count, size, seed=1))
-    stopper = training.EarlyStopping(p, patience=3)
+    stopper = training.EarlyStopping(p if watched == "arrays" else fo.Adam(p), patience=3)
     stopper.update(0)
 
     def ours():
@@ -79,24 +82,36 @@ def _(count, size):
     return ours, lambda: [*map(np.copyto, best + p, p + best)], p, best
 
 
-# Each schedule's arguments, and its formula in the first steps.
+def _small_steps(**options):
+    """Adam on a weight and a bias, under these options and at a fixed rate of 0.1."""
+    (p, q, g), (b, c, h) = twins(3, 2), twins(2)
+    ours, plain = fo.Adam([p, b], **{"lr": 0.1} | options), fo.Adam([q, c], lr=0.1)
+    return partial(ours.step, [g, h]), partial(plain.step, [g, h]), p, q
+
+
+# Each starts at 0.1, so that its first step can be compared with the fixed rate's.
 _SCHEDULES = {
-    "cosine": ((0.1, 10**9), lambda k: 0.05 * (1 + math.cos(math.pi * min(k / 1e9, 1)))),
-    "exponential": ((0.1, 1 - 1e-9), lambda k: 0.1 * (1 - 1e-9) ** k),
-    "inverse_sqrt": ((0.1,), lambda k: 0.1 / math.sqrt(k + 1)),
-    "inverse_time": ((0.1, 0.5), lambda k: 0.1 / (1 + 0.5 * k)),
-    "linear": ((0.1, 0, 10**9), lambda k: 0.1 - 0.1 * min(k / 1e9, 1)),
-    "one_cycle": ((2.5, 10**9), lambda k: 1.3 - 1.2 * math.cos(math.pi * min(k / 3e8, 1))),
-    "piecewise": (([10**9], [0.1, 0.01]), lambda k: 0.1 if k < 10**9 else 0.01),
-    "warmup": ((0.1, 9), lambda k: 0.1 * min(k / 9, 1)),
+    "cosine": schedules.cosine(0.1, 10**9),
+    "exponential": schedules.exponential(0.1, 1 - 1e-9),
+    "inverse_sqrt": schedules.inverse_sqrt(0.1),
+    "inverse_time": schedules.inverse_time(0.1, 0.5),
+    "linear": schedules.linear(0.1, 0, 10**9),
+    "one_cycle": schedules.one_cycle(2.5, 10**9),
+    "piecewise": schedules.piecewise([10**9], [0.1, 0.01]),
+    "warmup": schedules.warmup(schedules.cosine(0.1, 10**9), 0),
 }
 
 
-@case("a step on 9 weights under schedules.{}", *_SCHEDULES)
+@case("a step on 8 weights under schedules.{}, beside a fixed rate", *_SCHEDULES)
 def _(name):
-    (arguments, formula), (p, q, g) = _SCHEDULES[name], twins(9)
-    ours = fo.SGD(p, lr=getattr(schedules, name)(*arguments))
-    return partial(ours.step, g), partial(fo.SGD(q, lr=formula).step, g), p, q
+    return _small_steps(lr=_SCHEDULES[name])
+
+
+@case("assigning {}, beside a step on 8 weights", "lr", "betas", "weight_decay")
+def _(name):
+    step, plain, p, q = _small_steps(weight_decay=1e-9)
+    opt = step.func.__self__
+    return partial(setattr, opt, name, getattr(opt, name)), plain, lambda: (step(), p)[1], q
 
 
 @case("ReduceOnPlateau, a step on 9 weights and an update")

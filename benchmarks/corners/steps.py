@@ -91,12 +91,16 @@ def _():
     return ours, lambda: [np.subtract(w, lr * d, out=w) for w, d, lr in triples], p, q
 
 
-@case("accumulate, {:,} weights", 13, 400_009)
-def _(size):
-    p, total, g = np.zeros(size, "f"), np.zeros(size, "f"), normal(size)
-    opt = fo.SGD(p, lr=1, maximize=True)
-    summed = lambda: (opt.step(None), p)[1]  # noqa: E731
-    return partial(opt.accumulate, g), partial(np.add, total, g, out=total), summed, total
+@case("accumulate, {} arrays of {:,}", (2, 13), (60, 90), (1, 400_009))
+def _(count, size):
+    p, totals, g = np.zeros((count, size), "f"), np.zeros((count, size), "f"), normal(count, size)
+    opt, pairs = fo.SGD(list(p), lr=1, maximize=True), list(zip(totals, g, strict=True))
+
+    def plain():
+        for total, gradient in pairs:
+            total += gradient
+
+    return partial(opt.accumulate, list(g)), plain, lambda: (opt.step(None), p)[1], totals
 
 
 def _after_a_step(count, size):

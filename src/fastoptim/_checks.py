@@ -101,6 +101,8 @@ def pair(name: str, value: Any) -> tuple[Any, Any]:
 
 def decay_pair(name: str, value: Any) -> tuple[float, float]:
     first, second = pair(name, value)
+    if type(first) is type(second) is float and 0 <= first < 1 and 0 <= second < 1:
+        return first, second  # The names below take longer to format than a small step takes.
     return decay(f"{name}[0]", first), decay(f"{name}[1]", second)
 
 

@@ -2,9 +2,10 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from functools import partial
 from itertools import repeat
-from operator import setitem
+from operator import call, is_, setitem
 from typing import Any
 
 import numpy as np
@@ -112,10 +113,10 @@ class EarlyStopping:
         """The best weights would go to other parameters or rows than they came from."""
         if self._opt is None:
             return
-        before = {id(ref()): name for ref, name in zip(self._sources, self._names, strict=False)}
-        renamed = any(
-            before.get(id(w), name) != name for w, name in zip(weights, names, strict=True)
-        )
+        sources, renamed = [*map(call, self._sources)], False
+        if names != self._names or not all(map(is_, sources, weights)):
+            before = dict(zip(map(id, sources), self._names, strict=False))
+            renamed = any(before.get(id(w), n) != n for w, n in zip(weights, names, strict=True))
         if renamed or getattr(self._opt, "_row_moves", 0) != self._row_moves:
             raise ValueError(
                 "the optimizer's arrays or rows have changed places since the best update; "
@@ -160,16 +161,23 @@ class EarlyStopping:
 
 
 def _require_arrays(names: tuple[str, ...], leaves: list[Any]) -> None:
-    for name, leaf in zip(names, leaves, strict=True):
-        if not isinstance(leaf, np.ndarray | Table):
-            raise TypeError(
-                f"{subject('parameter', name)} must be a NumPy array, to be restored in place, "
-                f"not {type(leaf).__name__}"
-            )
+    is_array = [*map(isinstance, leaves, repeat((np.ndarray, Table)))]
+    if not all(is_array):
+        i = is_array.index(False)
+        raise TypeError(
+            f"{subject('parameter', names[i])} must be a NumPy array, to be restored in place, "
+            f"not {type(leaves[i]).__name__}"
+        )
 
 
-def _write(names: tuple[str, ...], kept: list[Array], weights: list[Any]) -> None:
-    if copy_all(weights, kept):
+def _write(
+    names: tuple[str, ...],
+    kept: list[Array],
+    weights: list[Any],
+    commit: Callable[[], None] | None = None,
+) -> None:
+    """`commit` comes from an optimizer, which gives arrays in place of its Tables."""
+    if copy_all(weights, kept, commit):
         return
     _require_arrays(names, weights)
     for name, array, best in zip(names, weights, kept, strict=True):

@@ -146,6 +146,42 @@ def test_an_assigned_value_is_used(name, value):
     assert bits(a) != trained(fo.Adam(default), default)
 
 
+_SCHEDULED = {"betas": (0.6, 0.7), "beta": 0.6, "momentum": 0.6, "alpha": 0.6}
+_SCHEDULED |= {"weight_decay": 0.3, "ema": 0.6}
+
+
+@each_class
+def test_what_schedulers_assign_is_used_except_where_a_group_overrides_it(variant):
+    """These names take a short way, which leaves the rest of the settings as they are."""
+
+    cls = variant.cls
+
+    def run(name, first, assigned):
+        params = {"own": np.ones((2, 3)), "matrix": np.ones((2, 3)), "bias": np.ones(3)}
+        opt = cls(params, lr=0.1, groups=[fo.Group("own", **{name: half})], **{name: first})
+        if assigned:
+            setattr(opt, name, assigned)
+        for k in range(3):
+            opt.step({key: np.cos(k + p.cumsum()).reshape(p.shape) for key, p in params.items()})
+        return bits(params), bits(opt.state_dict())
+
+    takes = {*inspect.signature(cls).parameters, *["ema"] * (cls is not fo.ScheduleFreeAdamW)}
+    for name in takes & _SCHEDULED.keys():
+        value = _SCHEDULED[name]
+        half = np.divide(value, 2).tolist()
+        assert run(name, half, value) == run(name, value, None) != run(name, half, None)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [(0, "would change the state"), (2, "momentum must be between")]
+)
+def test_a_scheduler_cannot_leave_the_range_or_drop_the_state(value, message):
+    opt = fo.SGD(np.ones(1), momentum=0.9)
+    with refused(ValueError, message, opt):
+        opt.momentum = value
+    assert opt.momentum == 0.9
+
+
 @pytest.mark.parametrize(
     ("name", "value"), [("amsgrad", True), ("ema", 0.9), ("state_dtype", "bfloat16")]
 )

@@ -68,3 +68,12 @@ def test_a_very_short_cycle_stays_in_range(steps, fraction):
 def test_bad_arguments_are_refused(make, kind, message):
     with refused(kind, message):
         make()
+
+
+def test_warm_ups_nest_only_so_deep():
+    schedule = s.cosine(1, 5)
+    for _ in range(64):
+        schedule = s.warmup(schedule, 1)
+    assert schedule(64) == 1
+    with refused(ValueError, "warm-ups are nested more than 64 deep"):
+        s.warmup(schedule, 1)

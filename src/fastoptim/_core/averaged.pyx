@@ -44,13 +44,15 @@ cdef class Averaged:
 
     def __enter__(self):
         cdef Binder binder = self.mover.binder
+        cdef Py_ssize_t i
         self.engine.lock()
         try:
             self.engine.refuse_while_averaged("use averaged() again")
             records = self.read()
             self.mover.bind_all(records)
             check_overlaps(binder)
-            saved = [bits_of(&binder.tensors[i].view).copy("K") for i in range(binder.size)]
+            saved = [cnp.PyArray_NewCopy(bits_of(&binder.tensors[i].view), cnp.NPY_KEEPORDER)
+                     for i in range(binder.size)]
             self.write_averages()
             self.records, self.saved, self.engine.in_averaged = records, saved, True
             if self.on_write is not None:
@@ -85,7 +87,9 @@ cdef class Averaged:
 
     cdef int restore(self) except -1:
         cdef Binder binder = self.mover.binder
+        cdef Py_ssize_t i
         cdef Record record
+        cdef list records, saved
         records, saved, self.records, self.saved = self.records, self.saved, None, None
         if records is None:
             return 0
@@ -108,7 +112,7 @@ cdef class Averaged:
         return 0
 
 
-cdef bits_of(const lib.fo_view *view):
+cdef cnp.ndarray bits_of(const lib.fo_view *view):
     """A NumPy array of unsigned integers over the memory of the bound weights."""
     cdef const lib.fo_array *weight = &view.arrays[lib.FO_WEIGHT]
     return PyArray_New(cnp.ndarray, view.ndim, <const cnp.npy_intp *>view.shape,
@@ -129,6 +133,8 @@ cdef bint put_back(Binder binder, Py_ssize_t i, weight, cnp.ndarray saved) excep
         return False
     if view.arrays[lib.FO_WEIGHT].format != format or view.size != cnp.PyArray_SIZE(saved):
         return False
-    target = bits_of(view)
-    target[...] = saved.reshape(target.shape)
+    cdef cnp.ndarray target = bits_of(view)
+    if not cnp.PyArray_SAMESHAPE(target, saved):
+        saved = saved.reshape((<object>target).shape)
+    cnp.PyArray_CopyInto(target, saved)
     return True

@@ -22,6 +22,8 @@ cdef class Settings:
     cdef object count_key
     cdef bint has_average, needs_count
 
+    cpdef Settings with_rate(self, double lr)
+
 
 @cython.final
 cdef class StepOptions:

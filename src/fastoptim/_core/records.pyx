@@ -64,12 +64,26 @@ cdef class Settings:
         self.c.low = -INFINITY if bounds[0] is None else bounds[0]
         self.c.high = INFINITY if bounds[1] is None else bounds[1]
 
-    def with_rate(self, double lr):
+    cpdef Settings with_rate(self, double lr):
         cdef Settings copy = Settings.__new__(Settings)
         copy.c, copy.slots, copy.keys = self.c, self.slots, self.keys
         copy.count_key, copy.needs_count = self.count_key, self.needs_count
         copy.has_average = self.has_average
         copy.c.lr = lr
+        return copy
+
+    def with_coefficient(self, str name, value):
+        """A copy with another `weight_decay`, `ema` or `betas`, or option if the rule has it."""
+        cdef Settings copy = self.with_rate(self.c.lr)
+        cdef list names = OPTIONS[self.c.rule]
+        if name == "weight_decay":
+            copy.c.weight_decay = value
+        elif name == "ema":
+            copy.c.ema = value
+        elif name == "betas":
+            copy.c.options[names.index("beta1")], copy.c.options[names.index("beta2")] = value
+        elif name in names:
+            copy.c.options[names.index(name)] = value
         return copy
 
 

@@ -1,10 +1,12 @@
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Any, final
 
 import numpy as np
 
 from fastoptim._core.engine import Engine
+from fastoptim._core.rates import StepRates
 from fastoptim._core.records import Record, Settings, StepOptions
+from fastoptim._core.sums import Sum
 from fastoptim._core.tree import Tree
 from fastoptim._state.slots import Slot
 from fastoptim._types import Array, Norms
@@ -21,7 +23,8 @@ class TreeRecord(Record):
     frozen: bool
     has_rule_state: bool
     slots: tuple[Slot, ...]
-    accumulated: tuple[Any, Any, Any]
+    sum: Sum
+    def restart_averages(self, kept: Container[str] = ()) -> None: ...
 
 @final
 class TreeStep:
@@ -33,11 +36,12 @@ class TreeStep:
     def ignore_frozen_gradients(self) -> None: ...
     def weights(self) -> list[Array]: ...
     def catch_up(self) -> None: ...
+    def restart_averages(self) -> None: ...
     def accumulate(self, grads: Any, settings: tuple[Settings, ...]) -> None: ...
     def step(
         self,
         settings: tuple[Settings, ...],
-        rates: tuple[float, ...] | Callable[[int], tuple[float, ...]],
+        rates: StepRates,
         options: StepOptions,
         grads: Any,
         grad_scale: float,

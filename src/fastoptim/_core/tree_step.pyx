@@ -1,5 +1,5 @@
 """The front end for the NumPy classes: it matches a container of parameters and one of gradients to
-records that last from step to step, and sums micro-batches."""
+records that last from step to step."""
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
@@ -9,23 +9,22 @@ from fastoptim._core cimport library as lib
 from fastoptim._core.binder cimport refusal, why_not_an_array
 from fastoptim._core.engine cimport (Engine, checked_scale, converted_gradient, in_use, try_lock,
                                      unlock)
-from fastoptim._core.gradients cimport (RowTerms, as_pairs, gradient_as_pairs, is_readable,
-                                        joined_rows, readable_gradient)
+from fastoptim._core.gradients cimport RowTerms, as_pairs, gradient_as_pairs, is_readable
 from fastoptim._core.overlap_search cimport check_overlaps
+from fastoptim._core.rates cimport StepRates
 from fastoptim._core.records cimport Record, Settings, StepOptions
+from fastoptim._core.sums cimport LastBatch, Sum, Sums
 from fastoptim._core.tree cimport Node, Tree, collect, subject
 
 import numpy as np
 
-from fastoptim._gradients import Rows
+from fastoptim._core.records import CLOCK_KEY
 from fastoptim._table import Table
 from fastoptim._types import Norms
 
 cnp.import_array()
 
-cdef Settings ADD = Settings("sum", {"overwrite": False}, ())
-cdef Settings OVERWRITE = Settings("sum", {"overwrite": True}, ())
-cdef StepOptions UNCHECKED = StepOptions(None, "propagate")
+cdef Settings NOT_YET_SET = Settings("sum", {"overwrite": False}, ())
 
 
 @cython.final
@@ -41,6 +40,7 @@ cdef class TreeRecord(Record):
             and dtype.
         has_rule_state: False for a frozen parameter that has never been updated.
         slots: The slots that this parameter keeps.
+        sum: Its pending micro-batches.
     """
 
     cdef readonly object leaf, array, dtype, shape, precision
@@ -48,31 +48,15 @@ cdef class TreeRecord(Record):
     cdef public Py_ssize_t profile
     cdef public bint frozen, has_rule_state
     cdef public tuple slots
-    # The pending micro-batches:
-    cdef object sum_buffer  # made at the first dense one, and kept
-    cdef bint has_sum  # whether the buffer holds any
-    cdef list rows  # RowTerms with flat ids, or None
+    cdef readonly Sum sum
 
-    @property
-    def accumulated(self):
-        """The dense sum, and the ids and values of the rows. Each may be None."""
-        cdef RowTerms rows = None if self.rows is None else joined_rows(self.rows)
-        dense = self.sum_buffer if self.has_sum else None
-        return (dense, None, None) if rows is None else (dense, *rows.plain())
-
-    @accumulated.setter
-    def accumulated(self, parts):
-        dense, ids, values = parts
-        self.rows = None if ids is None else [readable_gradient(Rows(ids, values, copy=False))]
-        if dense is not None:
-            self.buffer()[...] = dense
-        self.has_sum = dense is not None
-
-    cdef buffer(self):
-        """It has the weights' order of axes, since the norm's last bits follow that order."""
-        if self.sum_buffer is None:
-            self.sum_buffer = np.empty_like(self.weight, self.precision, subok=False)
-        return self.sum_buffer
+    cpdef restart_averages(self, kept=()):
+        """Starts the slots that remember past weights from the present ones, unless `kept`."""
+        for slot in self.slots:
+            if slot.remembers_weights and slot.name not in kept:
+                self.state[slot.name][...] = self.weight if slot.initial == "weights" else 0
+        self.average_steps = 0
+        self.state.pop(CLOCK_KEY, None)
 
     cdef inline int set_leaf(self, leaf) except -1:
         if self.waiting is not None and leaf is not self.leaf:
@@ -92,19 +76,20 @@ cdef class TreeStep:
     cdef readonly Tree tree
     cdef readonly Engine engine
     cdef readonly list records
-    cdef Engine adder  # steps the sums of micro-batches, as if they were weights
+    cdef Sums sums
     cdef Node gradient_root  # the tree, less the frozen parameters
     cdef tuple settings  # by profile, as the records last got them
 
     def __cinit__(self, params):
         cdef TreeRecord record
         self.params, self.tree, self.records = params, Tree(params), []
-        self.engine, self.adder = Engine(owns_state=True), Engine()
-        self.gradient_root = self.tree.root
+        self.engine, self.gradient_root = Engine(owns_state=True), self.tree.root
         for name, array in zip(self.tree.names, self.tree.leaves(params, "parameter")):
-            record = TreeRecord(name, None, None, {}, ADD)
+            record = TreeRecord(name, None, None, {}, NOT_YET_SET)
+            record.sum = Sum.named(name)
             record.is_complex = is_complex(array_of(array))
             self.records.append(record)
+        self.sums = Sums(self.records)
         with self.engine:
             self.weights()
         for record in self.records:
@@ -137,6 +122,11 @@ cdef class TreeStep:
         for record in self.records:
             if record.waiting is not None:
                 record.waiting.catch_up()
+
+    def restart_averages(self):
+        cdef TreeRecord record
+        for record in self.records:
+            record.restart_averages()
 
     # The two readers may run the user's code, or a signal handler that saves. So a step calls them
     # before it takes the lock.
@@ -228,12 +218,9 @@ cdef class TreeStep:
             (<Record>self.records[i]).gradient = None
         unlock(self.engine)
 
-    # The step
-
-    def step(self, tuple settings not None, rates, StepOptions options not None, grads, grad_scale,
-             report):
-        """`settings` and `rates` have one entry for each profile. `rates` may also be a function of
-        the step count that returns them."""
+    def step(self, tuple settings not None, StepRates rates not None, StepOptions options not None,
+             grads, grad_scale, report):
+        """`settings` has one entry for each profile."""
         cdef size_t reductions = self.engine.reductions
         try:
             return self.take_step(grads, checked_scale(grad_scale), report, settings, rates,
@@ -241,20 +228,19 @@ cdef class TreeStep:
         except Exception:
             # The other processes have used up their micro-batches in this step, so ours go too.
             if options.all_reduce is not None and try_lock(self.engine):
-                self.drop_sums()
+                self.sums.drop()
                 unlock(self.engine)
             self.engine.share_failure(options, reductions)
             raise
 
-    cdef inline take_step(self, grads, double scale, bint report, tuple settings, rates,
-                          StepOptions options):
+    cdef inline take_step(self, grads, double scale, bint report, tuple settings,
+                          StepRates rates, StepOptions options):
         cdef int64_t step_count = self.engine.step_count
-        cdef bint pending = self.has_sums(), scheduled = type(rates) is not tuple
+        cdef bint pending = self.sums.are_pending(), scheduled = rates.fixed is None
         cdef lib.fo_report *reports = NULL
         cdef LastBatch last_batch = None
         cdef Py_ssize_t i
-        if scheduled:
-            rates = rates(step_count)
+        cdef list lrs = rates.at(step_count) if scheduled else rates.fixed
         cdef list gradients = ([None] * len(self.records) if pending and grads is None
                                else self.read_gradients(grads, pending))
         cdef list arrays = self.read_parameters()
@@ -262,14 +248,15 @@ cdef class TreeStep:
         self.engine.lock()
         try:
             self.engine.refuse_while_averaged("step")
-            if (scheduled and self.engine.step_count != step_count) or self.has_sums() != pending:
+            if (self.sums.are_pending() != pending
+                    or (scheduled and self.engine.step_count != step_count)):
                 raise in_use()  # Another thread stepped or accumulated while we were reading.
             for i in range(len(settings)):
-                (<Settings?>settings[i]).c.lr = (<tuple>rates)[i]
+                (<Settings?>settings[i]).c.lr = lrs[i]
             self.bind_leaves(arrays, gradients, settings)
             if pending:
                 self.check_batch()
-                last_batch = LastBatch(self, gradients)
+                last_batch = LastBatch(self.sums, gradients)
                 gradients = last_batch.totals
                 self.bind_leaves(arrays, gradients, settings)
             if report:
@@ -288,31 +275,15 @@ cdef class TreeStep:
             free(reports)
             self.drop_gradients_and_unlock()
 
-    # Micro-batches. Nothing here runs Python code once it has begun to write, so an interrupt finds
-    # a micro-batch whole or not at all.
-
     def accumulate(self, grads, tuple settings not None):
-        cdef TreeRecord record
         cdef list gradients = self.read_gradients(grads, True), arrays = self.read_parameters()
         self.engine.lock()
         try:
             self.bind_leaves(arrays, gradients, settings)
             self.check_batch()
-            self.add_to_buffers([g if is_dense(g) else None for g in gradients])
-            for record, gradient in zip(self.records, gradients):
-                if type(gradient) is RowTerms:
-                    record.rows = record.rows or []
-                    record.rows.append(gradient)
+            self.sums.add(gradients)
         finally:
             self.drop_gradients_and_unlock()
-
-    @cython.boundscheck(False)
-    cdef inline bint has_sums(self) noexcept:
-        cdef Py_ssize_t i
-        for i in range(self.engine.binder.size):
-            if (<TreeRecord>self.records[i]).has_sum or (<TreeRecord>self.records[i]).rows:
-                return True
-        return False
 
     cdef int check_batch(self) except -1:
         """Refuses now, in the bound gradients, what the step would refuse in their sums."""
@@ -335,69 +306,9 @@ cdef class TreeStep:
                     raise binder.refusal(IndexError, i, lib.FO_GRADIENT, error) from None
         return 0
 
-    cdef int add_to_buffers(self, list gradients) except -1:
-        """Adds all of these checked gradients to the dense sums, or none."""
-        cdef TreeRecord record
-        cdef list sums = [
-            Record(record.name, None if gradient is None else record.buffer(), gradient, None,
-                   ADD if record.has_sum else OVERWRITE)
-            for record, gradient in zip(self.records, gradients)]
-        try:
-            self.adder.bind_all(sums)
-            self.adder.run(UNCHECKED, 1, NULL, None)
-        finally:
-            self.adder.binder.release()
-        for record, gradient in zip(self.records, gradients):
-            record.has_sum |= gradient is not None
-        return 0
-
-    cdef int drop_sums(self) except -1:
-        cdef TreeRecord record
-        for record in self.records:
-            record.has_sum, record.rows = False, None
-        return 0
-
-
-@cython.final
-@cython.internal
-cdef class LastBatch:
-    """Completes the sums with a step's own gradients, and uses them up.
-
-    `totals` are what the step reads: for each parameter all of its rows, or its buffer. The engine
-    calls this object to fill the buffers, and only when the step can no longer fail for memory. So
-    a step that does fail can be tried again.
-    """
-
-    cdef TreeStep owner
-    cdef list totals
-    cdef list rows, gradients  # the sparse and the dense ones that are not yet in the buffers
-
-    def __cinit__(self, TreeStep owner not None, list gradients not None):
-        cdef TreeRecord record
-        self.owner, self.totals, self.rows, self.gradients = owner, [], [], []
-        for record, gradient in zip(owner.records, gradients):
-            has_buffer = not record.frozen and (record.has_sum or is_dense(gradient))
-            parts = (record.rows or []) + ([] if gradient is None or has_buffer else [gradient])
-            rows = joined_rows(parts) if parts and not record.frozen else None
-            self.totals.append(record.buffer() if has_buffer else rows)
-            self.rows.append(rows if has_buffer else None)
-            self.gradients.append(gradient if has_buffer else None)
-
-    def __call__(self):
-        cdef TreeRecord record
-        self.owner.add_to_buffers(self.rows)
-        for record, rows in zip(self.owner.records, self.rows):
-            record.rows = record.rows if rows is None else None
-        self.owner.add_to_buffers(self.gradients)
-        self.owner.drop_sums()
-
 
 cdef inline array_of(leaf):
     return leaf if cnp.PyArray_Check(leaf) or not isinstance(leaf, Table) else leaf._array
-
-
-cdef inline bint is_dense(gradient) noexcept:
-    return gradient is not None and type(gradient) is not RowTerms
 
 
 cdef inline bint is_complex(array) noexcept:

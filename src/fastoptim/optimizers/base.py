@@ -15,7 +15,7 @@ from fastoptim._core.runtime import uninterrupted
 from fastoptim._core.tree_step import TreeStep
 from fastoptim._state import old_formats
 from fastoptim._types import Array, ArrayTree, Norms, Rate
-from fastoptim.optimizers import averaged, copies, records, restore, snapshots
+from fastoptim.optimizers import averaged, copies, restore, snapshots
 from fastoptim.optimizers.groups import Group, Grouping
 from fastoptim.optimizers.hyperparameters import SHARED_DEFAULTS, Hyperparameters, right_keyword
 from fastoptim.optimizers.rates import Rates
@@ -145,7 +145,7 @@ class Optimizer:
         With `report`, it returns `{name: (gradient, update, weight)}`, the 2-norms of each
         parameter that was updated.
         """
-        if self._check_before_step:
+        if self._check_before_step:  # Asking here saves a call.
             self._make_ready()
         return self._step(grads, grad_scale, report)
 
@@ -251,19 +251,12 @@ class Optimizer:
         self._make_ready()
         return averaged.block(self._tree_step, self._spec, lambda: self._hyperparameters)
 
-    def _write_weights(self, write: Callable[[list[Array]], object]) -> None:
-        """Calls `write` to overwrite the weights, and starts the averages again from there."""
-
-        def write_and_restart(weights: list[Array]) -> None:
-            write(weights)
-            for record in self._tree_step.records:
-                records.restart_averages(record)
-
-        def checked() -> None:
-            uninterrupted(partial(write_and_restart, self._weights("restore weights")))
-
+    def _write_weights(self, write: Callable[[list[Array], Callable[[], None]], object]) -> None:
+        """`write` overwrites the weights, and then calls the built-in that restarts averages."""
         self._make_ready()
-        self._locked(checked)
+        self._locked(
+            lambda: write(self._weights("restore weights"), self._tree_step.restart_averages)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """An independent snapshot of the state by parameter name, the counts and the settings."""
@@ -341,6 +334,8 @@ class Optimizer:
             self._weights("step")
             uninterrupted(lambda: [*map(old_formats.take_in_weights, self._tree_step.records)])
 
+        if not self._check_before_step:
+            return
         copies.refuse_if_orphaned(self._copy_probe)
         if any(old_formats.AWAITS_WEIGHTS in record.state for record in self._tree_step.records):
             self._locked(take_in_weights)

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from fastoptim import _checks
+from fastoptim._core.records import Settings, StepOptions
 from fastoptim._core.tree_step import TreeRecord
 from fastoptim.optimizers.groups import unchanging
 from fastoptim.optimizers.spec import GROUP_DEFAULTS, STEP_DEFAULTS, Config, Spec, step_options
@@ -12,6 +14,10 @@ from fastoptim.optimizers.spec import GROUP_DEFAULTS, STEP_DEFAULTS, Config, Spe
 SHARED_DEFAULTS = GROUP_DEFAULTS | STEP_DEFAULTS
 GROUP_ONLY = ("lr", "lr_scale", "frozen", "replicas")
 
+# Schedulers assign these at every step. The C rules take them as they are, and the state depends
+# only on whether they are 0.
+_COEFFICIENTS = frozenset({"betas", "beta", "momentum", "alpha", "weight_decay", "ema"})
+_SHARED_CHECKS = {"weight_decay": _checks.non_negative, "ema": _checks.decay}
 
 # What Keras, optax and scikit-learn call our keywords, where the spelling gives no hint.
 _OTHER_NAMES = {"learning_rate": "lr", "learning_rate_init": "lr", "epsilon": "eps"}
@@ -39,31 +45,49 @@ class Profile(NamedTuple):
     is_complex: bool = False
     is_bfloat16: bool = False
 
+    @property
+    def frozen(self) -> bool:
+        return _checks.flag("frozen", self.overrides.get("frozen", False))
+
+    @property
+    def replicas(self) -> int:
+        return _checks.integer("replicas", self.overrides.get("replicas", 1), 1, 2**31 - 1)
+
 
 class Hyperparameters:
     """The values as given, and the binding's settings that follow from them. It never changes."""
 
-    def __init__(self, spec: Spec, values: Mapping[str, Any], profiles: Sequence[Profile]) -> None:
-        self._spec, self._profiles = spec, profiles
-        self.values = {name: unchanging(value) for name, value in values.items()}
-        overrides = [profile.overrides for profile in profiles]
-        self.by_profile = [{k: o.get(k, v) for k, v in self.values.items()} for o in overrides]
-        self.frozen = [_checks.flag("frozen", o.get("frozen", False)) for o in overrides]
-        self.replicas = [
-            _checks.integer("replicas", o.get("replicas", 1), 1, 2**31 - 1) for o in overrides
-        ]
-        if max(self.replicas) > 1 and self.values["all_reduce"] is None:
+    settings: tuple[Settings, ...]  # by profile
+    step_options: StepOptions
+
+    def __init__(self, spec: Spec, values: dict[str, Any], profiles: Sequence[Profile]) -> None:
+        self._spec, self.values, self.profiles = spec, values, profiles
+
+    @classmethod
+    def checked(
+        cls, spec: Spec, values: Mapping[str, Any], profiles: Sequence[Profile]
+    ) -> "Hyperparameters":
+        given = cls(spec, {name: unchanging(value) for name, value in values.items()}, profiles)
+        if max(profile.replicas for profile in profiles) > 1 and values["all_reduce"] is None:
             raise ValueError("a group with replicas needs an optimizer with all_reduce")
-        self.configs = [
-            spec.configure(given, profile.ndim, profile.is_bfloat16)
-            for given, profile in zip(self.by_profile, profiles, strict=True)
+        given.settings = tuple(config.settings() for config in given.configs)
+        given.step_options = step_options(given.values)
+        return given
+
+    @cached_property
+    def by_profile(self) -> list[dict[str, Any]]:
+        return [{k: p.overrides.get(k, v) for k, v in self.values.items()} for p in self.profiles]
+
+    @cached_property
+    def configs(self) -> list[Config]:
+        return [
+            self._spec.configure(given, profile.ndim, profile.is_bfloat16)
+            for given, profile in zip(self.by_profile, self.profiles, strict=True)
         ]
-        self.settings = tuple(config.settings() for config in self.configs)
-        self.step_options = step_options(self.values)
 
     def why_not_complex(self, profile: int) -> str | None:
         """Why this profile's parameters cannot be complex, if they are."""
-        if not self._profiles[profile].is_complex or self.frozen[profile]:
+        if not self.profiles[profile].is_complex or self.profiles[profile].frozen:
             return None
         if not self.configs[profile].takes_complex:
             return f"{self._spec.rule} has no meaning for it (Muon's adamw=True and AdamW have)"
@@ -72,7 +96,18 @@ class Hyperparameters:
         return None
 
     def with_value(self, name: str, value: Any, records: Sequence[TreeRecord]) -> "Hyperparameters":
-        changed = Hyperparameters(self._spec, self.values | {name: value}, self._profiles)
+        spec, values, profiles = self._spec, self.values, self.profiles
+        if name in _COEFFICIENTS and values[name] and value is not None and not spec.fixed_options:
+            value = (spec.options.get(name) or _SHARED_CHECKS[name])(name, value)
+            if value:
+                changed = Hyperparameters(spec, {**values, name: value}, profiles)
+                changed.settings = tuple([
+                    own if name in profiles[g].overrides else own.with_coefficient(name, value)
+                    for g, own in enumerate(self.settings)
+                ])  # fmt: skip
+                changed.step_options = self.step_options
+                return changed
+        changed = self.checked(spec, values | {name: value}, profiles)
         for g, (before, after) in enumerate(zip(self.configs, changed.configs, strict=True)):
             if before.state != after.state:
                 raise ValueError(

@@ -1,23 +1,16 @@
 """Each profile's learning rate: numbers, schedules, `opt.lr_scale` and assignments to `opt.lr`."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from fastoptim import _checks, schedules
+from fastoptim import _checks
+from fastoptim._core.rates import StepRates, value_at
 from fastoptim._state import old_formats
 from fastoptim._types import Rate
 
 
 def _checked(rate: Any) -> Rate:
     return rate if callable(rate) else _checks.non_negative("lr", rate)
-
-
-def rate_at(rate: Rate, k: int) -> float:
-    value = rate(k) if callable(rate) else rate
-    if type(value) is float and 0 <= value < math.inf:  # The message is slow to format.
-        return value
-    return _checks.non_negative(f"the lr that the schedule gives at step {k}", value)
 
 
 class Rates(NamedTuple):
@@ -74,39 +67,15 @@ class Rates(NamedTuple):
 
     def lr(self, k: int) -> float:
         if self.assigned is None:
-            return self.scale * rate_at(self.base, k)
+            return self.scale * value_at(self.base, k)
         return self.assigned * (self.scale / self.assigned_scale)
 
-    def at(self, k: int) -> tuple[float, ...]:
-        """Each profile's rate after `k` steps."""
-        lr = self.lr(k)
-        factor = lr / self._anchor if self.assigned is not None and self._anchor else self.scale
-        return tuple(
-            _checks.non_negative(
-                "a group's lr", scale * (lr if own is None else factor * rate_at(own, k))
-            )
-            for own, scale in zip(self.own_rates, self.own_scales, strict=True)
-        )
-
-    def for_engine(self) -> tuple[float, ...] | Callable[[int], tuple[float, ...]]:
-        """The rates, or a function that gives them. It runs at each step, so the usual case of one
-        schedule for all has a short one."""
-        if not callable(self.base) or self.assigned is not None:
-            return self.at if any(map(callable, self.own_rates)) else self.at(0)
-        if any(own is not None for own in self.own_rates):
-            return self.at
-        schedule, scale, scales = schedules._unchecked(self.base), self.scale, self.own_scales
-        most, ones = scale * max(scales), (1.0,) * len(scales)
-
-        def at(k: int) -> tuple[float, ...]:
-            lr = schedule(k)
-            if type(lr) is not float or not (lr >= 0 and lr * most < math.inf):
-                lr = rate_at(lr, k)
-                _checks.non_negative("lr", lr * most)
-            lr *= scale
-            return (lr,) * len(scales) if scales == ones else tuple([own * lr for own in scales])
-
-        return at
+    def for_engine(self) -> StepRates:
+        base, own_rates, own_scales, scale, assigned, _ = self
+        if assigned is None:
+            return StepRates(base, scale, own_rates, scale, own_scales)
+        lr, anchor = self.lr(0), self._anchor
+        return StepRates(lr, 1, own_rates, lr / anchor if anchor else scale, own_scales)
 
     def with_lr(self, lr: Any) -> Self:
         rate = _checked(lr)
@@ -124,7 +93,7 @@ class Rates(NamedTuple):
             )
         if not self.scale and rate:
             raise ValueError(f"the rate cannot be {rate!r} while opt.lr_scale is 0")
-        return self._replace(assigned=rate, assigned_scale=self.scale) if self.scale else self
+        return type(self)(*self[:4], rate, self.scale) if self.scale else self
 
     def with_scale(self, scale: Any) -> Self:
         return self._replace(scale=_checks.non_negative("lr_scale", scale))

@@ -40,35 +40,28 @@ def give_state(
             )
             record.state = {slot.name: a for slot, a in zip(record.slots, made, strict=True)}
             for slot in (slot for slot in record.slots if slot.initial):
-                start(record, slot)
+                _start(record, slot)
         if origin:
             _carry_over(record, origin, step_count)
 
 
 def _requests(record: TreeRecord) -> list[buffers.Request]:
-    requests = []
+    requests, precision = [], "float64" if record.precision.itemsize == 8 else "float32"
     for slot in record.slots:
-        name, like = slot.dtype_name(record.precision.name), record.weight
+        name, like = slot.dtype_name(precision), record.weight
         if slot.extent != "element" or name == "int8":
             like = np.broadcast_to(_SCALAR, slot.shape(record.shape))
         requests.append((like, narrow.DTYPES.get(name) or np.dtype(name)))
     return requests
 
 
-def start(record: TreeRecord, slot: Slot) -> None:
+def _start(record: TreeRecord, slot: Slot) -> None:
     """Gives a slot its first value."""
     array = record.state[slot.name]
     if isinstance(slot.initial, str):
         array[...] = record.weight
     else:
         array[...] = narrow.filled(slot.initial, record.shape, array.dtype)
-
-
-def restart_averages(record: TreeRecord) -> None:
-    for slot in (slot for slot in record.slots if slot.remembers_weights):
-        start(record, slot)
-    record.average_steps = 0
-    record.state.pop(CLOCK_KEY, None)
 
 
 def _can_share(record: TreeRecord, origin: Origin) -> bool:
@@ -109,12 +102,12 @@ def _carry_over(record: TreeRecord, origin: Origin, step_count: int) -> None:
                 until = _take_rows(np.full(len(index), old.average_steps, np.int64), until, index)
             record.state[CLOCK_KEY] = until
 
-    dense, ids, values = old.accumulated
+    dense, ids, values = old.sum.parts()
     if dense is not None and index is not None:
         dense = _take_rows(np.zeros(record.shape, dense.dtype), dense, index)
     if ids is not None and index is not None:
         ids, values = _moved_rows(ids, values, index)
-    record.accumulated = dense, ids, values
+    record.sum.set_parts(record, dense, ids, values)
 
 
 def _take_rows(array: Array, old: Array, index: Array) -> Array:
@@ -151,5 +144,5 @@ def entry(record: TreeRecord) -> dict[str, Any]:
             found["averaged_until"] = record.state[CLOCK_KEY]
             if not np.isnan(record.last_ema):
                 found["last_ema"] = record.last_ema
-    pending = zip(ACCUMULATED, record.accumulated, strict=True)
+    pending = zip(ACCUMULATED, record.sum.parts(), strict=True)
     return found | {key: array for key, array in pending if array is not None}

@@ -83,7 +83,7 @@ def checked(snapshot: Any, tree_step: TreeStep) -> tuple[dict[str, Any], int]:
 def updated(entries: Mapping[str, Any]) -> set[str]:
     """The names with a count above 0. `Restore` refuses an entry that is not sound."""
     counts = {name: e.get("count") for name, e in entries.items() if isinstance(e, Mapping)}
-    return {name for name, count in counts.items() if np.any(count)}
+    return {name for name, n in counts.items() if (n if type(n) is int else np.any(n))}
 
 
 def require_keys(
@@ -185,7 +185,8 @@ class Restore:
         has_weights: bool,
     ) -> None:
         parameter, names = subject("parameter", record.name), [s.name for s in record.slots]
-        self._set(record, accumulated=self._sums(record, entry if self._same_class else {}))
+        sums = self._sums(record, entry if self._same_class else {})
+        self._changes.append(partial(record.sum.set_parts, record, *sums))
         count = _checks.integer(f"the count of {parameter}", entry.pop("count", None), 0, MAX_COUNT)
         awaits_weights = entry.pop(AWAITS_WEIGHTS, False)
         # An average that is behind by all of its steps is the weights, and needs no array.
@@ -214,10 +215,7 @@ class Restore:
                 self._set_in_state(record, AWAITS_WEIGHTS, None)
 
         if has_weights:  # Any average that is not loaded would bring the old weights back.
-            keys = [s for s in record.slots if s.remembers_weights and s.name not in fills]
-            self._changes += [partial(records.start, record, slot) for slot in keys]
-            self._set(record, average_steps=0)
-            self._set_in_state(record, CLOCK_KEY, None)
+            self._changes.append(partial(record.restart_averages, fills))
         self._changes += [partial(fill, record.state[name]) for name, fill in fills.items()]
         if AVERAGE.name in fills or (AVERAGE.name in names and stood_still):
             self._match_average_counts(record, entry, count, their_settings.get("ema"))

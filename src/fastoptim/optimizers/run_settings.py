@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fastoptim import _checks, schedules
+from fastoptim import _checks
+from fastoptim._core.rates import is_built_in, value_at
 from fastoptim._core.tree import subject
 from fastoptim._state import old_formats
 from fastoptim._types import Schedule
 from fastoptim.optimizers.hyperparameters import Hyperparameters
-from fastoptim.optimizers.rates import Rates, rate_at
+from fastoptim.optimizers.rates import Rates
 
 # Two schedules may agree now and part later, as after a common warm-up.
 _STEPS_AHEAD = tuple(4**power for power in range(12))
@@ -32,7 +33,7 @@ def described(
         plain = {name: _plain(value) for name, value in values.items() if name not in _NOT_PLAIN}
         plain["state_dtype"] = _checks.state_dtype(values["state_dtype"])
         plain["lr"] = _sampled(own, k) if callable(own) else own
-        plain["frozen"] = hyperparameters.frozen[g]
+        plain["frozen"] = hyperparameters.profiles[g].frozen
         plain["lr_scale"] = rates.own_scales[g]
         groups.append({"parameters": [], "hyperparameters": plain})
     for name, g in sorted(membership.items()):
@@ -54,10 +55,10 @@ def _plain(value: Any) -> Any:
 def _sampled(schedule: Schedule, k: int) -> dict[str, float]:
     """Rates by step. Only our own schedules are known to be safe to call for later steps."""
     rates = {}
-    for ahead in (0, *_STEPS_AHEAD) if schedules._is_built_in(schedule) else (0,):
+    for ahead in (0, *_STEPS_AHEAD) if is_built_in(schedule) else (0,):
         # A schedule may end with its run, as a list does, and that must not stop a save.
         with contextlib.suppress(Exception):
-            rates[str(k + ahead)] = rate_at(schedule, k + ahead)
+            rates[str(k + ahead)] = value_at(schedule, k + ahead)
     return rates
 
 

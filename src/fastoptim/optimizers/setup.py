@@ -75,17 +75,18 @@ def build(
     # The optimizer's own values come first, and are checked even if groups override them all.
     numbers = {key: n for n, key in enumerate(dict.fromkeys([_USUAL, *sorted(keys)]))}
     profiles = [Profile(grouping.overrides(key[0]), *key[1:]) for key in numbers]
-    given = Hyperparameters(spec, values, profiles)
+    given = Hyperparameters.checked(spec, values, profiles)
     rates = rates.with_profiles([profile.overrides for profile in profiles])
 
     origins = assignment.origins(tree_step, earlier and earlier.tree_step, rows)
     slots = [config.state for config in given.configs]
+    flags = [(profile.frozen, profile.replicas) for profile in profiles]
     for record, profile, origin in zip(tree_step.records, keys, origins, strict=True):
         record.profile = n = numbers[profile]
         parameter = subject("parameter", record.name)
         if problem := given.why_not_complex(n):
             raise TypeError(f"{parameter} is complex, and {problem}")
-        record.frozen, record.replicas = given.frozen[n], given.replicas[n]
+        record.frozen, record.replicas = flags[n]
         has_count = bool(origin and origin.record.count)
         is_updated = has_count if updated is None else record.name in updated
         record.has_rule_state = is_updated or not record.frozen
