@@ -5,7 +5,7 @@
 #include "threads/os.h"
 #include "threads/scratch.h"
 
-enum { MOST_KEPT_FOR_GRADIENTS = 1 << 26 }; /* bytes of each kind */
+enum { MOST_KEPT = 1 << 26 }; /* bytes of each kind but the threads' scratch space */
 
 struct fo_memory {
     size_t size;
@@ -27,7 +27,7 @@ fo_memory *fo_borrow(fo_memory_kind kind, size_t bytes)
 
 void fo_give_back(fo_memory_kind kind, fo_memory *memory)
 {
-    if (memory && kind > FO_WORKSPACE && memory->size > MOST_KEPT_FOR_GRADIENTS)
+    if (memory && kind != FO_THREAD_SCRATCH && memory->size > MOST_KEPT)
         free(memory);
     else if (memory)
         free(atomic_exchange(&spares[kind], memory));

@@ -6,7 +6,7 @@
 
 typedef struct fo_memory fo_memory;
 
-/* One allocation of each kind is kept. The last three follow the size of a gradient, and are kept
+/* One allocation of each kind is kept. All but the first follow the size of a tensor, and are kept
  * only up to a limit. */
 typedef enum {
     FO_THREAD_SCRATCH,
