@@ -25,7 +25,7 @@ static void add_part(void *context, const fo_part *part)
 }
 
 /* Leaves the sum of (factor * g)^2 in the sums[0] of one item, or of each if `only` is NULL. */
-static void measure_items(fo_step *step, fo_item *only, double factor)
+static void sum_squares_by_item(fo_step *step, fo_item *only, double factor)
 {
     fo_run_pass(step, (fo_pass){add_part, &factor, only, FO_SHORTEST_SUMMED_TASK, .backwards = true,
                                 .sums = true});
@@ -33,7 +33,7 @@ static void measure_items(fo_step *step, fo_item *only, double factor)
 
 static double sum_squares(fo_step *step, double factor)
 {
-    measure_items(step, NULL, factor);
+    sum_squares_by_item(step, NULL, factor);
     double sum = 0;
     FO_FOR_EACH_ITEM (item, step)
         sum += item->tensor->replicas > 1 ? item->sums[0] / item->tensor->replicas : item->sums[0];
@@ -47,7 +47,7 @@ static fo_norm norm_of_item(fo_step *step, fo_item *item, double factor)
     while (item->source.has_float64_range && factor <= 1 &&
            fo_rescaling(item->sums[0], FO_FLOAT64) > 1) {
         factor *= fo_rescaling(item->sums[0], FO_FLOAT64);
-        measure_items(step, item, factor);
+        sum_squares_by_item(step, item, factor);
     }
     return (fo_norm){sqrt(item->sums[0]), factor};
 }

@@ -26,8 +26,8 @@ static void run_task(void *context, ptrdiff_t task, int thread_index)
     const fo_item *const stop = j->items + j->item_count;
     for (fo_item *item = item_at(j, first); item < stop && item->start < last; item++) {
         part.item = item;
-        part.begin = first > item->start ? first - item->start : 0;
-        part.end = last - item->start < item->source.size ? last - item->start : item->source.size;
+        part.begin = larger(first - item->start, 0);
+        part.end = smaller(last - item->start, item->source.size);
         if (part.begin >= part.end)
             continue;
         double sums[FO_SUMS] = {0};

@@ -3,6 +3,7 @@
  * share theirs. Replicas and resumed runs have the same weights, and so the same key. */
 #include <string.h>
 
+#include "integers.h"
 #include "step/step.h"
 
 /* The sample is some evenly spaced runs of elements, in C order. The first update takes a larger
@@ -47,7 +48,7 @@ static uint32_t checksum_of_run(const fo_view *view, ptrdiff_t begin, ptrdiff_t 
         for (ptrdiff_t d = last, rest = begin; d >= 0; rest /= view->shape[d--])
             data += rest % view->shape[d] * a->strides[d];
         const ptrdiff_t in_row = view->shape[last] - begin % view->shape[last];
-        const ptrdiff_t length = in_row < end - begin ? in_row : end - begin;
+        const ptrdiff_t length = smaller(in_row, end - begin);
         sum += checksum(data, a->strides[last], size, length);
         begin += length;
     }
@@ -62,7 +63,7 @@ uint64_t fo_rounding_key(const fo_tensor *tensor, uint64_t seed)
     const ptrdiff_t size = tensor->view.size, even = size / (tensor->updates ? RUNS : FIRST_RUNS);
     const ptrdiff_t spacing = even > RUN_LENGTH ? even : RUN_LENGTH;
     for (ptrdiff_t begin = 0; begin < size; begin += spacing) {
-        const ptrdiff_t end = begin + RUN_LENGTH < size ? begin + RUN_LENGTH : size;
+        const ptrdiff_t end = smaller(begin + RUN_LENGTH, size);
         key = scramble(key + checksum_of_run(&tensor->view, begin, end));
     }
     return key;

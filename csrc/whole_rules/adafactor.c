@@ -29,7 +29,7 @@ typedef struct {
 static factored measure_shape(const fo_tensor *tensor)
 {
     const fo_view *view = &tensor->view;
-    factored f = {.format = fo_arithmetic_format(view->arrays[FO_WEIGHT].format),
+    factored f = {.format = fo_arithmetic_of(tensor),
                   .rows = view->shape[view->ndim - 2],
                   .columns = view->shape[view->ndim - 1],
                   .task_size = FO_WHOLE_RULE_TASK,
@@ -181,7 +181,7 @@ static void apply_to_matrices(fo_step *step, fo_item *item, fo_scale scale, adaf
     f.factors.most = 1 / fmax(o.eps1, f.format == FO_FLOAT64 ? sqrt(DBL_MIN) : sqrt(FLT_MIN));
     f.factors.by_row = memset(fo_bytes_of(step->workspace), 0, workspace_bytes(tensor));
     f.factors.by_column =
-        f.factors.by_row + (f.matrices * f.rows * fo_format_size(f.format) + 63) / 64 * 64;
+        f.factors.by_row + round_up(f.matrices * f.rows * fo_format_size(f.format), 64);
 
     fo_run_pass(step, (fo_pass){sum_part, &f, item, f.task_size, .backwards = false});
     if (tensor->view.ndim == 2)

@@ -53,7 +53,7 @@ static fo_wide_matrix matrix_of(const fo_tensor *tensor, const stack *s)
 {
     return (fo_wide_matrix){.rows = s->sizes[!role_of_columns(s)],
                             .columns = s->sizes[role_of_columns(s)],
-                            .format = fo_arithmetic_format(tensor->view.arrays[FO_WEIGHT].format)};
+                            .format = fo_arithmetic_of(tensor)};
 }
 
 /* Fills in the strides with which the tensor's axes address contiguous wide matrices. Returns them,

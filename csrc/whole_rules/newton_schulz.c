@@ -1,6 +1,7 @@
 /* Polynomials in the Gram matrix R = X X^T are symmetric, so only half of each is computed. If X is
  * wide enough, several steps are taken on the smaller R alone, and X is multiplied once. */
 #include "whole_rules/newton_schulz.h"
+#include "integers.h"
 #include "product/matmul.h"
 
 /* Rounding gives R small negative eigenvalues, which grow twelvefold in a step. So R is formed
@@ -11,7 +12,7 @@ enum { SQUARES = 4 };
 
 static size_t aligned_bytes(ptrdiff_t elements, fo_format format)
 {
-    return (elements * fo_format_size(format) + 63) / 64 * 64;
+    return round_up(elements * fo_format_size(format), 64);
 }
 
 static fo_product gram_of(fo_wide_matrix x)
@@ -39,7 +40,7 @@ size_t fo_newton_schulz_bytes(fo_wide_matrix x)
     const fo_product gram = gram_of(x), last = product_of(NULL, x);
     const size_t for_gram = fo_packed_bytes(&gram), for_last = fo_packed_bytes(&last);
     const size_t packed = for_gram > for_last ? for_gram : for_last;
-    return SQUARES * aligned_bytes(x.rows * x.rows, x.format) + (packed + 63) / 64 * 64;
+    return SQUARES * aligned_bytes(x.rows * x.rows, x.format) + round_up(packed, 64);
 }
 
 typedef struct {

@@ -31,7 +31,7 @@ cdef class Binder:
     cdef TensorReader reader
     cdef object name_of
     cdef bint owns_state
-    cdef bint has_tables  # whether any bound record has a `waiting`
+    cdef bint has_tables, has_averages  # whether any bound record has a `waiting`, or an `ema`
 
     # For the search for overlap:
     cdef bint written_moved  # whether a weight or slot has moved since the last one

@@ -73,7 +73,7 @@ cdef class Binder:
             if self.tensors == NULL:
                 raise MemoryError()
             self.size, self.written_moved = len(records), True
-        self.records, self.has_tables = records, False
+        self.records, self.has_tables, self.has_averages = records, False, False
         if self.reader is not None:
             self.held = []
         return 0
@@ -81,6 +81,8 @@ cdef class Binder:
     cdef void release(self) noexcept:
         self.records = self.held = self.name_of = None
 
+    @cython.boundscheck(False)
+    @cython.wraparound(False)
     cdef int bind(self, Py_ssize_t i) except -1:
         """Raises TypeError or ValueError for a record that the C library cannot take as it is."""
         cdef Record record = <Record?>self.records[i]
@@ -104,6 +106,7 @@ cdef class Binder:
                 unbind_slot(self, i, slot, UNUSED)
         if record.settings.has_average:
             bind_average(self, i, record)
+            self.has_averages = True
         elif tensor.view.arrays[lib.FO_AVERAGE].data:
             tensor.view.arrays[lib.FO_AVERAGE], self.written_moved = NO_ARRAY, True
         tensor.key, tensor.replicas = record.rounding_key, record.replicas
@@ -177,6 +180,10 @@ cdef inline int read(Binder self, Py_ssize_t i, int role, array, ArrayInfo *info
     if self.reader is None and cnp.PyArray_Check(array):
         read_ndarray(<cnp.ndarray>array, info)
         return 0
+    return read_tensor(self, i, role, array, info)
+
+
+cdef int read_tensor(Binder self, Py_ssize_t i, int role, array, ArrayInfo *info) except -1:
     if array is None or self.reader is None:
         raise self.refusal(TypeError, i, role, "is needed with these options but is missing")
     try:

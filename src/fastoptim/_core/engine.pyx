@@ -123,7 +123,8 @@ cdef class Engine:
         cdef bint has_written = False
         c.grad_scale, c.reports, c.executor = grad_scale, reports, options.executor()
         try:
-            catch_up_under_last_ema(binder)
+            if binder.has_averages:
+                catch_up_under_last_ema(binder)
             if options.all_reduce is not None or before_reading is not None:
                 result = run_in_phases(self, &c, before_reading, options.all_reduce)
             elif work < ELEMENTS_TO_RELEASE_GIL:
@@ -229,6 +230,8 @@ cdef error_for(Binder binder, const lib.fo_result *result):
 
 # Counts and averages
 
+@cython.boundscheck(False)
+@cython.wraparound(False)
 cdef inline int store_progress(Binder binder) except -1:
     """After a step that has written, advances each record's count and average."""
     cdef Py_ssize_t i

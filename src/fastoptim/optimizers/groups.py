@@ -113,6 +113,7 @@ class Grouping(NamedTuple):
                 matches = group._matches(names, arrays)
             if group not in earlier and not matches:
                 shown = ", ".join(map(repr, list(arrays)[:8])) + ", ..." * (len(arrays) > 8)
+                shown += " (a lone array has no name)" * (names == [""])
                 raise ValueError(f"{group!r} matches no parameter; the names are {shown}")
             for name in set(matches):
                 answers[name] += (g,)
