@@ -37,8 +37,14 @@ def least_squares_in_ball(A: Any, b: Any, radius: float = 1) -> tuple[Array, flo
         return np.zeros(matrix.shape[1]), math.inf
 
     used = matrix.any(axis=0)
-    u, s, rows = _reduced_svd(matrix[:, used])
-    vt = np.zeros((len(s), matrix.shape[1]))
+    matrix = matrix[:, used]
+    rounding = max(matrix.shape) * np.finfo(np.float64).eps
+    if len(matrix) > 2 * matrix.shape[1] and matrix.size > 2000:
+        # The triangle of a QR decomposition poses the same problem, and has a far cheaper SVD.
+        triangle = np.linalg.qr(np.column_stack([matrix, target]), mode="r")
+        matrix, target = triangle[:-1, :-1], triangle[:-1, -1]
+    u, s, rows = _reduced_svd(matrix, rounding)
+    vt = np.zeros((len(s), len(used)))
     vt[:, used] = rows
     pull = s * (target @ u)
     mantissa, power = math.frexp(radius)
@@ -63,18 +69,18 @@ def least_squares_in_ball(A: Any, b: Any, radius: float = 1) -> tuple[Array, flo
         return x * (radius / linalg.norm(x)), float(multiplier)
 
 
-def _reduced_svd(matrix: Array) -> tuple[Array, Array, Array]:
+def _reduced_svd(matrix: Array, rounding: float) -> tuple[Array, Array, Array]:
     """The SVD without its null space, as accurate whatever the units of the columns."""
-    linalg = _scipy.load("linalg")
     units = abs(matrix).max(axis=0)
     graded = units.max() > 1e3 * units.min()
-    u, s, vt = linalg.svd(matrix / units if graded else matrix, full_matrices=False)
-    rank = s > s[0] * max(matrix.shape) * np.finfo(np.float64).eps
+    u, s, vt = np.linalg.svd(matrix / units if graded else matrix, full_matrices=False)
+    rank = s > s[0] * rounding
     u, s, vt = u[:, rank], s[rank], vt[rank]
     if not graded:
         return u, s, vt
     # Jacobi's method is slower, but keeps the small singular values. joba=2 allows any row sizes.
-    values, v, turn, work, _, info = linalg.lapack.dgejsv((vt * units).T * s, joba=2, jobp=0)
+    dgejsv = _scipy.load("linalg").lapack.dgejsv
+    values, v, turn, work, _, info = dgejsv((vt * units).T * s, joba=2, jobp=0)
     values *= work[0] / work[1]
     if info or not values[-1] > 1e-150:
         raise ValueError("the columns of A differ too much in size; rescale them")

@@ -33,7 +33,7 @@ def test_the_kkt_conditions_hold(rows, columns, rank, decades, seed, log_radius)
     assert norm(stationarity) <= 1e-13 * norm(A) * (norm(A) * norm(x) + norm(b))
 
 
-@pytest.mark.parametrize("shape", [(9, 4, 4), (9, 4, 2), (3, 7, 3)])
+@pytest.mark.parametrize("shape", [(9, 4, 4), (9, 4, 2), (3, 7, 3), (400, 7, 7), (400, 7, 3)])
 def test_an_active_constraint_agrees_with_scipy_and_the_closed_form(shape):
     A, b = problem(*shape)
     x, multiplier = least_squares_in_ball(A, b, 0.05)
@@ -44,7 +44,7 @@ def test_an_active_constraint_agrees_with_scipy_and_the_closed_form(shape):
 
 
 @pytest.mark.parametrize("radius", [1e3, math.inf])
-@pytest.mark.parametrize("shape", [(9, 4, 4), (9, 4, 2), (3, 7, 3)])
+@pytest.mark.parametrize("shape", [(9, 4, 4), (9, 4, 2), (3, 7, 3), (400, 7, 7), (400, 7, 3)])
 def test_an_inactive_constraint_gives_the_shortest_solution(shape, radius):
     A, b = problem(*shape)
     x, multiplier = least_squares_in_ball(A, b, radius)
@@ -79,8 +79,9 @@ def test_a_column_in_tiny_units_still_counts():
 
 @pytest.mark.parametrize("decades", [6, 12, 18, 60])
 @pytest.mark.parametrize("seed", range(5))
-def test_columns_may_have_any_units(decades, seed):
-    A, b = problem(40, 6, 6, seed=seed)
+@pytest.mark.parametrize("rows", [40, 400])
+def test_columns_may_have_any_units(decades, seed, rows):
+    A, b = problem(rows, 6, 6, seed=seed)
     units = np.random.default_rng(seed).permutation(np.logspace(-decades / 2, decades / 2, 6))
     free = np.linalg.lstsq(A, b, rcond=None)[0] / units
     assert_allclose(least_squares_in_ball(A * units, b, math.inf)[0], free, 1e-9)
