@@ -9,11 +9,13 @@
 
 /* A task has about this many logits, and a row costs as much as ROW_COST more. */
 enum { TASK_COST = 16384, ROW_COST = 48 };
+enum { LONG_ROW = 65536 }; /* A lone row of this many logits is worth sharing. */
 
 typedef struct {
     const fo_loss_batch *batch;
     const fo_training_kernels *kernels;
     fo_threads threads;
+    const fo_threads *within_row;
     ptrdiff_t task_rows;
     double share, *losses;
     atomic_bool invalid;
@@ -24,7 +26,8 @@ static void run_task(void *context, ptrdiff_t task, int thread_index)
     job *j = context;
     const ptrdiff_t first = task * j->task_rows;
     if (!j->kernels->loss_rows(j->batch, first, smaller(first + j->task_rows, j->batch->rows),
-                               j->share, j->losses, fo_scratch_of(&j->threads, thread_index)))
+                               j->share, j->losses, fo_scratch_of(&j->threads, thread_index),
+                               j->within_row))
         j->invalid = true;
 }
 
@@ -50,6 +53,7 @@ fo_loss_status fo_cross_entropy(const fo_loss_batch *batch, double *loss)
     job j = {batch,
              fo_current_training_kernels(),
              fo_at_most(&all, task_rows > 1 ? tasks / 2 : tasks),
+             batch->rows == 1 && batch->classes >= LONG_ROW ? &all : NULL,
              task_rows,
              1.0 / counted,
              .losses = malloc(batch->rows * sizeof(double))};

@@ -1,15 +1,16 @@
 #include <math.h>
 
+#include "integers.h"
 #include "simd.h"
 #include "training/kernels.h"
 
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 /* The long chains of several vectors are interleaved, so that none waits for its last result. */
-enum { GROUP = 4 };
+enum { GROUP = 8 };
 
 typedef vec_f32 __attribute__((may_alias, aligned(4))) unaligned_f32;
-typedef vec __attribute__((may_alias, aligned(8))) unaligned_f64;
+typedef vec __attribute__((may_alias, aligned(4))) unaligned_f64;
 
 /* Floats or doubles. All `length` may be touched, so most rows need no special code for their end:
  * a vector may reach into the next row, which is written later. */
@@ -95,15 +96,35 @@ FO_INLINE double lane_sum(vec x)
     return sum[0] + sum[1];
 }
 
+/* The larger of each pair of doubles, or of floats, of which a `vec` holds twice as many. */
+FO_INLINE vec lane_max(vec a, vec b, bool single)
+{
+    typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+    if (!single)
+        return vec_max(a, b);
+#if VECTOR_BYTES == 64
+    return (vec)_mm512_max_ps((floats)a, (floats)b);
+#elif VECTOR_BYTES == 32
+    return (vec)_mm256_max_ps((floats)a, (floats)b);
+#else
+    return vec_select((vec_mask)((floats)a > (floats)b), a, b);
+#endif
+}
+
 /* It may pass over a NaN. */
 FO_INLINE double largest(span x, ptrdiff_t count)
 {
+    const int width = x.single ? 8 * LANES : 4 * LANES;
     vec most = vec_splat(-INFINITY);
     ptrdiff_t i = 0;
-    for (; i + 4 * LANES <= count; i += 4 * LANES) {
-        const vec front = vec_max(load(x, i), load(x, i + LANES));
-        const vec back = vec_max(load(x, i + 2 * LANES), load(x, i + 3 * LANES));
-        most = vec_max(vec_max(front, back), most);
+    if (count >= width) {
+        const unaligned_f64 *next = (const unaligned_f64 *)x.data;
+        vec found[4] = {next[0], next[1], next[2], next[3]};
+        for (i = width, next += 4; i + width <= count; i += width, next += 4)
+            UNROLLED (v, 4)
+                found[v] = lane_max(next[v], found[v], x.single);
+        UNROLLED (v, width / LANES)
+            most = vec_max(load((span){(char *)found, width, x.single}, v * LANES), most);
     }
     for (; i < count; i += LANES)
         most = vec_max(load_row(x, i, count, -INFINITY), most);
@@ -140,11 +161,12 @@ FO_INLINE void exponentiate(vec x[], int count, bool single)
                                   1};
     const double *terms = single ? coarse : fine;
     typedef LANES_OF(uint64_t) vec_u64;
-    /* Adding this rounds to a whole k, and leaves the biased exponent of 2^k in the low bits. */
-    const vec shift = vec_splat(0x1.8p52 + 1023);
+    /* Adding this rounds to a whole k, and leaves it in the low bits. For float32 they are then
+     * added to the polynomial's exponent. For float64 they are biased, and become that of 2^k. */
+    const vec shift = vec_splat(0x1.8p52 + (single ? 0 : 1023));
     vec biased[GROUP], r[GROUP];
     UNROLLED (v, count) {
-        r[v] = vec_max(vec_splat(-709.1), x[v]); /* There that exponent is 0, and so is e^x. */
+        r[v] = vec_max(vec_splat(single ? -700 : -709.1), x[v]); /* There the result is 0. */
         biased[v] = multiply_add(r[v], vec_splat(0x1.71547652b82fep0), shift);
         /* For float64, ln 2 is split so that the product with its first part is exact. */
         const vec k = biased[v] - shift;
@@ -157,8 +179,10 @@ FO_INLINE void exponentiate(vec x[], int count, bool single)
     UNROLLED (n, degree)
         UNROLLED (v, count)
             x[v] = multiply_add(x[v], r[v], vec_splat(terms[n + 1]));
-    UNROLLED (v, count)
-        x[v] *= (vec)((vec_u64)biased[v] << 52);
+    UNROLLED (v, count) {
+        const vec_u64 exponent = (vec_u64)biased[v] << 52;
+        x[v] = single ? (vec)((vec_u64)x[v] + exponent) : x[v] * (vec)exponent;
+    }
 }
 
 /* Writes e^(logit - top) for each class, and returns the sum of all but one. Kept apart, a likely
@@ -187,7 +211,8 @@ FO_INLINE double exponentials(vec *out, span logits, ptrdiff_t count, double top
         exponentiate(e, GROUP, logits.single);
         UNROLLED (v, GROUP)
             *out++ = e[v];
-        const vec part = (e[0] + e[1]) + (e[2] + e[3]), next = sum + part;
+        const vec part = ((e[0] + e[1]) + (e[2] + e[3])) + ((e[4] + e[5]) + (e[6] + e[7]));
+        const vec next = sum + part;
         if (!logits.single) /* A long row's roundings would add up. */
             lost += part - (next - sum);
         sum = next;
@@ -220,65 +245,132 @@ FO_INLINE target_summary summarize(span targets, span logits, ptrdiff_t count, d
     return (target_summary){total, lane_sum(gap), valid ? lane_sum(main) : 0, valid};
 }
 
+/* A row takes three passes, and each needs what the one before found. */
+typedef enum { FIND_TOP, EXPONENTIATE, WRITE_GRADIENT } pass;
+
+typedef struct {
+    span logits, targets, gradient;
+    double *e; /* e^(logit - top) */
+    ptrdiff_t main;
+    double top, scale, target_scale;
+} softmax_row;
+
+/* Takes `count` classes from `first` on. Returns their top, or the sum of their exponentials. */
+FO_INLINE double pass_over(pass p, softmax_row r, ptrdiff_t first, ptrdiff_t count, bool single,
+                           bool soft)
+{
+    const span logits = span_of(r.logits.data, single, first, r.logits.length);
+    const span gradient = span_of(r.gradient.data, single, first, r.gradient.length);
+    vec *e = (vec *)(r.e + first);
+    if (p == FIND_TOP)
+        return largest(logits, count);
+    if (p == EXPONENTIATE)
+        return exponentials(e, logits, count, r.top, r.main - first, gradient.data);
+    ptrdiff_t i = 0;
+#pragma GCC unroll 4
+    for (; i + LANES <= count; i += LANES, e++)
+        store(gradient, i,
+              *e * r.scale - (soft ? load(r.targets, first + i) * r.target_scale : (vec){0}));
+    if (i < count)
+        store_some(gradient, i,
+                   *e * r.scale -
+                       (soft ? load_some(r.targets, first + i) * r.target_scale : (vec){0}));
+    return 0;
+}
+
+/* Threads share a long row in pieces. These depend only on its length, so the sum does too. */
+enum { MOST_PIECES = 32, PIECE_UNIT = 4096 };
+
+typedef struct {
+    pass pass;
+    softmax_row row;
+    ptrdiff_t piece_length;
+    double found[MOST_PIECES];
+} shared_pass;
+
+static void pass_over_piece(void *context, ptrdiff_t first, ptrdiff_t count)
+{
+    shared_pass *s = context;
+    const bool soft = s->row.targets.data;
+    s->found[first / s->piece_length] = s->row.logits.single
+                                            ? pass_over(s->pass, s->row, first, count, true, soft)
+                                            : pass_over(s->pass, s->row, first, count, false, soft);
+}
+
+static double share_pass(pass p, softmax_row r, ptrdiff_t count, const fo_threads *threads)
+{
+    shared_pass s = {p, r, round_up(divide_up(count, MOST_PIECES), PIECE_UNIT), {0}};
+    fo_run_range(threads, count, s.piece_length, pass_over_piece, &s);
+    const ptrdiff_t pieces = divide_up(count, s.piece_length);
+    for (int gap = 1; gap < pieces; gap *= 2)
+        for (int i = 0; i + gap < pieces; i += 2 * gap)
+            s.found[i] =
+                p == FIND_TOP ? fmax(s.found[i], s.found[i + gap]) : s.found[i] + s.found[i + gap];
+    return s.found[0];
+}
+
+FO_INLINE double pass_over_row(pass p, softmax_row r, ptrdiff_t count, const fo_threads *threads,
+                               bool single, bool soft)
+{
+    return threads ? share_pass(p, r, count, threads) : pass_over(p, r, 0, count, single, soft);
+}
+
 FO_INLINE bool rows_of(const fo_loss_batch b, ptrdiff_t first, ptrdiff_t end, double share,
-                       double *losses, char *scratch, bool single, bool soft)
+                       double *losses, char *scratch, const fo_threads *threads, bool single,
+                       bool soft)
 {
     const ptrdiff_t count = b.classes;
     for (ptrdiff_t row = first; row < end; row++) {
-        const span logits = span_of(b.logits, single, row * count, end * count);
-        const span gradient = span_of(b.gradient, single, row * count, end * count);
+        softmax_row r = {.logits = span_of(b.logits, single, row * count, end * count),
+                         .gradient = span_of(b.gradient, single, row * count, end * count),
+                         .e = (double *)scratch};
         if (!soft && b.ignored_label && b.labels[row] == *b.ignored_label) {
-            memset(gradient.data, 0, count * (single ? 4 : 8));
+            memset(r.gradient.data, 0, count * (single ? 4 : 8));
             losses[row] = 0;
             continue;
         }
-        const double top = largest(logits, count);
-        span targets = {0};
+        r.top = pass_over_row(FIND_TOP, r, count, threads, single, soft);
         target_summary t;
         if (soft) {
             const bool narrow = b.probability_format == FO_FLOAT32;
-            targets = span_of(b.probabilities, narrow, row * count, end * count);
-            t = summarize(targets, logits, count, top);
+            r.targets = span_of(b.probabilities, narrow, row * count, end * count);
+            t = summarize(r.targets, r.logits, count, r.top);
         } else {
             const int64_t label = b.labels[row];
             t = (target_summary){1, 0, label, 0 <= label && label < count};
-            t.gap = t.valid ? top - element(logits, label) : 0;
+            t.gap = t.valid ? r.top - element(r.logits, label) : 0;
         }
         if (!t.valid)
             return false;
 
-        const vec *e = (vec *)scratch;
-        const double rest = exponentials((vec *)scratch, logits, count, top, t.main, gradient.data);
-        const double own = ((double *)scratch)[t.main], scale = share / (rest + own);
-        const double target_scale = share / t.sum;
-        ptrdiff_t i = 0;
-        for (; i + LANES <= count; i += LANES, e++)
-            store(gradient, i, soft ? *e * scale - load(targets, i) * target_scale : *e * scale);
-        if (i < count)
-            store_some(gradient, i,
-                       *e * scale - (soft ? load_some(targets, i) * target_scale : (vec){0}));
-        const double p = soft ? element(targets, t.main) : 1;
+        r.main = t.main;
+        const double rest = pass_over_row(EXPONENTIATE, r, count, threads, single, soft);
+        const double own = r.e[t.main];
+        r.scale = share / (rest + own);
+        r.target_scale = share / t.sum;
+        pass_over_row(WRITE_GRADIENT, r, count, threads, single, soft);
+        const double p = soft ? element(r.targets, t.main) : 1;
         if (p > 0.75) {
-            const double g = (t.sum - p) * target_scale - rest * scale;
+            const double g = (t.sum - p) * r.target_scale - rest * r.scale;
             if (single)
-                ((float *)gradient.data)[t.main] = g;
+                ((float *)r.gradient.data)[t.main] = g;
             else
-                ((double *)gradient.data)[t.main] = g;
+                ((double *)r.gradient.data)[t.main] = g;
         }
-        losses[row] = t.gap * target_scale + log1p(rest + (own - 1)) * share;
+        losses[row] = t.gap * r.target_scale + log1p(rest + (own - 1)) * share;
     }
     return true;
 }
 
 static bool loss_rows(const fo_loss_batch *b, ptrdiff_t first, ptrdiff_t end, double share,
-                      double *losses, char *scratch)
+                      double *losses, char *scratch, const fo_threads *threads)
 {
     const bool single = b->format == FO_FLOAT32;
     if (b->labels)
-        return single ? rows_of(*b, first, end, share, losses, scratch, true, false)
-                      : rows_of(*b, first, end, share, losses, scratch, false, false);
-    return single ? rows_of(*b, first, end, share, losses, scratch, true, true)
-                  : rows_of(*b, first, end, share, losses, scratch, false, true);
+        return single ? rows_of(*b, first, end, share, losses, scratch, threads, true, false)
+                      : rows_of(*b, first, end, share, losses, scratch, threads, false, false);
+    return single ? rows_of(*b, first, end, share, losses, scratch, threads, true, true)
+                  : rows_of(*b, first, end, share, losses, scratch, threads, false, true);
 }
 
 FO_INLINE vec moved(vec mean, vec x, double gain)
@@ -293,11 +385,14 @@ FO_INLINE vec moved(vec mean, vec x, double gain)
 FO_INLINE void move_span(span means, span values, double gain)
 {
     ptrdiff_t i = 0;
+#pragma GCC unroll 4
     for (; i + LANES <= means.length; i += LANES) {
         const vec mean = load(means, i), x = load(values, i);
-        /* A float32 is too small to make the difference overflow. */
+        /* A float32 is too small to make the difference overflow. Adding by way of a product with 1
+         * gives the same bits, and spares the adders, which the conversion needs too. */
         store(means, i,
-              values.single && gain < 1 ? mean + gain * (x - mean) : moved(mean, x, gain));
+              values.single && gain < 1 ? multiply_add(gain * (x - mean), vec_splat(1), mean)
+                                        : moved(mean, x, gain));
     }
     if (i < means.length)
         store_some(means, i, moved(load_some(means, i), load_some(values, i), gain));

@@ -4,12 +4,14 @@
 
 #include "fastoptim_training.h"
 #include "kernels/kernels.h"
+#include "threads/tasks.h"
 
 typedef struct {
     /* Writes the gradients and the losses of rows `first` to `end`, each times `share`. `scratch`
-     * has room for a row of doubles, padded to 64 bytes. Returns false for bad probabilities. */
+     * has room for a row of doubles, padded to 64 bytes. Returns false for bad probabilities.
+     * `threads`, unless it is NULL, share each row. */
     bool (*loss_rows)(const fo_loss_batch *batch, ptrdiff_t first, ptrdiff_t end, double share,
-                      double *losses, char *scratch);
+                      double *losses, char *scratch, const fo_threads *threads);
     void (*move_mean)(double *mean, const char *x, fo_format format, ptrdiff_t length, double gain);
 } fo_training_kernels;
 

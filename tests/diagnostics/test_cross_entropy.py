@@ -135,11 +135,11 @@ def test_ignore_index_excuses_nothing_else(labels, index, message):
         softmax_cross_entropy(np.zeros((2, 2)), labels, ignore_index=index)
 
 
-@pytest.mark.parametrize("classes", [2, 3, 7, 8, 9, 17, 1000, 20_011])
+@pytest.mark.parametrize("classes", [2, 3, 7, 8, 9, 17, 1000, 20_011, 140_003])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("soft", [False, True])
 def test_every_element_is_right_to_rounding(isa, classes, dtype, soft):
-    rng, rows = np.random.default_rng(classes), 3 + 3000 // classes
+    rng, rows = np.random.default_rng(classes), 3 + 3000 // classes if classes < 1e5 else 1
     logits = (rng.integers(-(2**14), 2**14, (rows, classes)) / 2**9).astype(dtype)
     labels = np.where(np.arange(rows) % 2, logits.argmax(1), rng.integers(classes, size=rows))
     hot = labels[:, None] == np.arange(classes)
@@ -154,10 +154,26 @@ def test_every_element_is_right_to_rounding(isa, classes, dtype, soft):
     assert_allclose(loss, np.mean(gaps[hot] + np.log1p(rest + (exps[hot] - 1))), tolerance)
 
 
-def test_the_threads_change_no_bit_of_the_loss():
+@pytest.mark.parametrize("shape", [(3001, 77), (1, 200_001)])
+def test_the_threads_change_no_bit_of_the_loss(shape):
     rng, results = np.random.default_rng(0), []
-    logits, labels = rng.normal(size=(3001, 77)), rng.integers(77, size=3001)
+    logits, labels = rng.normal(size=shape), rng.integers(shape[1], size=shape[0])
     for threads in (1, 3):
         with threadpool_limits(threads):
             results.append(softmax_cross_entropy(logits, labels, ignore_index=5))
     assert bits(results[0]) == bits(results[1])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("classes", [100, 70_001])
+def test_a_long_row_that_is_mostly_masked_or_holds_a_nan(isa, classes, dtype):
+    logits = np.full((1, classes), -np.inf, dtype)
+    logits[0, [40, -1]] = -5
+    loss, gradient = softmax_cross_entropy(logits, [40])
+    assert_allclose(loss, math.log(2))
+    assert gradient[gradient != 0].tolist() == [-0.5, 0.5]
+    for place in (0, 41, classes - 2):
+        spoiled = np.where(np.arange(classes) == place, dtype(np.nan), logits)
+        loss, gradient = softmax_cross_entropy(spoiled, [40])
+        assert np.isnan(loss)
+        assert np.isnan(gradient).all()
