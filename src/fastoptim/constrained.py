@@ -41,10 +41,10 @@ def least_squares_in_ball(A: Any, b: Any, radius: float = 1) -> tuple[Array, flo
     rounding = max(matrix.shape) * np.finfo(np.float64).eps
     if len(matrix) > 2 * matrix.shape[1] and matrix.size > 2000:
         # The triangle of a QR decomposition poses the same problem, and has a far cheaper SVD.
-        triangle = np.linalg.qr(np.column_stack([matrix, target]), mode="r")
+        triangle = np.asarray(np.linalg.qr(np.column_stack([matrix, target]), mode="r"))
         matrix, target = triangle[:-1, :-1], triangle[:-1, -1]
     u, s, rows = _reduced_svd(matrix, rounding)
-    vt = np.zeros((len(s), len(used)))
+    vt = np.zeros((len(s), used.size))
     vt[:, used] = rows
     pull = s * (target @ u)
     mantissa, power = math.frexp(radius)
