@@ -92,31 +92,31 @@ INLINE double as_double(scalar x, fo_format format)
     }
 }
 
-static void convert(char *to, const char *from, const fo_array *array)
+INLINE scalar reversed(scalar x, int size)
 {
-    const int size = fo_format_size(array->format);
-    scalar x = {0};
+    if (size <= 8)
+        return (scalar){.u64 = __builtin_bswap64(x.u64) >> (64 - 8 * size)};
+    scalar y = x;
     for (int k = 0; k < size; k++)
-        x.bytes[k] = from[array->swapped ? size - 1 - k : k];
-    if (fo_gathered_format(array) == array->format) {
-        memcpy(to, x.bytes, size);
-    } else {
-        const double value = as_double(x, array->format);
-        memcpy(to, &value, sizeof value);
-    }
+        y.bytes[k] = x.bytes[size - 1 - k];
+    return y;
 }
 
-/* A constant format makes each conversion one instruction. */
-INLINE void convert_integers(fo_grid buffer, fo_grid source, fo_format format, int size,
-                             ptrdiff_t columns, ptrdiff_t rows)
+/* Elements that a kernel can read keep their format, and the others become doubles. */
+INLINE void convert(fo_grid buffer, fo_grid source, fo_format format, bool swapped,
+                    ptrdiff_t columns, ptrdiff_t rows)
 {
+    const int size = fo_formats[format].size;
     for (ptrdiff_t row = 0; row < rows; row++)
 #pragma GCC unroll 4
         for (ptrdiff_t column = 0; column < columns; column++) {
             scalar x = {.u64 = 0};
             memcpy(x.bytes, cell(source, column, row), size);
-            const double value = as_double(x, format);
-            memcpy(cell(buffer, column, row), &value, sizeof value);
+            x = swapped ? reversed(x, size) : x;
+            if (fo_formats[format].loadable)
+                memcpy(cell(buffer, column, row), x.bytes, size);
+            else
+                memcpy(cell(buffer, column, row), &(double){as_double(x, format)}, sizeof(double));
         }
 }
 
@@ -127,17 +127,27 @@ void fo_gather(fo_grid buffer, fo_grid source, const fo_array *array, ptrdiff_t 
         copy(buffer, source, fo_format_size(array->format), columns, rows);
         return;
     }
-#define TRY(integer, size)                                                                         \
-    if (array->format == integer && !array->swapped)                                               \
-    return convert_integers(buffer, source, integer, size, columns, rows)
-    TRY(FO_INT64, 8);
-    TRY(FO_INT32, 4);
-    TRY(FO_INT16, 2);
-    TRY(FO_INT8, 1);
-    TRY(FO_BOOL, 1);
-    for (ptrdiff_t row = 0; row < rows; row++)
-        for (ptrdiff_t column = 0; column < columns; column++)
-            convert(cell(buffer, column, row), cell(source, column, row), array);
+    /* Each format gets its own loop, in which a conversion is an instruction or two. */
+#define CASE(format)                                                                               \
+    case format:                                                                                   \
+        convert(buffer, source, format, array->swapped, columns, rows);                            \
+        break
+    switch (array->format) {
+        CASE(FO_FLOAT32);
+        CASE(FO_FLOAT64);
+        CASE(FO_BFLOAT16);
+        CASE(FO_FLOAT16);
+        CASE(FO_LONG_DOUBLE);
+        CASE(FO_INT8);
+        CASE(FO_INT16);
+        CASE(FO_INT32);
+        CASE(FO_INT64);
+        CASE(FO_UINT8);
+        CASE(FO_UINT16);
+        CASE(FO_UINT32);
+        CASE(FO_UINT64);
+        CASE(FO_BOOL);
+    }
 }
 
 void fo_scatter(fo_grid target, fo_grid buffer, int itemsize, ptrdiff_t columns, ptrdiff_t rows)
