@@ -42,10 +42,14 @@ def _(rule):
     return plain_step(rule, p, g, fo.kernels), plain_step(rule, q, g), p, q
 
 
-@case("SGD, a gradient in {} of {:,}", ("int64", 700_001), ("float64", 700_001), ("float32", 7))
+@case(
+    "SGD, a gradient in {} of {:,}",
+    *((dtype, 700_001) for dtype in ("int64", "uint8", "float64", ">f4")),
+    ("float32", 7),
+)
 def _(dtype, size):
     p, q, g = twins(size)
-    g = (3 * g).astype(dtype)
+    g = abs(3 * g).astype(dtype)
     return partial(fo.SGD(p, lr=0.1).step, g), lambda: np.subtract(q, 0.1 * g, out=q), p, q
 
 
@@ -152,8 +156,64 @@ def _(action, count, size):
     )
 
 
-@case("state_dict, 60 arrays of 90")
-def _():
-    opt, *_ = _after_a_step(60, 90)
+@case("state_dict, {} arrays of {:,}", (60, 90), (2, 300_007))
+def _(count, size):
+    opt, *_ = _after_a_step(count, size)
     state = opt.state_dict()["state"]
     return lambda: opt.state_dict()["state"], partial(copy.deepcopy, state)
+
+
+@case("load_state_dict, {} arrays of {:,}", (60, 90), (2, 2_000_003))
+def _(count, size):
+    trained, p, _ = _after_a_step(count, size)
+    saved, opt, keys = trained.state_dict(), fo.Adam(p, ema=0.9), ("m", "v", "average")
+
+    def arrays(state_dict):
+        return [entry[key] for entry in state_dict["state"].values() for key in keys]
+
+    sources, targets = arrays(saved), arrays(opt.state_dict())
+    ours, plain = partial(opt.load_state_dict, saved), lambda: [*map(np.copyto, targets, sources)]
+    return ours, plain, lambda: arrays(opt.state_dict()), targets
+
+
+@case("Adam, build and first step on {} arrays of {:,}", (60, 90), (2, 300_007))
+def _(count, size):
+    p, q, g = (list(x) for x in twins(count, size))
+
+    def plain():
+        for w, d in zip(q, g, strict=True):
+            fo.reference.adam(w, d, np.zeros_like(w), np.zeros_like(w), step=1, lr=0.1)
+
+    return lambda: fo.Adam(p, lr=0.1).step(g), plain, p, q
+
+
+@case("assign, moving the {:,} rows of width {}", (700, 3), (300_007, 3), (20_011, 48))
+def _(height, width):
+    p, _, g = twins(height, width)
+    opt, rng = fo.Adam(p), np.random.default_rng(0)
+    opt.step(g)
+    moments = [opt.state_dict()["state"][""][key] for key in "mv"]
+    index = np.concatenate([rng.permutation(height)[50:], [-1] * 50])
+
+    def plain():
+        moments[:] = [moment[index] for moment in moments]
+        for moment in moments:
+            moment[index < 0] = 0
+
+    def ours():
+        return [opt.state_dict()["state"][""][key] for key in "mv"]
+
+    return partial(opt.assign, p, rows={"": index}), plain, ours, moments
+
+
+@case("a step with a report, {:,} weights", 13, 400_009)
+def _(size):
+    p, q, g = twins(size)
+    ours, unreported = fo.Adam(p, lr=0.1), fo.Adam(q, lr=0.1)
+
+    def plain():
+        before = q.copy()
+        unreported.step(g)
+        return [*map(np.linalg.norm, (g, q - before, q))]
+
+    return partial(ours.step, g, report=True), plain

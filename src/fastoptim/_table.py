@@ -93,6 +93,8 @@ class Table(NDArrayOperatorsMixin):
 
     def _rows_of(self, key: Any) -> tuple[Array | None, Any]:
         """The rows that an index reaches, or None if it may be all. Also the index, converted."""
+        if type(key) is np.ndarray and key.dtype.kind in "iu":  # the usual case, found quickly
+            return (ids := key.astype(np.int64, "C")), ids
         first, *others = key if isinstance(key, tuple) and key else (key,)
         if isinstance(first, slice):
             return None if first == slice(None) else np.arange(*first.indices(len(self))), key

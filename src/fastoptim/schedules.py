@@ -90,6 +90,9 @@ def one_cycle(peak: float, steps: int, warmup_fraction: float = 0.3) -> Schedule
 
 
 def warmup(schedule: Rate, steps: int) -> Schedule:
-    """`schedule(0) * k/steps` at first, then `schedule(k - steps)`. A number stays constant."""
+    """`schedule(0) * k/steps` at first, then `schedule(k - steps)`. A number stays constant.
+
+    Warm-ups may nest 64 deep.
+    """
     after = schedule if callable(schedule) else _checks.non_negative("lr", schedule)
     return BuiltInSchedule(warmup, after, _checks.integer("steps", steps, 0))

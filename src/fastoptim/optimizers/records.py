@@ -1,6 +1,7 @@
 """The state in the NumPy classes' records: making it, carrying it over, and listing it."""
 
 from collections.abc import Sequence
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
@@ -112,9 +113,15 @@ def _carry_over(record: TreeRecord, origin: Origin, step_count: int) -> None:
 
 def _take_rows(array: Array, old: Array, index: Array) -> Array:
     """Copies the old rows that `index` names, a piece at a time, and leaves the other rows."""
-    kept, piece = np.flatnonzero(index >= 0), 1 + 2**20 // (1 + array[:1].nbytes)
-    for rows in np.split(kept, range(piece, len(kept), piece)):
-        array[rows] = old[index[rows]]
+    height = 1 + 2**18 // (1 + array[:1].nbytes)
+    # `take` is the quicker, but it would first copy all of an array with any other layout.
+    take = partial(old.take, axis=0) if old.flags.c_contiguous else old.__getitem__
+    for start in range(0, len(index), height):
+        piece, rows = array[start : start + height], index[start : start + height]
+        if (kept := rows >= 0).all():
+            piece[...] = take(rows)
+        else:
+            piece[kept] = take(rows[kept])
     return array
 
 

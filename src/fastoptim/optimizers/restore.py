@@ -12,6 +12,7 @@ from fastoptim import _checks
 from fastoptim._checkpoint.npy import BFLOAT16_BITS, Header, Stored
 from fastoptim._checks import MAX_COUNT
 from fastoptim._core.records import CLOCK_KEY
+from fastoptim._core.training import copy_all
 from fastoptim._core.tree import subject
 from fastoptim._core.tree_step import TreeRecord, TreeStep
 from fastoptim._state import narrow, old_formats
@@ -57,7 +58,12 @@ def from_memory(value: Any, check: Callable[[Header], None]) -> Array:
 
 
 def filler(saved: Array | Stored) -> Fill:
-    return saved.copy_to if isinstance(saved, Stored) else partial(np.copyto, src=saved)
+    return saved.copy_to if isinstance(saved, Stored) else partial(_copy_into, saved=saved)
+
+
+def _copy_into(live: Array, saved: Array) -> None:
+    if not copy_all([live], [saved]):  # It uses all threads, but cannot swap bytes.
+        np.copyto(live, saved)
 
 
 def _copied(saved: Array | Stored) -> Array:
