@@ -39,14 +39,14 @@ if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
 endif()
 
 add_library(fastoptim_core
-  api/rules.c api/step.c
+  api/product.c api/rules.c api/step.c
   gradients/dense.c gradients/dense_rows.c gradients/rows.c
   gradients/distinct_ids.c gradients/merge_rows.c gradients/narrow_sums.c
   gradients/outer.c gradients/outer_bounds.c gradients/outer_tiles.c
   history/history.c
   kernels/dispatch.c
   layout/axes.c layout/gather.c layout/int8.c layout/walk.c
-  product/deep.c product/matmul.c product/product.c
+  product/matmul.c product/product.c product/sliced.c
   quasi_newton/bounds.c quasi_newton/dense.c quasi_newton/limited.c quasi_newton/line_search.c
   quasi_newton/memory.c quasi_newton/passes.c quasi_newton/solver.c
   rules/descriptions.c

@@ -8,57 +8,38 @@
 /* This many multiply-adds take about as long as the update of one element. */
 enum { MULTIPLY_ADDS_PER_UPDATE = 16 };
 
-/* A product with fewer rows or columns than this is slow in tiles: most lanes of its vectors are
- * padding, and each packed element is used only a few times. */
+/* A product with fewer rows or columns than this is slow in tiles, whose runs are short or whose
+ * packed elements are used only a few times. */
 enum { SHORT_SIDE = 25 };
+
+/* A product of this many elements stays in a core's own cache, so tiles would save nothing. */
+enum { FEW_ELEMENTS = 1 << 15 };
 
 /* With a longer batch, forming the product again takes longer than writing and reading it. */
 enum { REFORMED_BATCH = 12, REFORMED_BATCH_IN_CACHE = 3, CACHED_ELEMENTS = 1 << 21 };
 
-/* Computes the whole product into `out`. It borrows scratch space of its own, because the step has
- * none yet when a source opens. */
-static bool store_product(fo_product product, char *out, char *packed, const fo_threads *all)
-{
-    if (fo_is_deep_tile(&product))
-        return fo_deep_matmul(product, out, all);
-    fo_threads threads = fo_threads_for_product(all, &product);
-    if (!fo_borrow_scratch(&threads, FO_TILE_BYTES))
-        return false;
-    fo_matmul(product, (fo_matmul_result){out, .gain = 1}, packed, &threads);
-    fo_give_back(FO_THREAD_SCRATCH, threads.scratch);
-    return true;
-}
-
 bool fo_pack_outer(fo_source *source, fo_format precision)
 {
     fo_outer *outer = source->data;
-    fo_product product = outer->product;
-    product.precision = precision;
-    const ptrdiff_t size = fo_format_size(precision);
-    const size_t stored_bytes = outer->is_stored ? round_up(source->size * size, 64) : 0;
-    const bool packs_slices = outer->is_stored && fo_is_deep_tile(&product);
+    fo_product *product = &outer->product;
+    fo_product wanted = *product;
+    wanted.precision = precision;
     fo_memory *memory =
-        fo_borrow(FO_FACTORS, stored_bytes + (packs_slices ? 0 : fo_packed_bytes(&product)));
+        fo_borrow(FO_FACTORS, outer->is_stored ? (size_t)source->size * fo_format_size(precision)
+                                               : fo_packed_bytes(&wanted));
     if (!memory)
         return false;
-    char *const bytes = fo_bytes_of(memory);
-    if (!outer->is_stored) {
-        fo_pack_product(&product, bytes, source->threads);
-    } else if (store_product(product, bytes, bytes + stored_bytes, source->threads)) {
-        outer->stored_strides[0] = size;
-        outer->stored_strides[1] = product.columns * size;
-        const bool is_strided = outer->transposed && product.rows > 1;
-        outer->stored =
-            (fo_array){bytes, is_strided ? outer->stored_strides : NULL, .format = precision};
-    } else {
-        fo_give_back(FO_FACTORS, memory);
-        return false;
-    }
     fo_give_back(FO_FACTORS, outer->memory);
     outer->memory = memory;
-    outer->product = product;
+    product->precision = precision;
     source->has_float64_range |= precision == FO_FLOAT64;
-    return true;
+    if (!outer->is_stored) {
+        fo_pack_product(product, fo_bytes_of(memory), source->threads);
+        return true;
+    }
+    outer->stored = (fo_array){fo_bytes_of(memory), .format = precision};
+    return fo_sliced_matmul(*product, outer->stored.data, source->threads) &&
+           (!fo_has_other_terms(source->tensor) || fo_add_outer_terms(source));
 }
 
 static bool is_in_fortran_order(const fo_view *view)
@@ -93,22 +74,22 @@ static bool pack_in_precision(fo_source *source)
     return wide || source->exponent < FLT_MAX_EXP || fo_pack_outer(source, FO_FLOAT64);
 }
 
-/* A product is stored if it is narrow and no larger than its factors, or if it is needed twice and
- * is slow to form. */
+/* Tiles spare a product a trip to memory. That gains nothing if it is small, or narrow, or much
+ * smaller than its factors; and it loses if the product is needed twice and is slow to form. */
 static bool is_worth_storing(const fo_source *source)
 {
     const fo_tensor *tensor = source->tensor;
-    const ptrdiff_t *shape = tensor->view.shape, batch = tensor->gradient.batch;
-    if (tensor->gradient.row_ids || tensor->view.arrays[FO_GRADIENT].data || !tensor->view.size)
-        return false;
-    const bool is_small = tensor->view.size <= (double)batch * (shape[0] + shape[1]);
-    const bool is_needed_twice =
-        source->walked_again ||
-        (source->wants_norm && !fo_has_quick_norm(shape[0], shape[1], batch));
-    const int reformed =
-        tensor->view.size <= CACHED_ELEMENTS ? REFORMED_BATCH_IN_CACHE : REFORMED_BATCH;
-    return is_needed_twice ? is_small || batch > reformed
-                           : is_small && smaller(shape[0], shape[1]) < SHORT_SIDE;
+    const ptrdiff_t *shape = tensor->view.shape, size = tensor->view.size;
+    const ptrdiff_t batch = tensor->gradient.batch;
+    const double factors = (double)batch * (shape[0] + shape[1]);
+    const bool has_quick_norm =
+        !fo_has_other_terms(tensor) && fo_has_quick_norm(shape[0], shape[1], batch);
+    const bool is_needed_twice = source->walked_again || (source->wants_norm && !has_quick_norm);
+    const int reformed = size <= CACHED_ELEMENTS ? REFORMED_BATCH_IN_CACHE : REFORMED_BATCH;
+    const bool is_narrow = smaller(shape[0], shape[1]) < SHORT_SIDE;
+    return size &&
+           (size <= FEW_ELEMENTS || size * (is_needed_twice || is_narrow ? 1 : 2) <= factors ||
+            (is_needed_twice && batch > reformed));
 }
 
 static bool open_outer(fo_source *source, fo_result *result)
@@ -124,8 +105,7 @@ static bool open_outer(fo_source *source, fo_result *result)
     }
     outer->is_stored = is_worth_storing(source);
     const bool t = outer->transposed =
-        outer->is_stored ? view->shape[1] < SHORT_SIDE && view->shape[1] < view->shape[0]
-                         : !source->in_c_order && !g->row_ids && is_in_fortran_order(view);
+        !outer->is_stored && !source->in_c_order && !g->row_ids && is_in_fortran_order(view);
     outer->product = (fo_product){.a = t ? g->b : g->a,
                                   .b = t ? g->a : g->b,
                                   .depth = g->batch,

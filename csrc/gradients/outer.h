@@ -8,13 +8,17 @@
 
 typedef struct {
     fo_product product;
-    bool transposed; /* whether it is formed as B^T A, for Fortran order or few columns */
-    bool is_stored;  /* whether the whole product is in `stored`, and no tiles are formed */
+    bool transposed; /* whether its tiles are those of B^T A, for weights in Fortran order */
+    bool is_stored;  /* whether the whole gradient is in `stored`, and no tiles are formed */
     fo_array stored;
-    ptrdiff_t stored_strides[2];
-    fo_memory *memory; /* for the packed factors and the stored product */
+    fo_memory *memory; /* for the packed factors or the stored product */
     fo_rows *rows;     /* the rows that are added, in ascending order; may be NULL */
 } fo_outer;
+
+static inline bool fo_has_other_terms(const fo_tensor *tensor)
+{
+    return tensor->gradient.row_ids || tensor->view.arrays[FO_GRADIENT].data;
+}
 
 /* outer.c. Packs the factors in this precision, or stores their product. Returns false if there is
  * no memory. */
@@ -22,6 +26,8 @@ bool fo_pack_outer(fo_source *source, fo_format precision);
 
 /* outer_tiles.c */
 fo_walk_source fo_walk_outer;
+/* Adds the dense term and the rows to a stored product. Returns false if there is no memory. */
+bool fo_add_outer_terms(const fo_source *source);
 
 /* outer_bounds.c */
 /* Whether the factors give the norm of a product sooner than storing it would. */

@@ -46,7 +46,7 @@ int fo_outer_exponent(const fo_source *source)
     const fo_product *p = &outer->product;
     const fo_matrix stored = {outer->stored.data, 0, fo_format_size(p->precision), p->precision};
     const bool is_smaller = source->size <= p->depth * (p->rows + p->columns);
-    double bound = outer->is_stored && is_smaller
+    double bound = outer->is_stored && is_smaller && !fo_has_other_terms(source->tensor)
                        ? measure(stored, 1, source->size, false).largest
                        : measure(p->a, p->depth, p->rows, false).largest *
                              measure(p->b, p->depth, p->columns, false).largest * p->depth;
@@ -77,7 +77,7 @@ double fo_outer_sum_squares(const fo_source *source)
     const fo_outer *outer = source->data;
     const fo_product *p = &outer->product;
     const ptrdiff_t depth = p->depth;
-    if (outer->is_stored || outer->rows || source->tensor->view.arrays[FO_GRADIENT].data ||
+    if (outer->is_stored || fo_has_other_terms(source->tensor) ||
         !fo_has_quick_norm(p->rows, p->columns, depth))
         return NAN;
     const fo_product of_a = gram_of(p->a, depth, p->rows), of_b = gram_of(p->b, depth, p->columns);

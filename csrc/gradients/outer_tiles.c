@@ -11,6 +11,7 @@ enum {
     FEWEST_DEEP_REGIONS = 8,
     TILE_ROW_BYTES = 16384, /* the longest row that a tile may have */
     CACHED_FACTOR = 65536,  /* elements of B that stay in the second-level cache */
+    ADDED_PER_TASK = 32768, /* elements of a stored product, when terms are added to it */
     FEW_COLUMNS = 128       /* rows with fewer columns are joined into one run */
 };
 _Static_assert((int)FO_TILE_BYTES <= FO_SOURCE_SCRATCH_BYTES, "no room for a tile");
@@ -108,6 +109,11 @@ static void visit_tile(tiling *t, const fo_tile *tile)
         visit(t, tile->data + i * tile->row_step, tile->row + i, tile->column, tile->columns);
 }
 
+static const fo_product_kernels *kernels_of(const fo_product *p)
+{
+    return fo_in_precision(fo_current_kernels(), p->precision)->product;
+}
+
 static void add_run(void *context, const fo_run *run)
 {
     const fo_product_kernels *kernels = context;
@@ -126,7 +132,7 @@ static void add_dense_term(const tiling *t, const fo_tile *tile)
     both.arrays[FO_WEIGHT] =
         (fo_array){.data = tile->data, .strides = steps, .format = p->precision};
     const fo_walker adder = {.visit = add_run,
-                             .context = (void *)p->kernels,
+                             .context = (void *)kernels_of(p),
                              .written = 1 << FO_WEIGHT,
                              .scratch = t->walker->scratch};
     fo_walk(&adder, &both, 0, both.size);
@@ -138,10 +144,18 @@ static void add_rows(const tiling *t, const fo_tile *tile)
     for (ptrdiff_t k = fo_first_row_from(rows, tile->row);
          k < rows->count && rows->ids[k] < tile->row + tile->rows; k++) {
         const fo_row_block block = {k, 1, tile->column, tile->columns};
-        t->outer->product.kernels->add(tile->data + (rows->ids[k] - tile->row) * tile->row_step,
-                                       fo_read_rows(rows, block, t->walker->scratch), rows->format,
-                                       tile->columns);
+        kernels_of(&t->outer->product)
+            ->add(tile->data + (rows->ids[k] - tile->row) * tile->row_step,
+                  fo_read_rows(rows, block, t->walker->scratch), rows->format, tile->columns);
     }
+}
+
+static void add_terms(const tiling *t, const fo_tile *tile)
+{
+    if (t->dense.data)
+        add_dense_term(t, tile);
+    if (t->outer->rows)
+        add_rows(t, tile);
 }
 
 static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
@@ -167,6 +181,40 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
     t->relay.visit = relay_run;
     t->relay.context = t;
     t->relay.in_c_order &= !t->flat;
+}
+
+typedef struct {
+    const fo_source *source;
+    fo_threads threads;
+    ptrdiff_t rows; /* of each task */
+} stored_sum;
+
+static void add_to_stored_rows(void *context, ptrdiff_t task, int thread_index)
+{
+    const stored_sum *s = context;
+    const fo_outer *outer = s->source->data;
+    const fo_product *p = &outer->product;
+    const ptrdiff_t size = fo_format_size(p->precision), row = task * s->rows;
+    const fo_walker walker = {.scratch = fo_scratch_of(&s->threads, thread_index)};
+    tiling t;
+    start_tiling(&t, outer, &s->source->tensor->view, &walker);
+    for (ptrdiff_t column = 0; column < p->columns; column += REGION_COLUMNS)
+        add_terms(&t, &(fo_tile){row, smaller(s->rows, p->rows - row), column,
+                                 smaller(REGION_COLUMNS, p->columns - column),
+                                 outer->stored.data + (row * p->columns + column) * size,
+                                 .row_step = p->columns * size});
+}
+
+bool fo_add_outer_terms(const fo_source *source)
+{
+    const ptrdiff_t *shape = source->tensor->view.shape;
+    const ptrdiff_t rows = divide_up(ADDED_PER_TASK, shape[1]), tasks = divide_up(shape[0], rows);
+    stored_sum s = {source, fo_at_most(source->threads, tasks / 2), rows};
+    if (!fo_borrow_scratch(&s.threads, FO_SCRATCH_BYTES))
+        return false;
+    fo_run_tasks(&s.threads, tasks, false, add_to_stored_rows, &s);
+    fo_give_back(FO_THREAD_SCRATCH, s.threads.scratch);
+    return true;
 }
 
 /* Raises a tile's height so that rows which share a block of int8 state are not split between
@@ -210,10 +258,7 @@ static void walk_region(tiling *t, fo_tile region)
                         .columns = smaller(columns, region.columns - j),
                         .data = t->walker->scratch + FO_SCRATCH_BYTES};
         fo_form_tile(p, &tile, false, t->flat ? &t->view : NULL);
-        if (t->dense.data)
-            add_dense_term(t, &tile);
-        if (t->outer->rows)
-            add_rows(t, &tile);
+        add_terms(t, &tile);
         visit_tile(t, &tile);
     }
 }

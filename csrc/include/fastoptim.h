@@ -197,6 +197,11 @@ void fo_measure(fo_step *step, fo_result *result);
 void fo_apply(fo_step *step, fo_norm norm);
 void fo_end(fo_step *step);
 
+/* Stores the product of an FO_OUTER gradient's factors, as a step would: `rows` x `columns` in C
+ * order, and float64 if a factor is. Returns FO_NONFINITE if an element of it is not finite. */
+fo_outcome fo_multiply_factors(char *out, const fo_gradient *gradient, ptrdiff_t rows,
+                               ptrdiff_t columns);
+
 /* Averages */
 
 /* For each tensor that has settings, overwrites the weights with their moving average, rounded to

@@ -18,12 +18,66 @@ FO_INLINE vec load(const void *from)
     return x;
 }
 
+/* The first `count` lanes of a vector. Memory past them is neither read nor written. */
+#if VECTOR_BYTES == 64
+FO_INLINE vec load_first(const char *from, int count)
+{
+    return X86(maskz_loadu)((1u << count) - 1, from);
+}
+
+FO_INLINE void store_first(char *to, vec x, int count)
+{
+    X86(mask_storeu)(to, (1u << count) - 1, x);
+}
+#elif VECTOR_BYTES == 32
+FO_INLINE __m256i first_lanes(int count)
+{
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count * sizeof(real)),
+                              _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+}
+
+FO_INLINE vec load_first(const char *from, int count)
+{
+    return X86(maskload)((const real *)from, first_lanes(count));
+}
+
+FO_INLINE void store_first(char *to, vec x, int count)
+{
+    X86(maskstore)((real *)to, first_lanes(count), x);
+}
+#else
+FO_INLINE vec load_first(const char *from, int count)
+{
+    vec x = {0};
+#pragma GCC unroll 4
+    for (int lane = 0; lane < LANES; lane++)
+        x[lane] = ((const real *)from)[lane < count ? lane : 0];
+    return x;
+}
+
+FO_INLINE void store_first(char *to, vec x, int count)
+{
+#pragma GCC unroll 4
+    for (int lane = 0; lane < LANES; lane++)
+        if (lane < count)
+            ((real *)to)[lane] = x[lane];
+}
+#endif
+
 typedef vec tile_sums[FO_MICRO_ROWS][PANEL_VECTORS];
 
-/* The size of the micro-tile that a copy of the kernel is compiled for. */
+/* The size of a micro-tile. The kernel is compiled for each number of rows and of vectors. */
 typedef struct {
     int rows, vectors;
+    bool is_edge;   /* whether its last vector may be cut short, */
+    int last_lanes; /* to this many lanes */
 } shape;
+
+FO_INLINE vec load_vector(const char *row, shape n, int v)
+{
+    row += v * VECTOR_BYTES;
+    return n.is_edge && v == n.vectors - 1 ? load_first(row, n.last_lanes) : load(row);
+}
 
 FO_INLINE void add_products(tile_sums sums, shape n, const char *const a[], ptrdiff_t at,
                             const char *b)
@@ -31,7 +85,7 @@ FO_INLINE void add_products(tile_sums sums, shape n, const char *const a[], ptrd
     vec row[PANEL_VECTORS];
 #pragma GCC unroll 4
     for (int v = 0; v < n.vectors; v++)
-        row[v] = load(b + v * VECTOR_BYTES);
+        row[v] = load_vector(b, n, v);
 #pragma GCC unroll 6
     for (int i = 0; i < n.rows; i++) {
         const vec x = vec_splat(*(const real *)(a[i] + at));
@@ -41,17 +95,52 @@ FO_INLINE void add_products(tile_sums sums, shape n, const char *const a[], ptrd
     }
 }
 
+FO_INLINE void clear(tile_sums sums)
+{
+#pragma GCC unroll 6
+    for (int i = 0; i < FO_MICRO_ROWS; i++)
+#pragma GCC unroll 4
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            sums[i][v] = vec_splat(0);
+}
+
+FO_INLINE void prefetch_b(shape n, const char *b, ptrdiff_t ahead)
+{
+#pragma GCC unroll 4
+    for (int line = 0; line < n.vectors * VECTOR_BYTES; line += CACHE_LINE)
+        prefetch(b, ahead + line);
+}
+
+FO_INLINE void write_sums(const fo_micro_tile *m, tile_sums sums, shape n, ptrdiff_t column)
+{
+    char *c = m->c + column * sizeof(real);
+    const ptrdiff_t c_step = m->c_step;
+    const bool adds = m->adds, has_last_row = m->rows == n.rows;
+#pragma GCC unroll 6
+    for (int i = 0; i < n.rows; i++) {
+        if (i == n.rows - 1 && !has_last_row)
+            break;
+#pragma GCC unroll 4
+        for (int v = 0; v < n.vectors; v++) {
+            char *const row = c + i * c_step;
+            const vec x = adds ? load_vector(row, n, v) + sums[i][v] : sums[i][v];
+            if (n.is_edge && v == n.vectors - 1)
+                store_first(row + v * VECTOR_BYTES, x, n.last_lanes);
+            else
+                store_real(row, v * LANES, x);
+        }
+    }
+}
+
+/* An odd number of rows is rounded up, by computing the last row twice. */
 FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column, const char *b)
 {
     tile_sums sums;
+    clear(sums);
     const char *a[FO_MICRO_ROWS];
 #pragma GCC unroll 6
-    for (int i = 0; i < n.rows; i++) {
+    for (int i = 0; i < n.rows; i++)
         a[i] = m->a.data + (i == n.rows - 1 ? m->rows - 1 : i) * m->a.column_step;
-#pragma GCC unroll 4
-        for (int v = 0; v < n.vectors; v++)
-            sums[i][v] = vec_splat(0);
-    }
     const ptrdiff_t depth = m->depth, a_step = m->a.row_step, b_step = m->b_step;
     const ptrdiff_t fetches = m->fetch_count < depth ? m->fetch_count : depth;
     ptrdiff_t k = 0, at = 0;
@@ -65,37 +154,55 @@ FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column,
     }
 #pragma GCC unroll 2
     for (; k < depth; k++, at += a_step, b += b_step) {
-#pragma GCC unroll 4
-        for (int line = 0; line < n.vectors * VECTOR_BYTES; line += CACHE_LINE)
-            prefetch(b, B_ROWS_AHEAD * b_step + line);
+        prefetch_b(n, b, B_ROWS_AHEAD * b_step);
         add_products(sums, n, a, at, b);
     }
+    write_sums(m, sums, n, column);
+}
 
-    char *const c = m->c + column * sizeof(real);
-    const ptrdiff_t c_step = m->c_step;
-    const bool adds = m->adds;
-#pragma GCC unroll 6
-    for (int i = 0; i < n.rows; i++)
+/* A single row has too few sums to hide the latency of a multiply-add, so k is dealt to four. */
+FO_INLINE void multiply_vector(const fo_micro_tile *m, shape n, ptrdiff_t column, const char *b)
+{
+    tile_sums sums;
+    clear(sums);
+    const ptrdiff_t depth = m->depth, a_step = m->a.row_step, b_step = m->b_step;
+    const char *const a[] = {m->a.data};
+    ptrdiff_t k = 0, at = 0;
+    for (; k + 4 <= depth; k += 4)
 #pragma GCC unroll 4
-        for (int v = 0; v < n.vectors; v++) {
-            char *const to = c + i * c_step + v * VECTOR_BYTES;
-            const vec x = adds ? load(to) + sums[i][v] : sums[i][v];
-            memcpy(to, &x, sizeof x);
-        }
+        for (int i = 0; i < 4; i++, at += a_step, b += b_step)
+            add_products(sums + i, n, a, at, b);
+    for (; k < depth; k++, at += a_step, b += b_step)
+        add_products(sums, n, a, at, b);
+#pragma GCC unroll 4
+    for (int v = 0; v < n.vectors; v++)
+        sums[0][v] = (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
+    write_sums(m, sums, n, column);
+}
+
+FO_INLINE void multiply_as(const fo_micro_tile *m, shape n, ptrdiff_t column, const char *b)
+{
+    if (n.rows == 1)
+        multiply_vector(m, n, column, b);
+    else
+        multiply_panel(m, n, column, b);
 }
 
 FO_INLINE void multiply_rows(const fo_micro_tile *m, int rows)
 {
     const char *b = m->b;
     ptrdiff_t column = 0;
-    for (; m->columns - column > PANEL_WIDTH - LANES; column += PANEL_WIDTH, b += m->panel_step)
-        multiply_panel(m, (shape){rows, PANEL_VECTORS}, column, b);
-    if (PANEL_VECTORS > 2 && m->columns - column > LANES) {
-        multiply_panel(m, (shape){rows, 2}, column, b);
-        column += 2 * LANES, b += 2 * VECTOR_BYTES;
-    }
-    if (column < m->columns)
-        multiply_panel(m, (shape){rows, 1}, column, b);
+    for (; m->columns - column >= PANEL_WIDTH; column += PANEL_WIDTH, b += m->panel_step)
+        multiply_as(m, (shape){rows, PANEL_VECTORS, .is_edge = false}, column, b);
+    const int left = (int)(m->columns - column), last_lanes = (left - 1) % LANES + 1;
+    if (PANEL_VECTORS > 2 && left > 3 * LANES)
+        multiply_as(m, (shape){rows, PANEL_VECTORS, true, last_lanes}, column, b);
+    else if (PANEL_VECTORS > 2 && left > 2 * LANES)
+        multiply_as(m, (shape){rows, PANEL_VECTORS - 1, true, last_lanes}, column, b);
+    else if (left > LANES)
+        multiply_as(m, (shape){rows, 2, true, last_lanes}, column, b);
+    else if (left)
+        multiply_as(m, (shape){rows, 1, true, last_lanes}, column, b);
 }
 
 static void multiply(const fo_micro_tile *m)
@@ -104,8 +211,10 @@ static void multiply(const fo_micro_tile *m)
         multiply_rows(m, 6);
     else if (m->rows > 2)
         multiply_rows(m, 4);
-    else
+    else if (!m->is_vector)
         multiply_rows(m, 2);
+    else
+        multiply_rows(m, 1);
 }
 
 FO_INLINE real read_element(const char *from, fo_format format)
@@ -132,24 +241,19 @@ FO_INLINE void pack_last_panel(real *panel, fo_matrix from, ptrdiff_t rows, ptrd
         for (int at = 0; at < PANEL_WIDTH - LANES; at += LANES)
             if (at < whole)
                 store_real((char *)panel, at, vec_load(from.data, at, REAL_FORMAT));
-        if (whole < columns) {
-            vec_tail tail;
-            tail_read(&tail, from.data + whole * sizeof(real), (columns - whole) * sizeof(real));
-            store_real((char *)panel, whole, load(tail.bytes));
-        }
+        if (whole < columns)
+            store_real((char *)panel, whole,
+                       load_first(from.data + whole * sizeof(real), columns - whole));
     }
 }
 
 FO_INLINE void pack_any(real *panel, int width, fo_matrix from, fo_format format, ptrdiff_t rows,
                         ptrdiff_t columns, ptrdiff_t first_row)
 {
-    const ptrdiff_t whole = (columns + LANES - 1) / LANES * LANES;
     for (ptrdiff_t row = first_row; row < rows; row++) {
         const char *const source = from.data + row * from.row_step;
         for (ptrdiff_t column = 0; column < columns; column++)
             panel[row * width + column] = read_element(source + column * from.column_step, format);
-        for (ptrdiff_t column = columns; column < whole && column < width; column++)
-            panel[row * width + column] = 0;
     }
 }
 

@@ -2,7 +2,8 @@
  *
  * A product C[i][j] is the sum over k of A[k][i] * B[k][j]. The micro-kernel forms a micro-tile of
  * FO_MICRO_ROWS rows of C from a panel of B, whose width depends on the instruction set. Each
- * element is one chain of fused multiply-adds in the order of k, so the width changes no bit. */
+ * element is one chain of fused multiply-adds in the order of k, or four chains if C is a
+ * vector. So the width changes no bit. */
 #ifndef FO_MULTIPLY_H
 #define FO_MULTIPLY_H
 
@@ -13,13 +14,14 @@ enum { FO_MICRO_ROWS = 6, FO_WIDEST_PANEL = 64 };
 /* Pointers and steps are in bytes, and all values have the kernel's precision. */
 typedef struct {
     ptrdiff_t depth, columns;
-    int rows;                     /* up to FO_MICRO_ROWS; an odd number writes one more */
+    int rows;                     /* up to FO_MICRO_ROWS */
     fo_matrix a;                  /* from the first k and row */
     const char *b;                /* the first panel, at the first k */
     ptrdiff_t b_step, panel_step; /* from k to k + 1, and from panel to panel */
-    char *c;                      /* has room for whole vectors */
+    char *c;
     ptrdiff_t c_step;
-    bool adds; /* to what C holds */
+    bool adds;      /* to what C holds */
+    bool is_vector; /* whether all of C is one row */
     /* Rows that the caller will read next, to be fetched during the arithmetic. */
     int fetch_count;
     struct {
@@ -31,7 +33,7 @@ typedef struct {
 typedef void fo_multiply_kernel(const fo_micro_tile *micro);
 
 /* Copies `columns` columns of a matrix into panels of `width` columns, each stored row after row.
- * The last is padded with zeros up to a whole vector. */
+ */
 typedef void fo_pack_kernel(char *panels, int width, fo_matrix from, ptrdiff_t rows,
                             ptrdiff_t columns);
 

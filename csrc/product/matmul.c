@@ -61,10 +61,9 @@ static void run_tile(void *context, ptrdiff_t task, int thread_index)
     const ptrdiff_t bottom = tile.row + tile.rows, end = tile.column + tile.columns;
     if (m->result.symmetric && end <= tile.row)
         return;
-    /* The kernel writes whole vectors and pairs of rows. Where those fit, it needs no buffer. */
-    const bool is_direct = r->gain == 1 && !(r->addend || r->diagonal || r->symmetric) &&
-                           tile.columns * size % 64 == 0 && tile.rows % 2 == 0 &&
-                           p->depth <= FO_PARTIAL_DEPTH;
+    /* A deeper tile is added to several times, which is quicker in a buffer. */
+    const bool is_direct =
+        r->gain == 1 && !(r->addend || r->diagonal || r->symmetric) && p->depth <= FO_PARTIAL_DEPTH;
     if (is_direct) {
         tile.row_step = p->columns * size;
         tile.data = r->out + tile.row * tile.row_step + tile.column * size;

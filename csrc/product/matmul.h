@@ -17,13 +17,8 @@ typedef struct {
 void fo_matmul(fo_product product, fo_matmul_result result, char *memory,
                const fo_threads *threads);
 
-static inline bool fo_is_deep_tile(const fo_product *p)
-{
-    return p->rows <= FO_TILE_ROWS && p->columns <= FO_TILE_COLUMNS && p->depth > FO_PARTIAL_DEPTH;
-}
-
-/* deep.c. Stores such a product in C order, with memory that does not grow with its depth. Returns
- * false if it cannot borrow that memory. */
-bool fo_deep_matmul(fo_product product, char *out, const fo_threads *threads);
+/* sliced.c. Stores the product in C order. The memory that it borrows does not grow with the depth.
+ * Returns false if there is none. */
+bool fo_sliced_matmul(fo_product product, char *out, const fo_threads *threads);
 
 #endif

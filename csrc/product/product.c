@@ -3,6 +3,8 @@
 /* Columns that one task packs: whole panels, and whole cache lines of each row. */
 enum { PACKED_A_COLUMNS = 96, PACKED_B_COLUMNS = 128 };
 
+enum { SHORT_ROW_BYTES = 512 };
+
 /* A thread must have more work than it costs to wake. */
 enum { PACKED_PER_THREAD = 65536, MULTIPLY_ADDS_PER_THREAD = 1 << 20 };
 
@@ -16,21 +18,20 @@ static bool packs_a(const fo_product *p)
     return p->a.format != p->precision || !(streams || p->columns <= few || p->depth <= 8);
 }
 
-/* B is read in place if its rows are contiguous and it is read only a few times. A last panel that
- * needs padding is always packed. */
-static ptrdiff_t columns_in_place(const fo_product *p)
+/* B is read in place if its rows are contiguous, and it is read only a few times or they are
+ * short. */
+static bool packs_b(const fo_product *p)
 {
-    const bool contiguous =
-        p->b.format == p->precision && p->b.column_step == fo_format_size(p->precision);
-    return contiguous && p->rows <= 4 * FO_MICRO_ROWS && !p->copies_b
-               ? p->columns - p->columns % FO_WIDEST_PANEL
-               : 0;
+    const bool is_contiguous = p->b.column_step == fo_format_size(p->precision) || p->columns == 1;
+    const bool is_short = p->b.row_step > 0 && p->b.row_step <= SHORT_ROW_BYTES;
+    return p->copies_b || p->b.format != p->precision || !is_contiguous ||
+           !(is_short || p->rows <= 4 * FO_MICRO_ROWS);
 }
 
 static size_t packed_b_bytes(const fo_product *p)
 {
-    return p->depth * round_up(p->columns - columns_in_place(p), FO_WIDEST_PANEL) *
-           fo_format_size(p->precision);
+    const ptrdiff_t columns = packs_b(p) ? round_up(p->columns, FO_WIDEST_PANEL) : 0;
+    return p->depth * columns * fo_format_size(p->precision);
 }
 
 size_t fo_packed_bytes(const fo_product *p)
@@ -43,26 +44,25 @@ static void pack_columns(void *context, ptrdiff_t task, int thread_index)
 {
     (void)thread_index;
     const fo_product *p = context;
-    const ptrdiff_t columns = p->columns - p->b_in_place;
-    const ptrdiff_t b_tasks = divide_up(columns, PACKED_B_COLUMNS);
+    const ptrdiff_t b_tasks = p->packed_b ? divide_up(p->columns, PACKED_B_COLUMNS) : 0;
     const bool is_b = task < b_tasks;
     const ptrdiff_t most = is_b ? PACKED_B_COLUMNS : PACKED_A_COLUMNS;
     const ptrdiff_t first = (is_b ? task : task - b_tasks) * most;
     fo_matrix from = is_b ? p->b : p->a;
-    from.data += (first + (is_b ? p->b_in_place : 0)) * from.column_step;
+    from.data += first * from.column_step;
     char *const to = is_b ? p->packed_b : p->packed_a;
     p->kernels->pack(to + first * p->depth * fo_format_size(p->precision),
                      is_b ? p->kernels->panel_width : FO_MICRO_ROWS, from, p->depth,
-                     smaller(most, (is_b ? columns : p->rows) - first));
+                     smaller(most, (is_b ? p->columns : p->rows) - first));
 }
 
 void fo_pack_product(fo_product *p, char *memory, const fo_threads *threads)
 {
     p->kernels = fo_in_precision(fo_current_kernels(), p->precision)->product;
-    p->packed_b = memory + (-(uintptr_t)memory & 63);
-    p->packed_a = packs_a(p) ? p->packed_b + packed_b_bytes(p) : NULL;
-    p->b_in_place = columns_in_place(p);
-    const ptrdiff_t rows = p->packed_a ? p->rows : 0, columns = p->columns - p->b_in_place;
+    memory += -(uintptr_t)memory & 63;
+    p->packed_b = packs_b(p) ? memory : NULL;
+    p->packed_a = packs_a(p) ? memory + packed_b_bytes(p) : NULL;
+    const ptrdiff_t rows = p->packed_a ? p->rows : 0, columns = p->packed_b ? p->columns : 0;
     const fo_threads some = fo_at_most(threads, p->depth * (rows + columns) / PACKED_PER_THREAD);
     const ptrdiff_t tasks =
         divide_up(columns, PACKED_B_COLUMNS) + divide_up(rows, PACKED_A_COLUMNS);
@@ -71,7 +71,10 @@ void fo_pack_product(fo_product *p, char *memory, const fo_threads *threads)
 
 fo_threads fo_threads_for_product(const fo_threads *threads, const fo_product *p)
 {
-    const double useful = (double)p->depth * p->rows * p->columns / MULTIPLY_ADDS_PER_THREAD;
+    /* Reading B takes as long as this many rows of multiply-adds, and part of a vector as a whole.
+     */
+    const double per_k = (double)larger(p->rows, 8) * larger(p->columns, 16);
+    const double useful = p->depth * per_k / MULTIPLY_ADDS_PER_THREAD;
     return fo_at_most(threads, useful < FO_MAX_THREADS ? (ptrdiff_t)useful : FO_MAX_THREADS);
 }
 
@@ -86,19 +89,13 @@ static void point_at_a(fo_micro_tile *micro, const fo_product *p, ptrdiff_t row,
     micro->a.data += k * micro->a.row_step;
 }
 
-/* B's first columns may be in place and the rest packed. Returns the column at which the stretch
- * that holds `column` ends. */
-static ptrdiff_t point_at_b(fo_micro_tile *micro, const fo_product *p, ptrdiff_t column,
-                            ptrdiff_t k)
+static void point_at_b(fo_micro_tile *micro, const fo_product *p, ptrdiff_t column, ptrdiff_t k)
 {
     const ptrdiff_t size = fo_format_size(p->precision), panel_row = p->kernels->panel_width * size;
-    const bool in_place = column < p->b_in_place;
-    micro->b_step = in_place ? p->b.row_step : panel_row;
-    micro->panel_step = in_place ? panel_row : p->depth * panel_row;
-    micro->b = (in_place ? p->b.data + column * size
-                         : p->packed_b + (column - p->b_in_place) * p->depth * size) +
-               k * micro->b_step;
-    return in_place ? p->b_in_place : p->columns;
+    micro->b_step = p->packed_b ? panel_row : p->b.row_step;
+    micro->panel_step = p->packed_b ? p->depth * panel_row : panel_row;
+    micro->b = p->packed_b ? p->packed_b + column * p->depth * size : p->b.data + column * size;
+    micro->b += k * micro->b_step;
 }
 
 static void list_fetches(fo_micro_tile *micro, const fo_product *p, const fo_view *next,
@@ -123,21 +120,23 @@ void fo_form_tile(const fo_product *p, fo_tile *tile, bool upper, const fo_view 
     const ptrdiff_t end = tile->column + tile->columns;
     fo_micro_tile micro;
     micro.c_step = tile->row_step;
+    micro.is_vector = p->rows == 1;
     ptrdiff_t k = 0;
     do { /* An empty sum still writes its zeros. */
         micro.depth = smaller(FO_PARTIAL_DEPTH, p->depth - k);
-        micro.adds = k > 0;
+        micro.adds = tile->adds || k > 0;
         for (ptrdiff_t row = tile->row; row < tile->row + tile->rows; row += FO_MICRO_ROWS) {
+            const ptrdiff_t column =
+                upper && row > tile->column ? row / width * width : tile->column;
+            if (column >= end)
+                break;
             point_at_a(&micro, p, row, k);
-            char *const c = tile->data + (row - tile->row) * tile->row_step;
-            ptrdiff_t column = upper && row > tile->column ? row / width * width : tile->column;
-            for (; column < end; column += micro.columns) {
-                micro.columns = smaller(end, point_at_b(&micro, p, column, k)) - column;
-                micro.c = c + (column - tile->column) * size;
-                list_fetches(&micro, p, k + FO_PARTIAL_DEPTH >= p->depth ? next : NULL, row,
-                             column);
-                p->kernels->multiply(&micro);
-            }
+            point_at_b(&micro, p, column, k);
+            micro.columns = end - column;
+            micro.c =
+                tile->data + (row - tile->row) * tile->row_step + (column - tile->column) * size;
+            list_fetches(&micro, p, k + FO_PARTIAL_DEPTH >= p->depth ? next : NULL, row, column);
+            p->kernels->multiply(&micro);
         }
     } while ((k += FO_PARTIAL_DEPTH) < p->depth);
 }

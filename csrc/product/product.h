@@ -18,10 +18,9 @@ typedef struct {
     ptrdiff_t depth, rows, columns;
     fo_format precision;
     bool copies_b; /* Pack B even if it could be read in place. */
-    /* Set by fo_pack_product. `packed_a` is NULL where A is read in place. */
+    /* Set by fo_pack_product. A factor that is read in place has NULL. */
     const fo_product_kernels *kernels;
     char *packed_a, *packed_b;
-    ptrdiff_t b_in_place; /* the first columns of B, which are not packed */
 } fo_product;
 
 /* The memory that packing needs, which follows the factors' sizes. */
@@ -32,6 +31,7 @@ typedef struct {
     ptrdiff_t row, rows, column, columns;
     char *data;
     ptrdiff_t row_step;
+    bool adds; /* whether the product is added to what `data` holds */
 } fo_tile;
 
 /* Sets the tile's `row_step` if that is 0, and fills its `data`. If `upper`, it may leave out what

@@ -1,25 +1,22 @@
 """Gradients that are not stored whole: some rows, a product of two factors, and their sums."""
 
-import contextlib
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
 from fastoptim import _row_lists
-from fastoptim._core.training import copy_all
+from fastoptim._core.factors import kept_factors, product, snapshot
 from fastoptim._row_lists import RowList, flattened, is_sparse, joined, plain_array, sum_dtype
-from fastoptim._tensors import is_tensor, is_truncated
 from fastoptim._types import Array
-
-_THREADED_COPY = 1 << 20  # bytes
 
 
 class _Term:
     """What can be scaled, and added to an array or to another term, without forming either."""
 
     __slots__ = ()
+    _is_term = True
 
     def _mapped(self, scale: Callable[[Any], Array]) -> Self:
         """The term that results from applying a linear function to its values."""
@@ -30,7 +27,7 @@ class _Term:
             number = number.item()  # A NumPy float64 would widen float32 values.
         if not isinstance(number, int | float | complex):
             return NotImplemented
-        with _naming_the_gradient():
+        with _naming_the_gradient:
             return self._mapped(lambda values: operation(_widened(values), number))
 
     def __mul__(self, number: Any) -> Any:
@@ -63,11 +60,11 @@ class _Term:
             if ufunc is np.add:
                 return _add(first, last)
             if ufunc is np.multiply:
-                product = self._scaled(operator.mul, last if first is self else first)
-                if product is not NotImplemented:
-                    return product
+                scaled = self._scaled(operator.mul, last if first is self else first)
+                if scaled is not NotImplemented:
+                    return scaled
         if is_call and ufunc in (np.add, np.subtract) and not isinstance(first, _Term):
-            with _naming_the_gradient():
+            with _naming_the_gradient:
                 rows = as_rows(last)
             if rows is not None:
                 rows = rows if ufunc is np.add else -rows
@@ -106,7 +103,7 @@ class Rows(_Term):
 
     def __init__(self, ids: Any, values: Any, *, copy: bool = True) -> None:
         if copy:
-            ids, values = _snapshot(ids, "C"), _snapshot(values, "C")
+            ids, values = snapshot(ids, "C"), snapshot(values, "C")
         self._tree: Any = RowList(ids, values)
         self._as_dense = self._is_shared = False
 
@@ -150,7 +147,7 @@ class Rows(_Term):
             if type(rows) is tuple or rows.offsets is not None:
                 rows = self._joined()
                 rows = RowList(rows.ids, _row_lists.values_by_id(rows), height=rows.height)
-            ids, values = _snapshot(rows.ids, "C"), _snapshot(rows.values, "C")
+            ids, values = snapshot(rows.ids, "C"), snapshot(rows.values, "C")
             self._tree = rows = rows._replace(ids=ids, values=values)
             self._is_shared = False
         return rows
@@ -160,7 +157,7 @@ class Rows(_Term):
         return self._tree
 
     def _joined(self) -> RowList:
-        with _naming_the_gradient():
+        with _naming_the_gradient:
             return joined([flattened(part) for part in leaves(self._tree)])
 
     def _mapped(self, scale: Callable[[Any], Array]) -> Any:
@@ -169,12 +166,12 @@ class Rows(_Term):
 
     def _add_to(self, dense: Array) -> Array:
         rows = self._joined()
-        with _naming_the_gradient():
+        with _naming_the_gradient:
             return _row_lists.add_to(dense, rows)
 
 
 class Outer(_Term):
-    """The gradient `a.T @ b`, which the step forms a tile at a time and never stores.
+    """The gradient `a.T @ b`, which is stored only where that is quicker.
 
     `a` is `(batch, m)`, `b` is `(batch, n)`, and the parameter is `(m, n)`. If `b` is `(batch,)`,
     the parameter is `(m,)`. Leading axes are all batch, and two vectors are a batch of one. The
@@ -183,8 +180,9 @@ class Outer(_Term):
     If `a` is a `scipy.sparse` matrix, the gradient is the `Rows` of the columns in which it stores
     an element. That serves a linear model on CSR batches, and pooled bags of embeddings.
 
-    It keeps read-only copies of the factors, so you may refill them. With `copy=False` it borrows
-    them: they must then stay as they are until the step ends, and cannot be its parameters.
+    It keeps read-only copies of the factors, or their product if that is at most half their size,
+    so you may refill them. With `copy=False` it borrows them: they must then stay as they are until
+    the step ends, and cannot be its parameters.
 
     `+` adds another `Outer`, `Rows` or an array, `*` and `/` take a number, and `np.asarray` gives
     the product.
@@ -198,8 +196,7 @@ class Outer(_Term):
     __slots__ = ("a", "b")
 
     def __init__(self, a: Any, b: Any, *, copy: bool = True) -> None:
-        self.a = _read_only_snapshot(a) if copy else a
-        self.b = _read_only_snapshot(b) if copy else b
+        self.a, self.b = kept_factors(a, b) if copy else (a, b)
 
     def __repr__(self) -> str:
         return f"Outer({self.a!r}, {self.b!r})"
@@ -207,7 +204,9 @@ class Outer(_Term):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an Outer has no array to share: its product must be computed")
-        with _naming_the_gradient():
+        if (formed := product(self.a, self.b)) is not None:
+            return np.asarray(formed, dtype)
+        with _naming_the_gradient:
             if is_sparse(self.a):
                 rows = flattened(_row_lists.product_rows(self.a, self.b))
                 shape = (self.a.shape[-1], *rows.values.shape[1:])
@@ -247,9 +246,10 @@ class Sum(_Term):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         first, *others = self.outers
         total = first.__array__(copy=copy)
-        for term in (*others, self.dense):
-            if term is not None:
-                total = _add_arrays(total, term)
+        with _naming_the_gradient:
+            for term in (*others, self.dense):
+                if term is not None:
+                    total = add_arrays(total, term)
         return np.asarray(total if self.rows is None else _add(total, self.rows), dtype)
 
     def _mapped(self, scale: Callable[[Any], Array]) -> Any:
@@ -304,47 +304,20 @@ def as_rows(gradient: Any) -> Rows | None:
     return rows_of(_row_lists.stored_rows(gradient)) if is_sparse(gradient) else None
 
 
-@contextlib.contextmanager
-def _naming_the_gradient() -> Iterator[None]:
+class _NamingTheGradient:
     """Outside a step, a gradient has no name with which to begin the message of an error."""
-    try:
-        yield
-    except (TypeError, ValueError, IndexError) as error:
-        if str(error).startswith(("has ", "is ", "adds ", "cannot be ")):
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, (TypeError, ValueError, IndexError)) and str(error).startswith(
+            ("has ", "is ", "adds ", "cannot be ")
+        ):
             error.args = (f"the gradient {error}",)
-        raise
 
 
-def _snapshot(value: Any, order: Literal["C", "K"]) -> Any:
-    """A copy. Anything but an array is returned as it is, for the step to refuse."""
-    if type(value) is np.ndarray:
-        if 0 in value.strides and not value.flags.c_contiguous:
-            # A broadcast array repeats its elements without storing them, and so does its copy.
-            stored = value[tuple(slice(None) if step else slice(1) for step in value.strides)]
-            return np.broadcast_to(stored.copy(order), value.shape)
-        if value.nbytes < _THREADED_COPY:
-            return value.copy(order)
-        copy_all([copied := np.empty_like(value, order=order)], [value])
-        return copied
-    if isinstance(value, _Term):
-        return value
-    try:
-        if is_tensor(value):  # NumPy may lack its dtype.
-            return value if is_truncated(value) else value.detach().clone()
-        if is_sparse(value):
-            return _row_lists.copy_of_sparse(value)
-        array = np.asanyarray(value)
-    except (TypeError, ValueError, RuntimeError):
-        return value
-    return value if array.dtype.kind == "O" else array.copy(order)
-
-
-def _read_only_snapshot(factor: Any) -> Any:
-    """Sums and multiples of a product share its factors, so a write to them is refused."""
-    copied = _snapshot(factor, "K")
-    if copied is not factor and type(copied) is np.ndarray:
-        copied.setflags(False)  # type: ignore[call-arg]  # The keyword is slow to parse.
-    return copied
+_naming_the_gradient = _NamingTheGradient()
 
 
 def _widened(value: Any) -> Array:
@@ -352,12 +325,13 @@ def _widened(value: Any) -> Array:
     return array.astype(sum_dtype(array), copy=False)
 
 
-def _add_arrays(x: Any, y: Any) -> Array:
-    with _naming_the_gradient():
-        x, y = plain_array(x), plain_array(y)
+def add_arrays(x: Any, y: Any) -> Array:
+    """The message of an error ends a sentence that names the gradient."""
+    x, y = plain_array(x), plain_array(y)
     if x.shape != y.shape:
-        raise ValueError(f"cannot add gradients of shapes {x.shape} and {y.shape}")
-    total: Array = np.add(x, y, dtype=sum_dtype(x, y))
+        raise ValueError(f"adds gradients of shapes {x.shape} and {y.shape}")
+    is_plain = x.dtype == y.dtype and x.dtype.char in "fd"
+    total: Array = x + y if is_plain else np.add(x, y, dtype=sum_dtype(x, y))
     return total
 
 
@@ -370,30 +344,28 @@ def _as_sum(x: Any) -> Sum:
         return x
     if (rows := as_rows(x)) is not None:
         return Sum((), rows_of(rows._shared_tree(), rows._as_dense), None)
-    return (
-        Sum((Outer(x.a, x.b, copy=False),), None, None)
-        if isinstance(x, Outer)
-        else Sum((), None, x)
-    )
+    return Sum((x,), None, None) if isinstance(x, Outer) else Sum((), None, x)
 
 
 def _add(first: Any, second: Any) -> Any:
     if isinstance(first, Rows) and isinstance(second, Rows):
         return _add_rows(first, second)
+    if type(first) is type(second) is Outer and not (is_sparse(first.a) or is_sparse(second.a)):
+        return Sum((first, second), None, None)
     for zero, other in ((first, second), (second, first)):
         if isinstance(zero, int | float) and zero == 0:  # as `sum` starts with
             return other
     if first is None or second is None:
         return NotImplemented
-    with _naming_the_gradient():
+    with _naming_the_gradient:
         x, y = _as_sum(first), _as_sum(second)
         rows = _add_rows(x.rows, y.rows) if x.rows and y.rows else x.rows or y.rows
         dense = y.dense if x.dense is None else x.dense
         if x.dense is not None and y.dense is not None:
-            dense = _add_arrays(x.dense, y.dense)
+            dense = add_arrays(x.dense, y.dense)
         if x._tree or y._tree:
             is_callers = dense is first or dense is second
-            return Sum((x._tree, y._tree), rows, _snapshot(dense, "K") if is_callers else dense)
+            return Sum((x._tree, y._tree), rows, snapshot(dense, "K") if is_callers else dense)
         if rows is None or dense is None:
             return rows
         dense, added = plain_array(dense), rows._joined()

@@ -23,6 +23,7 @@ TERMS = {
     "broadcast factor": lambda h: fo.Outer(np.broadcast_to(h[0, :1], 2), [1, 1]),
     "masked array": lambda h: fo.Outer(np.ma.array(h[0]), [1, 1]),
     "memoryview": lambda h: fo.Outer(memoryview(h[0]), [1, 1]),
+    "long batch": lambda h: fo.Outer(h, np.full((2, 2), 0.5)),
     "values": lambda h: fo.Rows([0, 1], h),
     "array after a product": lambda h: fo.Outer([0, 0], [0, 0]) + h,
     "array before a product": lambda h: h + fo.Outer([0, 0], [0, 0]),
@@ -55,6 +56,19 @@ def test_a_copy_that_threads_share_is_whole():
     rows = fo.Rows(np.zeros(len(values), int), values)
     assert np.array_equal(rows.values, values)
     assert not np.shares_memory(rows.values, values)
+
+
+def test_a_long_batch_keeps_only_its_product():
+    a, b = np.ones((100_000, 3), np.float32), np.ones((100_000, 2), np.float32)
+    tracemalloc.start()
+    outer = fo.Outer(a, b)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1000
+    np.asarray(outer)[:] = a[:] = 0
+    for same in (outer, pickle.loads(pickle.dumps(outer)), outer.a.T @ outer.b, 2 * outer - outer):
+        assert np.asarray(same).dtype == np.float32
+        np.testing.assert_array_equal(as_stepped(same, (3, 2)), np.full((3, 2), 100_000))
 
 
 def test_a_factor_may_be_a_parameter():

@@ -48,6 +48,8 @@ SIZES = [  # batch, m, n
     (20, 100, 272),
     (1300, 100, 1),
     (9000, 3, 7),
+    (700, 330, 3),
+    (3, 700, 60),
 ]
 
 
@@ -63,6 +65,13 @@ def test_any_shape_and_layout_gives_the_product(isa, dtype, layout):
             found, norm = as_stepped(outer, (m, n), dtype, layout, clip_norm=np.inf)
             assert np.array_equal(found, product), (batch, m, n, of_factors)
             assert norm == pytest.approx(np.linalg.norm(product.astype(float)), rel=1e-13)
+            if layout == "C":
+                assert np.array_equal(fo.Outer(outer.a, outer.b), product), (
+                    batch,
+                    m,
+                    n,
+                    of_factors,
+                )
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64, np.int8, ">f4", np.longdouble])
@@ -98,7 +107,9 @@ def test_a_step_has_the_bits_of_the_dense_one(variant, layout, storage):
 
 
 @each_precision
-@pytest.mark.parametrize(("batch", "m", "n"), [(8, 500, 700), (300, 130, 300), (9000, 100, 3)])
+@pytest.mark.parametrize(
+    ("batch", "m", "n"), [(8, 500, 700), (300, 130, 300), (9000, 100, 3), (3001, 301, 1)]
+)
 def test_bits_are_the_same_on_any_threads_and_with_any_fused_product(
     restore_runtime, dtype, batch, m, n
 ):
@@ -109,24 +120,28 @@ def test_bits_are_the_same_on_any_threads_and_with_any_fused_product(
         runtime.set_isa(isa)
         for threads, layout in [(1, "C"), (2, "C"), (5, "C"), (3, "Fortran")]:
             fo.set_num_threads(threads)
-            found, _ = as_stepped(fo.Outer(a, b), (m, n), dtype, layout)
+            factors = map(MATRIX_LAYOUTS[layout].place, (a, b))
+            found, _ = as_stepped(fo.Outer(*factors, copy=threads < 3), (m, n), dtype, layout)
             assert_same_bits(found, first.setdefault(isa == "sse2", found))
         assert (abs(found - exact) <= 4 * np.finfo(dtype).eps * (abs(a).T @ abs(b))).all()
 
 
 @pytest.mark.parametrize("layout", MATRIX_LAYOUTS)
-@pytest.mark.parametrize(("m", "n"), [(300, 600), (100, 7)])
-def test_sums_of_products_rows_and_arrays(threads, layout, m, n):
+@pytest.mark.parametrize(("m", "n"), [(300, 600), (100, 7), (9, 4200)])
+@pytest.mark.parametrize("batch", [0, 20], ids=["short batch", "long batch"])
+def test_sums_of_products_rows_and_arrays(threads, layout, m, n, batch):
     rng = np.random.default_rng(0)
-    one, two = (fo.Outer(whole_numbers(rng, k, m), whole_numbers(rng, k, n)) for k in (3, 5))
+    a, b = whole_numbers(rng, 3 + batch, m), whole_numbers(rng, 3 + batch, n)
+    one, two = fo.Outer(a[:1], b[:1]), fo.Outer(a[1:], b[1:])
     rows = fo.Rows(rng.integers(m, size=(4, 30)), whole_numbers(rng, 4, 30, n, dtype=np.float16))
     dense = MATRIX_LAYOUTS[layout].place(whole_numbers(rng, m, n, dtype=np.float64))
     spread = np.zeros((m, n))
     np.add.at(spread, rows.ids, rows.values)
-    x, y = one.a.T @ one.b, two.a.T @ two.b
+    x, y = a[:1].T @ b[:1], a[1:].T @ b[1:]
     for gradient, expected in [
         (one + two, x + y),
         (one + rows, x + spread),
+        (two + rows, y + spread),
         (dense + one, dense + x),
         (rows + dense, spread + dense),
         (dense + rows, spread + dense),
@@ -193,6 +208,25 @@ def test_a_bad_term_is_found_before_any_write(threads, options, term, value):
         opt.step({"first": np.ones(3), "W": gradient})
 
 
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_long_batch_whose_float32_product_overflows_is_clipped(copy):
+    factor = np.full((100, 2), 1e25, np.float32)
+    found, norm = as_stepped(fo.Outer(factor, factor, copy=copy), (2, 2), clip_norm=1)
+    assert norm == pytest.approx(2e52, rel=1e-6)
+    np.testing.assert_allclose(found, 0.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("batch", [(1,), (700,), (3, 5)])
+def test_the_gradient_of_a_vector(copy, batch):
+    rng = np.random.default_rng(0)
+    a, b = whole_numbers(rng, *batch, 37), whole_numbers(rng, *batch)
+    outer, expected = fo.Outer(a, b, copy=copy), np.tensordot(b, a, len(batch))
+    np.testing.assert_array_equal(as_stepped(outer, 37)[0], expected)
+    total = outer + fo.Outer(a.astype(int), b) + fo.Rows([0], [5])
+    np.testing.assert_array_equal(as_stepped(total, 37)[0], 2 * expected + 5 * np.eye(37)[0])
+
+
 def test_large_factors_whose_product_is_small_pass():
     a, b = np.float32([[1e20], [1e-20]]), np.float32([[1e-20], [1e20]])
     fo.Adam(p := np.zeros((1, 1), np.float32), lr=1).step(fo.Outer(a, b))
@@ -213,8 +247,10 @@ borrowed = functools.partial(fo.Outer, copy=False)
         (lambda p: fo.Outer(X * 1j, D), TypeError, "'W' has dtype complex128"),
         (lambda p: fo.Outer(None, D), TypeError, "'W' is a NoneType"),
         (lambda p: fo.Outer(fo.Outer(X, D), D), TypeError, "'W' has a term or factor that is not"),
-        (lambda p: fo.Outer(X, D) + fo.Outer(D, X), ValueError, "'W' adds products of different"),
-        (lambda p: fo.Outer(X, D) + np.ones(4), ValueError, "'W' has shape (4,)"),
+        (lambda p: borrowed(X, D) + borrowed(D, X), ValueError, "'W' adds products of different"),
+        (lambda p: fo.Outer(X, D) + fo.Outer(D, X), ValueError, "'W' adds gradients of shapes"),
+        (lambda p: borrowed(X, D) + np.ones(4), ValueError, "'W' has shape (4,)"),
+        (lambda p: fo.Outer(X, D) + np.ones(4), ValueError, "'W' adds gradients of shapes"),
         (lambda p: fo.Outer(X, D) + fo.Rows([3], D[:1]), IndexError, "'W' has row id 3"),
         (lambda p: fo.Outer(X, D) + fo.Rows([0], X[:1]), ValueError, "'W' has values of shape"),
         (lambda p: fo.Rows([-1], D[:1]) + np.ones((3, 4)), IndexError, "row id -1"),

@@ -13,7 +13,8 @@ import math
 import numpy as np
 
 from fastoptim import _row_lists
-from fastoptim._gradients import Outer, Rows, Sum, as_rows, leaves, rows_of
+from fastoptim._core.factors import Identity, product
+from fastoptim._gradients import Outer, Rows, Sum, add_arrays, as_rows, leaves, rows_of
 from fastoptim._row_lists import RowList, flattened, integers, joined, plain_array, values_by_id
 
 cnp.import_array()
@@ -23,8 +24,14 @@ cdef readable_gradient(gradient):
     """Returns a NumPy array or `Terms`. It may run any Python code."""
     if is_readable(gradient):
         return gradient
-    if type(gradient) is Outer and cnp.PyArray_CheckExact(gradient.a):
-        return outer_terms((gradient,), None, None)
+    if type(gradient) is Outer:
+        a, b = gradient.a, gradient.b
+        if type(a) is Identity:
+            return readable_array(b)
+        if is_float_matrix(a) and is_float_matrix(b) and len(a) == len(b):
+            return product_terms(a, b, [a, b])
+        if cnp.PyArray_CheckExact(a):
+            return outer_terms((gradient,), None, None)
     rows = gradient if type(gradient) is Rows else as_rows(gradient)
     if rows is not None:
         return row_terms(rows)
@@ -252,36 +259,61 @@ cdef int require_shape(const lib.fo_view *view, const ptrdiff_t *shape, int ndim
     return 0
 
 
+cdef inline bint has_plain_floats(cnp.ndarray array) noexcept:
+    return (cnp.PyArray_TYPE(array) in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE)
+            and cnp.PyArray_ISBEHAVED_RO(array))
+
+
+cdef inline bint is_float_matrix(x) noexcept:
+    return (cnp.PyArray_CheckExact(x) and cnp.PyArray_NDIM(<cnp.ndarray>x) == 2
+            and has_plain_floats(<cnp.ndarray>x))
+
+
 cdef cnp.ndarray as_factor(cnp.ndarray array):
-    cdef ArrayInfo info
-    read_ndarray(array, &info)
-    if info.format not in (lib.FO_FLOAT32, lib.FO_FLOAT64) or info.swapped or not info.aligned:
+    if not has_plain_floats(array):
         array = array.astype(np.float32 if np.can_cast(array.dtype, np.float32) else np.float64)
-    if info.ndim == 2:
+    if array.ndim == 2:
         return array
     shape = as_tuple(<const ptrdiff_t *>array.shape, array.ndim)
     return array.reshape(math.prod(shape[:-1]), shape[-1])
 
 
+cdef OuterTerms product_terms(a, b, list borrowed):
+    cdef OuterTerms terms = OuterTerms.__new__(OuterTerms)
+    terms.a, terms.b, terms.borrowed = a, b, borrowed
+    return terms
+
+
 cdef outer_terms(outers, rows, dense):
-    """Several products become one, whose batch is all of theirs."""
-    cdef OuterTerms result = OuterTerms()
+    """Several products become one, whose batch is all of theirs. Those that are already formed are
+    added to the dense term."""
     cdef cnp.ndarray a, b
-    cdef list lefts = [], rights = []
-    result.borrowed = []
+    cdef list lefts = [], rights = [], borrowed = []
     for outer in outers:
+        if type(outer.a) is Identity:
+            dense = outer.b if dense is None else add_arrays(dense, outer.b)
+            continue
         a, b = readable_array(outer.a), readable_array(outer.b)
-        if b.ndim and a.ndim == b.ndim + 1 and np.shape(a)[:-1] == np.shape(b):
+        if b.ndim and a.ndim == b.ndim + 1:
             # The gradient of a vector is no larger than a row of `a`, so it is stored.
-            return readable_array(np.asarray(Sum(tuple(outers), rows, dense)))
+            if (formed := product(a, b)) is None and np.shape(a)[:-1] == np.shape(b):
+                formed = np.asarray(outer)
+            if formed is not None:
+                dense = formed if dense is None else add_arrays(dense, formed)
+                continue
         if not (a.ndim and a.ndim == b.ndim and same_values(
                 <const ptrdiff_t *>a.shape, <const ptrdiff_t *>b.shape, a.ndim - 1)):
             raise ValueError(f"has factors of shapes {np.shape(a)} and {np.shape(b)} (all but "
                              "their last axes are the batch, and must agree)")
-        result.borrowed += a, b
+        borrowed += a, b
         lefts.append(as_factor(a))
         rights.append(as_factor(b))
-    result.a, result.b = lefts[0], rights[0]
+    if not lefts:
+        if rows is None or dense.ndim != 2:
+            return readable_array(dense if rows is None else dense + rows)
+        # The step adds rows only to a product, so it gets one with an empty batch.
+        lefts, rights = [as_factor(dense.T[:0])], [as_factor(dense[:0])]
+    cdef OuterTerms result = product_terms(lefts[0], rights[0], borrowed)
     if len(lefts) > 1:
         shapes = {(x.shape[1], y.shape[1]) for x, y in zip(lefts, rights)}
         if len(shapes) > 1:

@@ -140,6 +140,8 @@ cdef extern from "fastoptim.h" nogil:
         bint has_norm
         fo_norm norm
 
+    fo_outcome fo_multiply_factors(char *out, const fo_gradient *gradient, ptrdiff_t rows,
+                                   ptrdiff_t columns)
     fo_result fo_run_step(fo_tensor *tensors, ptrdiff_t tensor_count,
                           const fo_step_options *options)
     ctypedef struct fo_step
