@@ -12,7 +12,8 @@ enum { MULTIPLY_ADDS_PER_UPDATE = 16 };
  * packed elements are used only a few times. */
 enum { SHORT_SIDE = 25 };
 
-/* A product of this many elements stays in a core's own cache, so tiles would save nothing. */
+/* A product of this many elements stays in a core's own cache, so tiles would save nothing.
+ * The limit is higher where tiles have costs of their own: a short side, or a norm. */
 enum { FEW_ELEMENTS = 1 << 15 };
 
 /* With a longer batch, forming the product again takes longer than writing and reading it. */
@@ -74,8 +75,8 @@ static bool pack_in_precision(fo_source *source)
     return wide || source->exponent < FLT_MAX_EXP || fo_pack_outer(source, FO_FLOAT64);
 }
 
-/* Tiles spare a product a trip to memory. That gains nothing if it is small, or narrow, or much
- * smaller than its factors; and it loses if the product is needed twice and is slow to form. */
+/* Tiles spare a product a trip to memory. That gains nothing if it is small, or no larger
+ * than its factors; and it loses if the product is needed twice and is slow to form. */
 static bool is_worth_storing(const fo_source *source)
 {
     const fo_tensor *tensor = source->tensor;
@@ -87,9 +88,8 @@ static bool is_worth_storing(const fo_source *source)
     const bool is_needed_twice = source->walked_again || (source->wants_norm && !has_quick_norm);
     const int reformed = size <= CACHED_ELEMENTS ? REFORMED_BATCH_IN_CACHE : REFORMED_BATCH;
     const bool is_narrow = smaller(shape[0], shape[1]) < SHORT_SIDE;
-    return size &&
-           (size <= FEW_ELEMENTS || size * (is_needed_twice || is_narrow ? 1 : 2) <= factors ||
-            (is_needed_twice && batch > reformed));
+    const ptrdiff_t few = is_narrow || source->wants_norm ? 4 * FEW_ELEMENTS : FEW_ELEMENTS;
+    return size && (size <= few || size <= factors || (is_needed_twice && batch > reformed));
 }
 
 static bool open_outer(fo_source *source, fo_result *result)

@@ -110,8 +110,12 @@ bool fo_sharpen_outer(fo_source *source, double sum_squares, fo_result *result)
     const fo_product *p = &((const fo_outer *)source->data)->product;
     if (p->precision == FO_FLOAT64 || !p->depth)
         return false;
-    const double terms = measure(p->a, p->depth, p->rows, true).sum_squares *
-                         measure(p->b, p->depth, p->columns, true).sum_squares / p->depth;
+    /* A narrow product costs no more than reading its factors, so only their first rows are read.
+     */
+    const double share = (double)p->rows * p->columns / (p->rows + p->columns + 1) / 64;
+    const ptrdiff_t read = smaller(p->depth, 16 + share * p->depth);
+    const double terms = measure(p->a, read, p->rows, true).sum_squares / read *
+                         measure(p->b, read, p->columns, true).sum_squares / read * p->depth;
     if (!(sum_squares < CANCELLED * terms))
         return false;
     if (!fo_pack_outer(source, FO_FLOAT64))

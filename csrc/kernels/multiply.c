@@ -248,11 +248,11 @@ FO_INLINE void pack_last_panel(real *panel, fo_matrix from, ptrdiff_t rows, ptrd
 }
 
 FO_INLINE void pack_any(real *panel, int width, fo_matrix from, fo_format format, ptrdiff_t rows,
-                        ptrdiff_t columns, ptrdiff_t first_row)
+                        ptrdiff_t columns, ptrdiff_t done_rows, ptrdiff_t done_columns)
 {
-    for (ptrdiff_t row = first_row; row < rows; row++) {
+    for (ptrdiff_t row = done_columns < columns ? 0 : done_rows; row < rows; row++) {
         const char *const source = from.data + row * from.row_step;
-        for (ptrdiff_t column = 0; column < columns; column++)
+        for (ptrdiff_t column = row < done_rows ? done_columns : 0; column < columns; column++)
             panel[row * width + column] = read_element(source + column * from.column_step, format);
     }
 }
@@ -276,18 +276,19 @@ static void pack(char *to, int width, fo_matrix from, ptrdiff_t rows, ptrdiff_t 
         real *const panel = panels + done * rows;
         fo_matrix part = from;
         part.data += done * from.column_step;
-        ptrdiff_t row = 0;
-        if (same_format && from.row_step == sizeof(real) && count == PANEL_WIDTH) {
+        ptrdiff_t row = 0, column = 0; /* The corner up to here is transposed in whole strips. */
+        if (same_format && from.row_step == sizeof(real) && width == PANEL_WIDTH) {
             row = rows - rows % (FO_STRIP_HEIGHT / sizeof(real));
+            column = count - count % (FO_STRIP_WIDTH / sizeof(real));
             FO_FOR_ISA(fo_transpose)((char *)panel, width * sizeof(real), part.data,
-                                     from.column_step, sizeof(real), count, row);
+                                     from.column_step, sizeof(real), column, row);
         }
         if (same_format && from.column_step == sizeof(real) && width == PANEL_WIDTH)
             pack_last_panel(panel, part, rows, count);
         else if (from.format == FO_FLOAT32)
-            pack_any(panel, width, part, FO_FLOAT32, rows, count, row);
+            pack_any(panel, width, part, FO_FLOAT32, rows, count, row, column);
         else
-            pack_any(panel, width, part, FO_FLOAT64, rows, count, row);
+            pack_any(panel, width, part, FO_FLOAT64, rows, count, row, column);
     }
 }
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastoptim import _row_lists
-from fastoptim._core.factors import kept_factors, product, snapshot
+from fastoptim._core.factors import kept_factors, leaves, product, snapshot
 from fastoptim._row_lists import RowList, flattened, is_sparse, joined, plain_array, sum_dtype
 from fastoptim._types import Array
 
@@ -180,9 +180,9 @@ class Outer(_Term):
     If `a` is a `scipy.sparse` matrix, the gradient is the `Rows` of the columns in which it stores
     an element. That serves a linear model on CSR batches, and pooled bags of embeddings.
 
-    It keeps read-only copies of the factors, or their product if that is at most half their size,
-    so you may refill them. With `copy=False` it borrows them: they must then stay as they are until
-    the step ends, and cannot be its parameters.
+    It keeps read-only copies of the factors, or their product if that is no larger, so you may
+    refill them. With `copy=False` it borrows them: they must then stay as they are until the step
+    ends, and cannot be its parameters.
 
     `+` adds another `Outer`, `Rows` or an array, `*` and `/` take a number, and `np.asarray` gives
     the product.
@@ -260,18 +260,6 @@ class Sum(_Term):
         )
 
 
-def leaves(tree: Any) -> list[Any]:
-    """What nested tuples hold, in order. A long sum nests too deeply for recursion."""
-    found, pending = [], [tree]
-    while pending:
-        node = pending.pop()
-        if type(node) is tuple:
-            pending += node[::-1]
-        else:
-            found.append(node)
-    return found
-
-
 def rows_of(tree: Any, as_dense: bool = False) -> Rows:
     """Borrows a `RowList`, or nested tuples of them."""
     rows = object.__new__(Rows)
@@ -339,35 +327,43 @@ def _add_rows(x: Rows, y: Rows) -> Rows:
     return rows_of((x._shared_tree(), y._shared_tree()), x._as_dense or y._as_dense)
 
 
-def _as_sum(x: Any) -> Sum:
+def _parts(x: Any) -> tuple[tuple[Any, ...], Rows | None, Any]:
+    """A gradient's products, its rows and its array."""
+    if type(x) is np.ndarray:
+        return (), None, x
     if isinstance(x, Sum):
-        return x
-    if (rows := as_rows(x)) is not None:
-        return Sum((), rows_of(rows._shared_tree(), rows._as_dense), None)
-    return Sum((x,), None, None) if isinstance(x, Outer) else Sum((), None, x)
+        return x._tree, x.rows, x.dense
+    if isinstance(x, Outer) and not is_sparse(x.a):
+        return (x,), None, None
+    with _naming_the_gradient:
+        rows = as_rows(x)
+    if rows is None:
+        return (), None, x
+    return (), rows_of(rows._shared_tree(), rows._as_dense), None
 
 
 def _add(first: Any, second: Any) -> Any:
     if isinstance(first, Rows) and isinstance(second, Rows):
         return _add_rows(first, second)
-    if type(first) is type(second) is Outer and not (is_sparse(first.a) or is_sparse(second.a)):
-        return Sum((first, second), None, None)
-    for zero, other in ((first, second), (second, first)):
-        if isinstance(zero, int | float) and zero == 0:  # as `sum` starts with
-            return other
+    if isinstance(first, (int, float)) and first == 0:  # as `sum` starts with
+        return second
+    if isinstance(second, (int, float)) and second == 0:
+        return first
     if first is None or second is None:
         return NotImplemented
+    (x_tree, x_rows, x_dense), (y_tree, y_rows, y_dense) = _parts(first), _parts(second)
+    rows = _add_rows(x_rows, y_rows) if x_rows and y_rows else x_rows or y_rows
+    dense = y_dense if x_dense is None else x_dense
+    if x_dense is not None and y_dense is not None:
+        with _naming_the_gradient:
+            dense = add_arrays(x_dense, y_dense)
+    if x_tree or y_tree:
+        is_callers = dense is first or dense is second
+        tree = (x_tree, y_tree) if x_tree and y_tree else x_tree or y_tree
+        return Sum(tree, rows, snapshot(dense, "K") if is_callers else dense)
+    if rows is None or dense is None:
+        return rows
     with _naming_the_gradient:
-        x, y = _as_sum(first), _as_sum(second)
-        rows = _add_rows(x.rows, y.rows) if x.rows and y.rows else x.rows or y.rows
-        dense = y.dense if x.dense is None else x.dense
-        if x.dense is not None and y.dense is not None:
-            dense = add_arrays(x.dense, y.dense)
-        if x._tree or y._tree:
-            is_callers = dense is first or dense is second
-            return Sum((x._tree, y._tree), rows, snapshot(dense, "K") if is_callers else dense)
-        if rows is None or dense is None:
-            return rows
         dense, added = plain_array(dense), rows._joined()
         inputs = [x for x in (dense, added.values, added.weights) if x is not None]
         return _row_lists.add_to(dense.astype(sum_dtype(*inputs)), added)

@@ -176,7 +176,7 @@ def test_norm_is_accurate_when_terms_cancel(dtype, batch, left):
     x, d, noise = rng.normal(size=(3, batch, 300))
     a, b = np.r_[x, x].astype(dtype), np.r_[d, left * noise - d].astype(dtype)
     exact = a.T.astype(np.longdouble) @ b
-    found, norm = as_stepped(fo.Outer(a, b), (300, 300), dtype, clip_norm=1e-9)
+    found, norm = as_stepped(fo.Outer(a, b, copy=False), (300, 300), dtype, clip_norm=1e-9)
     tolerance = 1e-5 if dtype == np.float32 else 1e-9
     assert norm == pytest.approx(float(np.sqrt(np.sum(exact**2))), rel=tolerance)
     assert np.linalg.norm(found.astype(float)) == pytest.approx(1e-9, rel=tolerance)
@@ -222,9 +222,9 @@ def test_the_gradient_of_a_vector(copy, batch):
     rng = np.random.default_rng(0)
     a, b = whole_numbers(rng, *batch, 37), whole_numbers(rng, *batch)
     outer, expected = fo.Outer(a, b, copy=copy), np.tensordot(b, a, len(batch))
-    np.testing.assert_array_equal(as_stepped(outer, 37)[0], expected)
     total = outer + fo.Outer(a.astype(int), b) + fo.Rows([0], [5])
-    np.testing.assert_array_equal(as_stepped(total, 37)[0], 2 * expected + 5 * np.eye(37)[0])
+    fo.SGD(p := list(np.zeros((2, 37))), lr=1, maximize=True).step([outer, total])
+    np.testing.assert_array_equal(p, [expected, 2 * expected + 5 * np.eye(37)[0]])
 
 
 def test_large_factors_whose_product_is_small_pass():

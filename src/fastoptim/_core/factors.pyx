@@ -90,7 +90,7 @@ cdef multiplied(a, b, bint only_if_small_and_finite):
     shape[0] = cnp.PyArray_DIM(a, batch_axes)
     shape[1] = cnp.PyArray_DIM(b, batch_axes) if ndim == 2 else 1
     cdef double size = <double>shape[0] * shape[1]
-    cdef bint is_small = 2 * size <= <double>g.batch * (shape[0] + shape[1])
+    cdef bint is_small = size <= <double>g.batch * (shape[0] + shape[1])
     if not size or (only_if_small_and_finite and not is_small):
         return None
     if not (read_matrix(a, batch_axes, &g.a) and read_matrix(b, batch_axes, &g.b)):
@@ -141,3 +141,16 @@ cdef copy_of_ndarray(value, str order):
         stored = value[tuple([slice(None) if step else slice(1) for step in value.strides])]
         return np.broadcast_to(stored.copy(order), value.shape)
     return value.copy(order)
+
+
+def leaves(tree):
+    """What nested tuples hold, in order. A long sum nests too deeply for recursion."""
+    cdef list found = [], pending = [tree]
+    while pending:
+        node = pending.pop()
+        if type(node) is tuple:
+            for child in reversed(<tuple>node):
+                pending.append(child)
+        else:
+            found.append(node)
+    return found

@@ -13,8 +13,8 @@ import math
 import numpy as np
 
 from fastoptim import _row_lists
-from fastoptim._core.factors import Identity, product
-from fastoptim._gradients import Outer, Rows, Sum, add_arrays, as_rows, leaves, rows_of
+from fastoptim._core.factors import Identity, leaves, product
+from fastoptim._gradients import Outer, Rows, Sum, add_arrays, as_rows, rows_of
 from fastoptim._row_lists import RowList, flattened, integers, joined, plain_array, values_by_id
 
 cnp.import_array()
@@ -32,13 +32,13 @@ cdef readable_gradient(gradient):
             return product_terms(a, b, [a, b])
         if cnp.PyArray_CheckExact(a):
             return outer_terms((gradient,), None, None)
+    if isinstance(gradient, Sum):
+        return outer_terms(leaves(gradient._tree), gradient.rows, gradient.dense)
     rows = gradient if type(gradient) is Rows else as_rows(gradient)
     if rows is not None:
         return row_terms(rows)
     if isinstance(gradient, Outer):
         return outer_terms((gradient,), None, None)
-    if isinstance(gradient, Sum):
-        return outer_terms(gradient.outers, gradient.rows, gradient.dense)
     return readable_array(gradient)
 
 
