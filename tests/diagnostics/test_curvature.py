@@ -415,3 +415,17 @@ def test_a_kink_that_only_a_later_product_crosses_does_no_harm(seed):
 
     assert_close_in_norm(curvature.newton_step(grad, x), -np.linalg.solve(hessian, grad(x)), 1e-4)
     assert_allclose(curvature.extreme_eigenvalues(grad, x), (1, 5), 1e-3)
+
+
+@both_dtypes
+@pytest.mark.parametrize("n", [3, 30, 1500])
+def test_a_constant_gradient_has_an_exact_damped_step(n, dtype):
+    with pytest.warns(UserWarning, match="constant"):
+        assert_allclose(curvature.newton_step(np.ones_like, np.ones(n, dtype), 2), -0.5, 1e-6)
+
+
+def test_a_weight_too_large_for_a_short_step_to_move_keeps_its_curvature():
+    diagonal, x = np.r_[9, np.linspace(1, 2, 1500)].astype(np.float32), np.ones(1501, np.float32)
+    x[0] = 1e9
+    found = curvature.extreme_eigenvalues(lambda w: diagonal * (w - x), x)
+    assert_allclose(found, (1, 9), 1e-2)

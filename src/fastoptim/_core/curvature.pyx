@@ -28,9 +28,9 @@ cdef double *doubles(cnp.ndarray vector, cnp.npy_intp size) except NULL:
     return <double *>vector.data
 
 
-cdef cnp.ndarray plus(cnp.ndarray a, double factor, cnp.ndarray b, double scale=1):
+cpdef cnp.ndarray plus(cnp.ndarray a, double factor, cnp.ndarray b, double scale=1):
     """`(a + factor*b) * scale`, in a new vector."""
-    cdef cnp.npy_intp i, size = a.size
+    cdef cnp.npy_intp i, size = len(a)
     cdef cnp.ndarray result = cnp.PyArray_EMPTY(1, &size, cnp.NPY_DOUBLE, 0)
     cdef double *out = <double *>result.data
     cdef const double *first = doubles(a, size)
@@ -40,13 +40,36 @@ cdef cnp.ndarray plus(cnp.ndarray a, double factor, cnp.ndarray b, double scale=
     return result
 
 
-cpdef double norm(cnp.ndarray vector) except? -1:
+cdef double dot(a, b) except? -1:
+    cdef cnp.ndarray left = cnp.PyArray_FROM_OTF(a, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_IN_ARRAY)
+    cdef cnp.npy_intp i, k, size = cnp.PyArray_SIZE(left)
+    cdef const double *first = <double *>left.data
+    cdef const double *second = first if b is a else doubles(b, size)
+    cdef double[4] sums = [0, 0, 0, 0]  # With one, each addition would wait for the last.
+    for i in range(size // 4):
+        for k in range(4):
+            sums[k] += first[4 * i + k] * second[4 * i + k]
+    for i in range(size - size % 4, size):
+        sums[0] += first[i] * second[i]
+    return (sums[0] + sums[1]) + (sums[2] + sums[3])
+
+
+cpdef double norm(vector) except? -1:
     """The Euclidean norm, also where its square is out of range."""
-    cdef double peak, size = sqrt(cnp.PyArray_MatrixProduct(vector, vector))
+    cdef double peak, size = sqrt(dot(vector, vector))
     if 1e-140 < size < 1e140:
         return size
     peak = abs(vector).max()
     return peak * norm(vector / peak) if 0 < peak < INFINITY else peak
+
+
+def least_magnitude(cnp.ndarray vector not None):
+    cdef cnp.npy_intp i, size = len(vector)
+    cdef const double *values = doubles(vector, size)
+    cdef double least = INFINITY
+    for i in range(size):
+        least = min(least, abs(values[i]))
+    return least
 
 
 def minres(matvec, cnp.ndarray b not None, double noise):
@@ -64,7 +87,7 @@ def minres(matvec, cnp.ndarray b not None, double noise):
         if abs(beta - 1) > 4 * DBL_EPSILON:
             v = v / beta
         product = plus(matvec(v), -beta, v_old)
-        alpha = cnp.PyArray_MatrixProduct(v, product)
+        alpha = dot(v, product)
         product = plus(product, -alpha, v)
         beta = norm(product)
         delta, diagonal = cos * above + sin * alpha, sin * above - cos * alpha

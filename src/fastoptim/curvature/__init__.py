@@ -22,7 +22,7 @@ from functools import partial
 import numpy as np
 
 from fastoptim import _checks
-from fastoptim._core.curvature import Weights, norm, warn_constant
+from fastoptim._core.curvature import Weights, norm, plus, warn_constant
 from fastoptim._types import Array, ArrayTree
 from fastoptim.curvature._dense import Dense
 from fastoptim.curvature._differences import ROUGH, ConvergenceError, Gradient, T, probe
@@ -286,7 +286,7 @@ def loss_along(
     a, b = first.vector, first.flat(end, "end weight")
 
     def loss(t: float) -> float:
-        result = loss_fn(first.tree((1 - t) * a + t * b))
+        result = loss_fn(first.tree(plus((1 - t) * a, t, b)))
         if isinstance(result, tuple):
             raise TypeError(
                 "loss_fn returned a tuple; it must return the loss alone, as in "

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fastoptim._core.curvature import Weights, norm, warn_constant
+from fastoptim._core.curvature import Weights, least_magnitude, norm, plus, warn_constant
 from fastoptim._types import Array, ArrayTree
 
 T = TypeVar("T")
@@ -230,29 +230,30 @@ class Gradient:
             raise ConvergenceError("the gradient is NaN or infinite right beside these weights")
         return best
 
-    def parabola(self, unit: Array, step: float) -> tuple[Array, Array]:
-        """`H v` from a parabola through three gradients, and how far the slope ahead is from it.
+    def parabola(self, unit: Array, step: float) -> tuple[Array, Array, float]:
+        """`H v` from a parabola through three gradients, its bend, and the error of rounding.
 
-        Noise, kinks and changing curvature all add to the second, so it bounds the error.
+        The bend is how far the slope ahead is from `H v`. Noise, kinks and changing curvature all
+        add to it, so it bounds the rest of the error.
         """
         ahead = self.slope(unit, step)
-        if np.count_nonzero(ahead) < ahead.size:
+        if not least_magnitude(ahead):
             self._vet()
-        bend = (ahead - self.slope(unit, -_BACK * step)) / (1 + _BACK)
-        return ahead - bend, bend
+        bend = plus(ahead, -1, self.slope(unit, -_BACK * step), 1 / (1 + _BACK))
+        product = plus(ahead, -1, bend)
+        rounded = norm(self.g) + norm(self.x) * norm(product) / 4
+        return product, bend, self.weights.eps * rounded / step
 
     def product(self, v: Array, allowed: float | None = None) -> tuple[Array, float]:
         """`H v` for a unit `v`, and the norm of its error. One over `allowed` calls the ladder."""
         eps, size = self.weights.eps, norm(self.x)
         step = 2 * eps**0.4 * math.sqrt(1 + size)
-        product, bend = self.parabola(v, step)
-        scale = norm(product)
+        product, bend, rounding = self.parabola(v, step)
+        scale, error = norm(product), 2 * norm(bend) + rounding
         allowed = self.tolerance * scale if allowed is None else allowed
-        rounding = eps * (norm(self.g) + size * scale / 4) / step
-        error = 2 * norm(bend) + rounding
         if not error < allowed:  # A smooth bend does no harm, and a fourth gradient tells.
             error = 2 * norm(self.slope(v, step / _RUNG) - product - bend / _RUNG) + rounding
-        if error < allowed and np.count_nonzero(abs(v) < eps * size / step):
+        if error < allowed and step * least_magnitude(v) < eps * size:
             lost = np.where(self.weights.rounded(self.x + step * v) == self.x, v, 0)
             error = math.inf if self._is_stiff(_by_size(lost), step, scale) else error
         return (product, error) if error < allowed else self.best_product(v)

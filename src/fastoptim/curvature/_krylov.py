@@ -1,4 +1,4 @@
-"""The Hessian of many weights, which is never formed: Lanczos for eigenvalues, and MINRES."""
+"""Answers from products with the Hessian, which is never formed: Lanczos, and MINRES."""
 
 import functools
 import math
@@ -116,9 +116,8 @@ class OneSided:
         self.gradient = gradient
         self.start, self.other = _random_units(gradient.x.size)
         self._step = 4 * math.sqrt(gradient.weights.eps * (1 + norm(gradient.x)))
-        self._first, bend = gradient.parabola(self.start, self._step)
-        self.noise = 2 * norm(bend) + gradient.weights.eps * norm(gradient.g) / self._step
-        self.scale = norm(self._first)
+        self._first, bend, rounding = gradient.parabola(self.start, self._step)
+        self.scale, self.noise = norm(self._first), 2 * norm(bend) + rounding
         if not self.noise < gradient.tolerance * self.scale:
             raise ConvergenceError("the gradient is not smooth")
 
@@ -128,8 +127,8 @@ class OneSided:
             return self._first
         product, root = self.gradient.slope(v, self._step), math.sqrt(v.size)
         self.scale = max(self.scale, norm(product))
-        # u'Hv and v'Hu differ by a share 1/root of the product's error, since u is random, and by
-        # 1/root**2 of an entry of H that differs from its mirror image.
+        # For the random u that `start` is, u'Hv and v'Hu differ by 1/root of this product's error,
+        # and by 1/root**2 of the gap between any entry of H and its mirror image.
         gap = abs(self.start.dot(product) - v.dot(self._first))
         if not gap * root <= max(10 * self.noise, 1e-4 * self.scale / root) < math.inf:
             raise ConvergenceError("the gradient is not smooth, or H is not symmetric")
@@ -203,7 +202,7 @@ class Krylov:
         if hessian.scale <= hessian.noise:
             return (Eigenpair(0.0, hessian.scale + hessian.noise, hessian.start),) * 2
         if isinstance(hessian, OneSided):
-            hessian(hessian.other)  # Lanczos' vectors all stem from one, and can miss an asymmetry.
+            hessian(hessian.other)  # Checks the symmetry along a vector unrelated to the start.
         floor = EPS if self._strict else floor
         pairs = _lanczos(self._product, hessian.start, floor, hessian.noise)
         lowest, highest = sorted((self._checked(p, floor) for p in pairs), key=lambda p: p.value)
@@ -253,7 +252,7 @@ class Krylov:
         tolerance = 0.01 / root  # Far below the share of any one eigenvector in a random vector.
         damped = (lambda v: self._product(v) + damping * v) if damping else self._product
 
-        def solved(rhs: Array, precision: float = math.inf) -> Array:
+        def solved(rhs: Array, precision: float = 1) -> Array:
             size = norm(rhs)
             for x, left in minres(damped, rhs, hessian.noise):
                 if hessian.noise * (length := norm(x)) > size:
