@@ -55,6 +55,9 @@ static void advance(const fo_block *b, const void *unit)
     const fo_solver *s = b->solver;
     const fo_vector_kernels *k = b->kernels;
     char *step = s->steps[s->count] + b->at, *change = s->changes[s->count] + b->at;
+    /* A short step leaves held elements inside the box, so their curvature must be learned too. */
+    if (s->config.dense && s->config.bounded && b->work->search.t < 1)
+        k->unblocked(b->work->is_free + b->at, fo_ray_of(b, s->point, -0.0, s->gradient), b->bytes);
     k->replace(step, s->point + b->at, s->trial + b->at, b->bytes);
     if (s->progress.pending)
         fo_scale_block(b, step, s->progress.pending, s->direction + b->at);

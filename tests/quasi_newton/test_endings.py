@@ -230,6 +230,19 @@ def test_bounds_hold_at_every_evaluation_and_the_end_is_optimal(cls, dtype, seed
     )
 
 
+@pytest.mark.parametrize("width", [1e-2, 1e-6])
+def test_a_box_narrower_than_the_first_step_does_not_hide_the_curvature(cls, width):
+    curvatures, centre = np.array([1.0, 1e3, 3.0]), width * np.array([2, 0.02, -2])
+
+    def function(x):
+        return curvatures @ (x - centre) ** 2 / 2, curvatures * (x - centre)
+
+    x, result, _ = run(cls, function, np.zeros(3), bounds=(-width, width))
+    assert result.converged
+    assert result.evaluations < 40
+    assert_allclose(x / width, [1, 0.02, -1], atol=1e-6)
+
+
 def test_a_linear_loss_ends_exactly_in_its_corner(cls):
     slopes = np.geomspace(1e-3, 1, 50) * (-1) ** np.arange(50)
     x, result, _ = run(cls, lambda x: (slopes @ x, slopes), np.zeros(50), bounds=(-0.7, 1e3 / 3))
