@@ -60,3 +60,16 @@ def test_halving_in_mid_run_scales_the_rest_as_in_torch():
         opt.step([0])
     expected = torch_rates(lambda opt: theirs.CosineAnnealingLR(opt, STEPS), halve_at=15)
     assert_allclose(rates, expected, rtol=1e-11)
+
+
+def test_lambda_lr_saves_and_resumes_one_of_our_schedules():
+    def scheduler():
+        return theirs.LambdaLR(torch.optim.SGD([torch.ones(1)], lr=2), ours.linear(1, 0, 4))
+
+    first, resumed = scheduler(), scheduler()
+    first.optimizer.step()
+    first.step()
+    resumed.load_state_dict(first.state_dict())
+    resumed.optimizer.step()
+    resumed.step()
+    assert resumed.get_last_lr() == [1]

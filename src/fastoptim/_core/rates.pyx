@@ -31,6 +31,7 @@ cdef class BuiltInSchedule:
     cdef double a, b, c  # the arguments, where they are numbers
     cdef int depth  # of warm-ups around other built-in schedules, whose calls use the C stack
     cdef object __weakref__
+    cdef dict __dict__  # torch's LambdaLR saves the attributes of the object that it calls.
 
     def __cinit__(self, maker, *arguments):
         self.formula, self.maker, self.arguments = FORMULAS[maker.__name__], maker, arguments
