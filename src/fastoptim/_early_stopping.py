@@ -45,7 +45,7 @@ class EarlyStopping:
     _opt: Optimizer | QuasiNewton | None = None
     _params: ArrayTree
     _row_moves = 0  # the optimizer's count, when the best weights were taken
-    _sources: tuple[weakref.ref[Any], ...] = ()  # the optimizer's arrays that they came from
+    _sources: tuple[Callable[[], Any], ...] = ()  # weak references to the arrays they came from
     _copy_probe: copies.CopyProbe | None = None  # Only a copy has one.
 
     def __init__(self, params: Optimizer | QuasiNewton | ArrayTree, patience: int) -> None:
@@ -79,7 +79,7 @@ class EarlyStopping:
     def __getstate__(self) -> dict[str, Any]:
         attributes = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
         if self._opt is not None:
-            return attributes
+            return attributes | {"_sources": [*map(call, self._sources)]}
         leaves = self._tree.leaves(self._params, "parameter")
         named = zip(self._tree.names, leaves, strict=True)
         arrays = {name: leaf for name, leaf in named if isinstance(leaf, np.ndarray)}
@@ -88,6 +88,7 @@ class EarlyStopping:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The best weights are overwritten in place, so even a shallow copy gets its own.
         vars(self).update(state, _best=list(map(np.array, state["_best"])))
+        self._sources = tuple(map(_weak, state.get("_sources", ())))
         if self._opt is None:
             self._tree = Tree(self._params)
 
@@ -158,6 +159,11 @@ class EarlyStopping:
             self._opt._write_weights(write)
         else:
             write(weights)
+
+
+def _weak(source: Any) -> Callable[[], Any]:
+    """A source that had been freed when the stopper was copied is None."""
+    return type(None) if source is None else weakref.ref(source)
 
 
 def _require_arrays(names: tuple[str, ...], leaves: list[Any]) -> None:

@@ -195,6 +195,22 @@ def test_the_best_weights_never_go_to_other_arrays_or_rows(swaps):
     assert (a.tolist(), b.tolist()) == ([0, 1], [7, 7])
 
 
+@pytest.mark.parametrize("swaps_first", [False, True])
+def test_a_copy_notices_that_arrays_have_changed_places(swaps_first):
+    opt = fo.SGD([np.zeros(2), np.ones(2), np.ones(2)])
+    stopper = EarlyStopping(opt, patience=1)
+    stopper.update(1)
+    opt.params = [*opt.params[:2], np.ones(2)]  # One array of the best update is freed.
+    if swaps_first:
+        opt.params = opt.params[::-1]
+    opt, stopper = pickle.loads(pickle.dumps((opt, stopper)))
+    if not swaps_first:
+        stopper.restore()
+        opt.params = opt.params[::-1]
+    with pytest.raises(ValueError, match="changed places since the best update"):
+        stopper.restore()
+
+
 def test_the_state_that_release_0_2_pickled_opens():
     params, stopper = {"w": np.zeros(2)}, object.__new__(EarlyStopping)
     counts = {"_patience": 2, "_updates": 1, "best_loss": 1.0, "best_update": 0}
