@@ -73,3 +73,12 @@ def test_lambda_lr_saves_and_resumes_one_of_our_schedules():
     resumed.optimizer.step()
     resumed.step()
     assert resumed.get_last_lr() == [1]
+
+
+def test_betas_given_as_a_tensor_are_copied_and_can_be_scheduled():
+    opt = fo.Adam(np.ones(1), betas=(betas := torch.tensor([0.5, 0.75])))
+    betas[0] = 0
+    assert opt.betas == (0.5, 0.75)
+    opt.betas = (0.25, 0.75)
+    opt.step(np.ones(1))
+    assert opt.state_dict()["state"][""]["m"] == 0.75

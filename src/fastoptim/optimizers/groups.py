@@ -10,16 +10,14 @@ from itertools import takewhile
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple, NoReturn, Self
 
-import numpy as np
-
 from fastoptim._types import Array
 
 Select = str | Callable[[str, Array], Any]
 
 
 def unchanging(value: Any) -> Any:
-    """A copy of a list or array, so that an attribute goes on showing what the steps use."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
+    """A copy of a list, array or tensor, so that an attribute goes on showing what steps use."""
+    value = value.tolist() if hasattr(type(value), "tolist") else value
     return tuple(value) if isinstance(value, list | Iterator) else value
 
 
