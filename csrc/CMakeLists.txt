@@ -46,7 +46,7 @@ add_library(fastoptim_core
   history/history.c
   kernels/dispatch.c
   layout/axes.c layout/gather.c layout/int8.c layout/walk.c
-  product/matmul.c product/product.c product/sliced.c
+  product/matmul.c product/product.c product/store.c
   quasi_newton/bounds.c quasi_newton/dense.c quasi_newton/limited.c quasi_newton/line_search.c
   quasi_newton/memory.c quasi_newton/passes.c quasi_newton/solver.c
   rules/descriptions.c

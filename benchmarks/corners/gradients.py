@@ -20,12 +20,28 @@ from benchmarks.corners.steps import plain_step, twins
     ("Adam", "defaults", 100, 1, 10_000, True),
     ("Adam", "defaults", 100, 1, 10_000, False),
     ("Adam", "defaults", 3, 1, 99_000, False),
+    ("Adam", "clip_norm", 200, 100, 128, True),
+    ("SGD", "defaults", 5000, 16, 8, True),
 )
 def _(name, option, m, n, batch, copy):
     (p, q, _), a, b = twins(m, n), normal(batch, m), normal(batch, n, seed=1)
     options = {"clip_norm": 1} if option == "clip_norm" else {}
     ours, plain = (getattr(fo, name)(x, **options) for x in (p, q))
     return lambda: ours.step(fo.Outer(a, b, copy=copy)), lambda: plain.step(a.T @ b), p, q
+
+
+@case("Adam, clip_norm, Outer of {:,} x {:,}, batch {}, plus an array", (9, 4, 5), (512, 512, 128))
+def _(m, n, batch):
+    (p, q, g), a, b = twins(m, n), normal(batch, m), normal(batch, n, seed=1)
+    ours, plain = (fo.Adam(x, clip_norm=1) for x in (p, q))
+    return lambda: ours.step(fo.Outer(a, b) + g), lambda: plain.step(a.T @ b + g), p, q
+
+
+@case("SGD, Rows of {:,} ids in a vector of {:,}", (3000, 10_000), (30_000, 1_000_000))
+def _(count, size):
+    (p, q, _), g = twins(size), normal(count)
+    ids, opt = np.random.default_rng(0).integers(len(p), size=count), fo.SGD(p, lr=0.1)
+    return lambda: opt.step(fo.Rows(ids, g)), lambda: np.subtract.at(q, ids, 0.1 * g), p, q
 
 
 @case("SGD, sum() of {:,} Rows of 200 x 16", 300, 3000)

@@ -8,7 +8,7 @@ fo_outcome fo_multiply_factors(char *out, const fo_gradient *g, ptrdiff_t rows, 
     const fo_executor executor = fo_pool_executor();
     const fo_threads threads = {&executor, executor.size, .user_mode = enter_kernel_mode()};
     fo_outcome outcome = FO_NO_MEMORY;
-    if (fo_sliced_matmul(product, out, &threads))
+    if (fo_store_product(product, out, &threads))
         outcome = fo_current_kernels()->all_below(out, precision, rows * columns, FO_ANY_FINITE)
                       ? FO_OK
                       : FO_NONFINITE;

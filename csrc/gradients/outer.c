@@ -19,18 +19,23 @@ enum { FEW_ELEMENTS = 1 << 15 };
 /* With a longer batch, forming the product again takes longer than writing and reading it. */
 enum { REFORMED_BATCH = 12, REFORMED_BATCH_IN_CACHE = 3, CACHED_ELEMENTS = 1 << 21 };
 
+static fo_memory_kind memory_kind(const fo_outer *outer)
+{
+    return outer->is_stored ? FO_STORED_PRODUCT : FO_FACTORS;
+}
+
 bool fo_pack_outer(fo_source *source, fo_format precision)
 {
     fo_outer *outer = source->data;
     fo_product *product = &outer->product;
     fo_product wanted = *product;
     wanted.precision = precision;
-    fo_memory *memory =
-        fo_borrow(FO_FACTORS, outer->is_stored ? (size_t)source->size * fo_format_size(precision)
-                                               : fo_packed_bytes(&wanted));
+    const size_t bytes = outer->is_stored ? (size_t)source->size * fo_format_size(precision)
+                                          : fo_packed_bytes(&wanted);
+    fo_memory *memory = fo_borrow(memory_kind(outer), bytes);
     if (!memory)
         return false;
-    fo_give_back(FO_FACTORS, outer->memory);
+    fo_give_back(memory_kind(outer), outer->memory);
     outer->memory = memory;
     product->precision = precision;
     source->has_float64_range |= precision == FO_FLOAT64;
@@ -39,7 +44,7 @@ bool fo_pack_outer(fo_source *source, fo_format precision)
         return true;
     }
     outer->stored = (fo_array){fo_bytes_of(memory), .format = precision};
-    return fo_sliced_matmul(*product, outer->stored.data, source->threads) &&
+    return fo_store_product(*product, outer->stored.data, source->threads) &&
            (!fo_has_other_terms(source->tensor) || fo_add_outer_terms(source));
 }
 
@@ -59,7 +64,7 @@ static void close_outer(fo_source *source)
 {
     fo_outer *outer = source->data;
     fo_free_rows(outer->rows);
-    fo_give_back(FO_FACTORS, outer->memory);
+    fo_give_back(memory_kind(outer), outer->memory);
     free(outer);
 }
 

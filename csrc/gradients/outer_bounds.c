@@ -103,8 +103,7 @@ double fo_outer_sum_squares(const fo_source *source)
     return in_range && sum >= CANCELLED * terms && sum < INFINITY ? sum : NAN;
 }
 
-/* Switches to float64 if the terms cancel, since a float32 product is then mostly rounding error.
- */
+/* Switches to float64 if the terms cancel, since a float32 product is then mostly error. */
 bool fo_sharpen_outer(fo_source *source, double sum_squares, fo_result *result)
 {
     const fo_product *p = &((const fo_outer *)source->data)->product;

@@ -109,11 +109,6 @@ static void visit_tile(tiling *t, const fo_tile *tile)
         visit(t, tile->data + i * tile->row_step, tile->row + i, tile->column, tile->columns);
 }
 
-static const fo_product_kernels *kernels_of(const fo_product *p)
-{
-    return fo_in_precision(fo_current_kernels(), p->precision)->product;
-}
-
 static void add_run(void *context, const fo_run *run)
 {
     const fo_product_kernels *kernels = context;
@@ -132,7 +127,7 @@ static void add_dense_term(const tiling *t, const fo_tile *tile)
     both.arrays[FO_WEIGHT] =
         (fo_array){.data = tile->data, .strides = steps, .format = p->precision};
     const fo_walker adder = {.visit = add_run,
-                             .context = (void *)kernels_of(p),
+                             .context = (void *)fo_product_kernels_for(p),
                              .written = 1 << FO_WEIGHT,
                              .scratch = t->walker->scratch};
     fo_walk(&adder, &both, 0, both.size);
@@ -144,7 +139,7 @@ static void add_rows(const tiling *t, const fo_tile *tile)
     for (ptrdiff_t k = fo_first_row_from(rows, tile->row);
          k < rows->count && rows->ids[k] < tile->row + tile->rows; k++) {
         const fo_row_block block = {k, 1, tile->column, tile->columns};
-        kernels_of(&t->outer->product)
+        fo_product_kernels_for(&t->outer->product)
             ->add(tile->data + (rows->ids[k] - tile->row) * tile->row_step,
                   fo_read_rows(rows, block, t->walker->scratch), rows->format, tile->columns);
     }

@@ -8,7 +8,7 @@ enum { PANEL_VECTORS = 4 };
 #else
 enum { PANEL_VECTORS = 2 };
 #endif
-enum { PANEL_WIDTH = PANEL_VECTORS * LANES, B_ROWS_AHEAD = 16 };
+enum { PANEL_WIDTH = PANEL_VECTORS * LANES, B_ROWS_AHEAD = 16, PACKED_ROWS_AHEAD = 8 };
 _Static_assert(FO_WIDEST_PANEL % PANEL_WIDTH == 0, "tiles must start at a panel");
 
 FO_INLINE vec load(const void *from)
@@ -111,9 +111,8 @@ FO_INLINE void prefetch_b(shape n, const char *b, ptrdiff_t ahead)
         prefetch(b, ahead + line);
 }
 
-FO_INLINE void write_sums(const fo_micro_tile *m, tile_sums sums, shape n, ptrdiff_t column)
+FO_INLINE void write_sums(const fo_micro_tile *m, tile_sums sums, shape n, char *c)
 {
-    char *c = m->c + column * sizeof(real);
     const ptrdiff_t c_step = m->c_step;
     const bool adds = m->adds, has_last_row = m->rows == n.rows;
 #pragma GCC unroll 6
@@ -132,18 +131,14 @@ FO_INLINE void write_sums(const fo_micro_tile *m, tile_sums sums, shape n, ptrdi
     }
 }
 
-/* An odd number of rows is rounded up, by computing the last row twice. */
-FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column, const char *b)
+FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column,
+                              const char *const a[], ptrdiff_t at, const char *b, char *c)
 {
     tile_sums sums;
     clear(sums);
-    const char *a[FO_MICRO_ROWS];
-#pragma GCC unroll 6
-    for (int i = 0; i < n.rows; i++)
-        a[i] = m->a.data + (i == n.rows - 1 ? m->rows - 1 : i) * m->a.column_step;
     const ptrdiff_t depth = m->depth, a_step = m->a.row_step, b_step = m->b_step;
     const ptrdiff_t fetches = m->fetch_count < depth ? m->fetch_count : depth;
-    ptrdiff_t k = 0, at = 0;
+    ptrdiff_t k = 0;
     /* Prefetching one row at each k keeps the memory busy without filling its queue. */
     for (; k < fetches; k++, at += a_step, b += b_step) {
         const uintptr_t row = (uintptr_t)m->fetch[k].data + column * m->fetch[k].size;
@@ -157,11 +152,11 @@ FO_INLINE void multiply_panel(const fo_micro_tile *m, shape n, ptrdiff_t column,
         prefetch_b(n, b, B_ROWS_AHEAD * b_step);
         add_products(sums, n, a, at, b);
     }
-    write_sums(m, sums, n, column);
+    write_sums(m, sums, n, c);
 }
 
 /* A single row has too few sums to hide the latency of a multiply-add, so k is dealt to four. */
-FO_INLINE void multiply_vector(const fo_micro_tile *m, shape n, ptrdiff_t column, const char *b)
+FO_INLINE void multiply_vector(const fo_micro_tile *m, shape n, const char *b, char *c)
 {
     tile_sums sums;
     clear(sums);
@@ -177,15 +172,23 @@ FO_INLINE void multiply_vector(const fo_micro_tile *m, shape n, ptrdiff_t column
 #pragma GCC unroll 4
     for (int v = 0; v < n.vectors; v++)
         sums[0][v] = (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
-    write_sums(m, sums, n, column);
+    write_sums(m, sums, n, c);
 }
 
+/* An odd number of rows is rounded up, by computing the last row twice. */
 FO_INLINE void multiply_as(const fo_micro_tile *m, shape n, ptrdiff_t column, const char *b)
 {
-    if (n.rows == 1)
-        multiply_vector(m, n, column, b);
-    else
-        multiply_panel(m, n, column, b);
+    char *c = m->c + column * sizeof(real);
+    if (n.rows == 1) {
+        multiply_vector(m, n, b, c);
+        return;
+    }
+    const char *a[FO_MICRO_ROWS];
+#pragma GCC unroll 6
+    for (int i = 0; i < n.rows; i++)
+        a[i] = m->a.data + (i == n.rows - 1 ? m->rows - 1 : i) * m->a.column_step;
+    for (ptrdiff_t k = 0; k < m->count; k++)
+        multiply_panel(m, n, column, a, k * m->a_tile_step, b, c + k * FO_MICRO_ROWS * m->c_step);
 }
 
 FO_INLINE void multiply_rows(const fo_micro_tile *m, int rows)
@@ -226,11 +229,14 @@ FO_INLINE real read_element(const char *from, fo_format format)
 FO_INLINE void pack_whole_panels(real *panels, int width, fo_matrix from, ptrdiff_t rows,
                                  ptrdiff_t count)
 {
-    for (ptrdiff_t row = 0; row < rows; row++)
+    for (ptrdiff_t row = 0; row < rows; row++) {
+        for (ptrdiff_t at = 0; at < count * width; at += CACHE_LINE / sizeof(real))
+            prefetch(from.data, (row + PACKED_ROWS_AHEAD) * from.row_step + at * sizeof(real));
         for (ptrdiff_t panel = 0; panel < count; panel++)
             memcpy(panels + (panel * rows + row) * width,
                    from.data + row * from.row_step + panel * width * sizeof(real),
                    width * sizeof(real));
+    }
 }
 
 FO_INLINE void pack_last_panel(real *panel, fo_matrix from, ptrdiff_t rows, ptrdiff_t columns)

@@ -15,6 +15,7 @@ enum { FO_MICRO_ROWS = 6, FO_WIDEST_PANEL = 64 };
 typedef struct {
     ptrdiff_t depth, columns;
     int rows;                     /* up to FO_MICRO_ROWS */
+    ptrdiff_t count, a_tile_step; /* micro-tiles, each below the last, and A's step between them */
     fo_matrix a;                  /* from the first k and row */
     const char *b;                /* the first panel, at the first k */
     ptrdiff_t b_step, panel_step; /* from k to k + 1, and from panel to panel */

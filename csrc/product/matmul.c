@@ -61,10 +61,11 @@ static void run_tile(void *context, ptrdiff_t task, int thread_index)
     const ptrdiff_t bottom = tile.row + tile.rows, end = tile.column + tile.columns;
     if (m->result.symmetric && end <= tile.row)
         return;
-    /* A deeper tile is added to several times, which is quicker in a buffer. */
-    const bool is_direct =
-        r->gain == 1 && !(r->addend || r->diagonal || r->symmetric) && p->depth <= FO_PARTIAL_DEPTH;
+    /* The kernel can store the product, or add it to `out`, without a buffer. */
+    const bool adds = r->addend == r->out && r->keep == 1;
+    const bool is_direct = r->gain == 1 && (adds || !r->addend) && !r->diagonal && !r->symmetric;
     if (is_direct) {
+        tile.adds = adds;
         tile.row_step = p->columns * size;
         tile.data = r->out + tile.row * tile.row_step + tile.column * size;
     }

@@ -17,8 +17,8 @@ typedef struct {
 void fo_matmul(fo_product product, fo_matmul_result result, char *memory,
                const fo_threads *threads);
 
-/* sliced.c. Stores the product in C order. The memory that it borrows does not grow with the depth.
+/* store.c. Stores the product in C order. The memory that it borrows does not grow with the depth.
  * Returns false if there is none. */
-bool fo_sliced_matmul(fo_product product, char *out, const fo_threads *threads);
+bool fo_store_product(fo_product product, char *out, const fo_threads *threads);
 
 #endif

@@ -9,8 +9,7 @@ enum { SHORT_ROW_BYTES = 512 };
 enum { PACKED_PER_THREAD = 65536, MULTIPLY_ADDS_PER_THREAD = 1 << 20 };
 
 /* The micro-kernel reads A in place if A's values for one row of C are contiguous, or if A is read
- * too few times to repay a copy. A copy is repaid sooner if each row of A lies in another page.
- */
+ * too few times to repay a copy. That is sooner repaid if each row of A lies in another page. */
 static bool packs_a(const fo_product *p)
 {
     const bool streams = p->a.row_step == fo_format_size(p->precision);
@@ -58,7 +57,7 @@ static void pack_columns(void *context, ptrdiff_t task, int thread_index)
 
 void fo_pack_product(fo_product *p, char *memory, const fo_threads *threads)
 {
-    p->kernels = fo_in_precision(fo_current_kernels(), p->precision)->product;
+    p->kernels = fo_product_kernels_for(p);
     memory += -(uintptr_t)memory & 63;
     p->packed_b = packs_b(p) ? memory : NULL;
     p->packed_a = packs_a(p) ? memory + packed_b_bytes(p) : NULL;
@@ -71,8 +70,7 @@ void fo_pack_product(fo_product *p, char *memory, const fo_threads *threads)
 
 fo_threads fo_threads_for_product(const fo_threads *threads, const fo_product *p)
 {
-    /* Reading B takes as long as this many rows of multiply-adds, and part of a vector as a whole.
-     */
+    /* Reading B costs as much as eight rows do, and part of a vector as much as a whole one. */
     const double per_k = (double)larger(p->rows, 8) * larger(p->columns, 16);
     const double useful = p->depth * per_k / MULTIPLY_ADDS_PER_THREAD;
     return fo_at_most(threads, useful < FO_MAX_THREADS ? (ptrdiff_t)useful : FO_MAX_THREADS);
@@ -86,6 +84,7 @@ static void point_at_a(fo_micro_tile *micro, const fo_product *p, ptrdiff_t row,
                                          .column_step = size}
                            : (fo_matrix){p->a.data + row * p->a.column_step, p->a.row_step,
                                          .column_step = p->a.column_step};
+    micro->a_tile_step = FO_MICRO_ROWS * (p->packed_a ? p->depth * size : p->a.column_step);
     micro->a.data += k * micro->a.row_step;
 }
 
@@ -117,7 +116,9 @@ void fo_form_tile(const fo_product *p, fo_tile *tile, bool upper, const fo_view 
     const ptrdiff_t size = fo_format_size(p->precision), width = p->kernels->panel_width;
     if (!tile->row_step)
         tile->row_step = round_up(tile->columns * size, 64);
-    const ptrdiff_t end = tile->column + tile->columns;
+    const ptrdiff_t end = tile->column + tile->columns, bottom = tile->row + tile->rows;
+    /* A narrow micro-tile is too little work for a call of its own. */
+    const bool is_one_call = !next && !upper && tile->columns * size <= SHORT_ROW_BYTES;
     fo_micro_tile micro;
     micro.c_step = tile->row_step;
     micro.is_vector = p->rows == 1;
@@ -125,7 +126,8 @@ void fo_form_tile(const fo_product *p, fo_tile *tile, bool upper, const fo_view 
     do { /* An empty sum still writes its zeros. */
         micro.depth = smaller(FO_PARTIAL_DEPTH, p->depth - k);
         micro.adds = tile->adds || k > 0;
-        for (ptrdiff_t row = tile->row; row < tile->row + tile->rows; row += FO_MICRO_ROWS) {
+        for (ptrdiff_t row = tile->row; row < bottom; row += micro.count * FO_MICRO_ROWS) {
+            micro.count = is_one_call ? larger(1, (bottom - row) / FO_MICRO_ROWS) : 1;
             const ptrdiff_t column =
                 upper && row > tile->column ? row / width * width : tile->column;
             if (column >= end)

@@ -23,6 +23,11 @@ typedef struct {
     char *packed_a, *packed_b;
 } fo_product;
 
+static inline const fo_product_kernels *fo_product_kernels_for(const fo_product *product)
+{
+    return fo_in_precision(fo_current_kernels(), product->precision)->product;
+}
+
 /* The memory that packing needs, which follows the factors' sizes. */
 size_t fo_packed_bytes(const fo_product *product);
 void fo_pack_product(fo_product *product, char *memory, const fo_threads *threads);

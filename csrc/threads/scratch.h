@@ -14,6 +14,7 @@ typedef enum {
     FO_FOUND_IDS,
     FO_MERGED_ROWS,
     FO_FACTORS,
+    FO_STORED_PRODUCT,
     FO_MEMORY_KINDS
 } fo_memory_kind;
 

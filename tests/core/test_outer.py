@@ -208,6 +208,12 @@ def test_a_bad_term_is_found_before_any_write(threads, options, term, value):
         opt.step({"first": np.ones(3), "W": gradient})
 
 
+def test_a_large_product_of_a_long_batch(threads):
+    rng = np.random.default_rng(0)
+    a, b = whole_numbers(rng, 1030, 321), whole_numbers(rng, 1030, 330)
+    assert np.array_equal(fo.Outer(a, b), a.T @ b)
+
+
 @pytest.mark.parametrize("copy", [True, False])
 def test_a_long_batch_whose_float32_product_overflows_is_clipped(copy):
     factor = np.full((100, 2), 1e25, np.float32)

@@ -1,4 +1,4 @@
-"""What `Rows` and `Outer` keep of their arguments: copies, or a small product."""
+"""What `Rows`, `Outer` and their sums keep of their arguments: copies, or a small product."""
 cimport numpy as cnp
 from libc.string cimport memcpy
 
@@ -49,7 +49,7 @@ def kept_factors(a, b):
 
 
 def product(a, b):
-    """`a.T @ b` in a new array, or None unless both are plain arrays of floats that agree."""
+    """`a.T @ b` in a new array. None unless both are plain float arrays with the same batch."""
     return b.copy() if type(a) is Identity else multiplied(a, b, False)
 
 
