@@ -1,6 +1,8 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, final
 
 @final
 class TensorReader:
     def __init__(self, tensor_type: type, **functions: Callable[[Any], Any]) -> None: ...
+    def are_like(self, weight: Any, state: Mapping[str, Any], keys: Iterable[str]) -> bool: ...
+    def are_counts(self, state: Mapping[str, Any], keys: Iterable[str]) -> bool: ...

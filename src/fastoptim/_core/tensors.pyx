@@ -5,8 +5,8 @@ from libc.stdint cimport uintptr_t
 
 from fastoptim._core cimport dlpack
 from fastoptim._core cimport library as lib
-from fastoptim._core.arrays cimport NO_FORMAT, ArrayInfo, integer_format
-from fastoptim._core.spans cimport Span
+from fastoptim._core.arrays cimport NO_FORMAT, ArrayInfo, integer_format, same_values
+from fastoptim._core.spans cimport Span, span_of_elements
 
 # An empty tensor points here, since NULL means an array that is not in use.
 cdef double nowhere
@@ -34,6 +34,40 @@ cdef class TensorReader:
         self.tensor_type, self.plain_types = tensor_type, set()
         self.is_plain, self.is_lazy, self.is_shared = is_plain, is_lazy, is_shared
         self.offset_of, self.storage_of, self.size_of = offset_of, storage_of, size_of
+
+    def are_like(self, weight, state, keys):
+        """Whether these entries of `state` are of `tensor_type` itself, can be used in place, and
+        have the weight's shape, strides and dtype, which must be float32 or float64."""
+        cdef ArrayInfo ours, theirs
+        try:
+            for key in keys:
+                if type(tensor := state.get(key)) is not self.tensor_type:
+                    return False
+                self.read(weight, &theirs)
+                self.read(tensor, &ours)
+                if not is_laid_out_as(&ours, &theirs):
+                    return False
+                check_reach(self, tensor, &ours)
+        except (BufferError, RuntimeError):
+            return False
+        return True
+
+    def are_counts(self, state, keys):
+        """Whether these entries of `state` are 0-d float32 tensors from 0 to below 2^24."""
+        cdef ArrayInfo info
+        try:
+            for key in keys:
+                if type(tensor := state.get(key)) is not self.tensor_type:
+                    return False
+                self.read(tensor, &info)
+                if info.ndim or info.format != lib.FO_FLOAT32 or <uintptr_t>info.data % 4:
+                    return False
+                check_reach(self, tensor, &info)
+                if not 0 <= (<float *>info.data)[0] < 1 << 24:
+                    return False
+        except (BufferError, RuntimeError):
+            return False
+        return True
 
     cdef int read(self, tensor, ArrayInfo *out) except -1:
         cdef dlpack.DLTensor dl
@@ -75,6 +109,30 @@ cdef class TensorReader:
         if not start or span.high - start > <uintptr_t>self.size_of(self.storage_of(tensor)):
             raise BufferError("its storage is missing, or shorter than its shape")
         return 0
+
+
+cdef bint is_laid_out_as(const ArrayInfo *x, const ArrayInfo *y) noexcept:
+    if x.format != y.format or x.format not in (lib.FO_FLOAT32, lib.FO_FLOAT64):
+        return False
+    if x.ndim != y.ndim or not same_values(x.shape, y.shape, x.ndim):
+        return False
+    if x.strides == NULL or y.strides == NULL:
+        return x.strides == y.strides
+    return same_values(x.strides, y.strides, x.ndim)
+
+
+cdef int check_reach(TensorReader reader, tensor, const ArrayInfo *info) except -1:
+    """`check_storage` for a tensor that has just been read."""
+    cdef ptrdiff_t last = 0, size = 1
+    cdef int d
+    for d in range(info.ndim):
+        size *= info.shape[d]
+        last += (info.shape[d] - 1) * info.strides[d] if info.strides else 0
+    if size:
+        span = span_of_elements(info.data, NULL, NULL, 0, last + 1 if info.strides else size,
+                                info.itemsize)
+        reader.check_storage(tensor, span, info.itemsize)
+    return 0
 
 
 cdef int format_of(const dlpack.DLTensor *tensor) noexcept:

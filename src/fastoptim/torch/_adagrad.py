@@ -4,7 +4,7 @@ import torch
 from torch import optim
 
 from fastoptim import optimizers
-from fastoptim.torch import _fallback, _state
+from fastoptim.torch import _fallback
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
 from fastoptim.torch._private import sparse_indices
@@ -52,8 +52,7 @@ class Adagrad(Adapter, optim.Adagrad):
         super()._remake_initial_state()
         for group in groups:
             for p in group["params"] if group["rowwise"] else ():
-                config = self._spec.configure(group, p.ndim).config
-                self.state[p] = _state.filled_in(self._spec, config, p, {})
+                self._start_state(group, p)
 
     def share_memory(self) -> None:
         """Shares the sums, as in torch, and first makes those that do not exist yet."""
@@ -65,8 +64,7 @@ class Adagrad(Adapter, optim.Adagrad):
             )
         for group in groups:
             for p in (p for p in group["params"] if not self.state.get(p)):
-                config = self._spec.configure(group, p.ndim).config
-                self.state[p] = _state.filled_in(self._spec, config, p, {})
+                self._start_state(group, p)
         super().share_memory()
 
     def _prepare(self, setup: Setup) -> None:

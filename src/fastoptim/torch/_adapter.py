@@ -27,10 +27,14 @@ from fastoptim.torch import (
 )
 from fastoptim.torch._groups import Group, State, TorchSpec
 from fastoptim.torch._setup import Commit, Setup
+from fastoptim.torch._tensors import READER
 from fastoptim.torch.distributed import hosts
 
 Arguments = ParamSpec("Arguments")
 Loss = TypeVar("Loss")
+
+# Without any of these keys in its group, a parameter's state is saved as it is.
+_SAVED_DIFFERENTLY = {"state_dtype", "ema", *_averages.PROGRESS_KEYS}
 
 
 class Adapter(torch.optim.Optimizer):
@@ -89,7 +93,9 @@ class Adapter(torch.optim.Optimizer):
     def _construct(self, params: ParamsT, rule_extras: Group, args: Any, kwargs: Any) -> None:
         """Runs torch's constructor. It does not see the parameters of a group with a keyword that
         it lacks: it would refuse Muon's convolutions, and give row-wise Adagrad a full sum."""
-        if not self._spec.rule_extras:
+        if self._spec.rule_extras and not isinstance(params, Tensor):
+            params = list(params)  # type: ignore[assignment]
+        if not (rule_extras or (self._spec.rule_extras and _has_groups(params))):
             super().__init__(params, *args, **kwargs)
             return
         torch.optim.Optimizer.__init__(self, params, rule_extras)
@@ -135,7 +141,7 @@ class Adapter(torch.optim.Optimizer):
             self.skipped_steps = vars(self).pop("skipped_steps", 0)
 
     def _start_engine(self) -> None:
-        self._engine = Engine(_records.READER)
+        self._engine = Engine(READER)
         self._lock = _threads.new_lock()  # where threads queue for the engine, as torch lets them
         self._host = hosts.building_host()
         self.register_state_dict_post_hook(Adapter._put_in_saved_form)  # type: ignore[arg-type]
@@ -183,14 +189,13 @@ class Adapter(torch.optim.Optimizer):
         """State that torch's constructor makes has the parameter's dtype, which may not be ours."""
         for group in map(self._hyperparameters, self.param_groups if self.state else ()):
             for p in group["params"]:
-                differs = group["state_dtype"] or p.dtype is torch.bfloat16
-                if (
-                    differs
-                    and p in self.state
-                    and not _fallback.is_stepped_by_torch(self, group, p)
-                ):
-                    config = self._spec.configure(group, p.ndim).config
-                    self.state[p] = _state.filled_in(self._spec, config, p, {})
+                differs = (group["state_dtype"] or p.dtype is torch.bfloat16) and p in self.state
+                if differs and not _fallback.is_stepped_by_torch(self, group, p):
+                    self._start_state(group, p)
+
+    def _start_state(self, group: Group, p: Tensor) -> None:
+        config = self._spec.configure(group, p.ndim).config
+        self.state[p] = _state.filled_in(self._spec, config, p, {})
 
     @staticmethod
     def profile_hook_step(func: Callable[Arguments, Loss]) -> Callable[Arguments, Loss]:
@@ -290,15 +295,16 @@ class Adapter(torch.optim.Optimizer):
         """The state dict, as in torch. It is refused inside `averaged()`, where the model's own
         state dict holds the averages, and a run could not resume from the two."""
         self._engine.refuse_while_averaged("take a state dict")
-        with _threads.fork_safe():
-            return super().state_dict()
+        return super().state_dict()
 
     def _put_in_saved_form(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["state"]
         for group, packed in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            for p, i in zip(group["params"], packed["params"], strict=True):
-                if saved.get(i):
-                    saved[i] = self._saved_state(group, p, saved[i])
+            if self._spec.averages or not _SAVED_DIFFERENTLY.isdisjoint(self.defaults | group):
+                with _threads.fork_safe():
+                    for p, i in zip(group["params"], packed["params"], strict=True):
+                        if saved.get(i):
+                            saved[i] = self._saved_state(group, p, saved[i])
 
     def _saved_state(self, group: Group, p: Tensor, state: State) -> State:
         if _narrow.Int8State in map(type, state.values()):
@@ -338,3 +344,7 @@ class Adapter(torch.optim.Optimizer):
             uninterrupted(install)
         for post_hook in _private.load_post_hooks(self):
             post_hook(self)
+
+
+def _has_groups(params: Any) -> bool:
+    return isinstance(params, list) and bool(params) and isinstance(params[0], dict)

@@ -12,7 +12,14 @@ from fastoptim._tensors import is_truncated
 from fastoptim.torch import _narrow
 from fastoptim.torch._groups import EXTRAS, Group, GroupConfig, State, TorchSpec, as_python
 from fastoptim.torch._private import without_hooks
-from fastoptim.torch._tensors import is_dtensor, is_plain, local_of, why_unreadable, why_unwritable
+from fastoptim.torch._tensors import (
+    is_deferred,
+    is_dtensor,
+    is_plain,
+    local_of,
+    why_unreadable,
+    why_unwritable,
+)
 
 if TYPE_CHECKING:
     from fastoptim.torch._adapter import Adapter
@@ -76,7 +83,7 @@ def why_parameter(optimizer: "Adapter", group: Group, p: Tensor) -> str | None:
     p = local_of(p)
     if not is_plain(type(p)):
         return f"is a {type(p).__name__}"
-    is_ours = grad is None or is_dtensor(grad) or hasattr(type(grad), "for_engine")
+    is_ours = grad is None or is_dtensor(grad) or is_deferred(grad)
     if not (is_ours or is_plain(type(grad))):
         return f"has a gradient that is a {type(grad).__name__}"
     if p.is_nested or p.layout is not torch.strided:

@@ -21,6 +21,15 @@ State = dict[str, Any]  # of one parameter
 STEP_EXTRAS: Group = {"clip_norm": None, "nonfinite": "propagate", "seed": 0}
 EXTRAS: Group = STEP_EXTRAS | {"state_dtype": None, "clip_value": None, "ema": None}
 
+_EXTRA_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "clip_norm": lambda x: _checks.bound("clip_norm", x),
+    "nonfinite": lambda x: as_python(x),
+    "seed": lambda x: _checks.integer("seed", x, 0),
+    "state_dtype": _checks.state_dtype,
+    "clip_value": lambda x: _checks.bound("clip_value", x),
+    "ema": lambda x: None if x is None else _checks.decay("ema", x),
+}
+
 # Our keywords for one rule each, which a group likewise holds only if they were given.
 RULE_EXTRAS: Group = {
     "rowwise": False,
@@ -44,13 +53,10 @@ class GroupConfig(NamedTuple):
     Attributes:
         config: Its slots have torch's keys as their names.
         settings: With a rate of 0.
-        takes_rows: Whether the engine may step a sparse gradient's rows as they are. torch refuses
-            them with weight decay, and its momentum moves other rows too.
     """
 
     config: Config
     settings: Settings
-    takes_rows: bool
 
 
 class TorchSpec:
@@ -62,6 +68,7 @@ class TorchSpec:
             are not a parameter's, and come from `Adapter._group_states`.
         gradients: The kinds that torch takes.
         optional: Slots that a state may lack, beside those that an option switches on.
+        first_step: The options that differ at a parameter's first step.
         fixed: Values for the options that torch's class does not have. A group's key of such a name
             is the user's own.
     """
@@ -72,6 +79,7 @@ class TorchSpec:
         count: Literal["tensor", "int", "none", "group"] = "tensor",
         gradients: tuple[Literal["dense", "sparse"], ...] = ("dense",),
         optional: tuple[str, ...] = (),
+        first_step: Group | None = None,
         **fixed: Any,
     ) -> None:
         slots = [slot._replace(name=slot.long_name) for slot in spec.slots if slot]
@@ -84,8 +92,7 @@ class TorchSpec:
         self.options = [name for name in spec.options if name not in fixed]
         self.rule_extras = {name: x for name, x in RULE_EXTRAS.items() if name in self.options}
         self.flags = {name for name, check in spec.options.items() if check is _checks.flag}
-        self._spec = spec
-        self.fixed = fixed
+        self._spec, self.fixed, self.first_step = spec, fixed, first_step or {}
         self.keys = (*self.options, *_COMMON, "state_dtype", "clip_value", "ema")
         self._values_of = itemgetter(*self.keys)
         self._configs: dict[tuple[Any, ...], GroupConfig] = {}
@@ -122,14 +129,7 @@ class TorchSpec:
             "needs_count": self.count != "none" or bool(config.state_dtype),
         }
         config = config._replace(slots=slots, arguments={**config.arguments, "slots": slots})
-        takes_rows = not (refuses_sparse(given) or given.get("momentum"))
-        return GroupConfig(config, config.settings(**count), takes_rows)
-
-
-def refuses_sparse(group: Group) -> bool:
-    """torch refuses sparse gradients with weight decay. Row-wise Adagrad follows FBGEMM instead,
-    and decays the rows that have a gradient."""
-    return bool(group["weight_decay"]) and not group.get("rowwise")
+        return GroupConfig(config, config.settings(**count))
 
 
 def with_defaults(group: Group, defaults: Group) -> Group:
@@ -139,16 +139,7 @@ def with_defaults(group: Group, defaults: Group) -> Group:
 
 def checked_extras(group: Group) -> Group:
     """The group's extra keywords in Python's own types, which `weights_only` and JSON take."""
-    given = EXTRAS | group
-    checked = {
-        "clip_norm": _checks.bound("clip_norm", given["clip_norm"]),
-        "nonfinite": as_python(given["nonfinite"]),
-        "seed": _checks.integer("seed", given["seed"], 0),
-        "state_dtype": _checks.state_dtype(given["state_dtype"]),
-        "clip_value": _checks.bound("clip_value", given["clip_value"]),
-        "ema": None if given["ema"] is None else _checks.decay("ema", given["ema"]),
-    }
-    return {name: value for name, value in checked.items() if name in group}
+    return {name: check(group[name]) for name, check in _EXTRA_CHECKS.items() if name in group}
 
 
 def given_extras(group: Group) -> Group:

@@ -1,8 +1,11 @@
 """Reading a state dict. Nothing here changes the optimizer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from fastoptim._core.tree import subject
 from fastoptim.torch import _averages, _fallback, _state
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 # DistributedDataParallel and torch.compile put these in the names of the model that they wrap.
 _WRAPPERS = ("module", "_orig_mod")
+_NOT_COPIED = {"params", *EXTRAS}
 
 
 def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[Any]]:
@@ -39,7 +43,7 @@ def matched(saved: list[Group], groups: list[Group]) -> tuple[list[Group], list[
     loaded = []
     for theirs, ours in zip(saved, groups, strict=True):
         # An extra keyword at its default counts as not given, so it cannot turn ours off.
-        group = {key: value for key, value in theirs.items() if key not in EXTRAS}
+        group = {key: value for key, value in theirs.items() if key not in _NOT_COPIED}
         kept = {key: ours[key] for key in ("params", "param_names", *EXTRAS) if key in ours}
         kept |= {key: ours[key] for key in RULE_EXTRAS if key in ours and key not in theirs}
         if ours.get("rowwise"):
@@ -64,7 +68,7 @@ def check_rule(
     needed += ["weight_decay"] * (not is_torchs)
     signs = [f"groups have no {name!r}" for group in groups for name in needed if name not in group]
     foreign = {key for other in ALL_SPECS for key in other.elementwise} - {*spec.slots, "average"}
-    found = foreign.intersection(key for s in states.values() if isinstance(s, dict) for key in s)
+    found = foreign & set().union(*[s for s in states.values() if isinstance(s, dict)])
     signs += [f"state has {key!r}" for key in sorted(found)]
     if not is_torchs:  # torch's classes take each other's groups.
         foreign = {name for other in ALL_SPECS for name in other.options}
@@ -90,24 +94,36 @@ def copied_states(
 ) -> dict[Any, State]:
     """By parameter. `groups` are completed ones."""
     spec, states, unclaimed = optimizer._spec, {}, dict(saved)
-    members = [(p, group) for group in groups for p in group["params"]]
-    for position, (p, group) in enumerate(members):
-        if state := unclaimed.pop(ids[position], None):
-            if not _fallback.config_of(optimizer, group):
+    position = -1
+    for group in groups:
+        config = _fallback.config_of(optimizer, group)
+        copy_usual = config and _state.usual_copier(spec, config.config)
+        for p in group["params"]:
+            position += 1
+            if not (state := unclaimed.pop(ids[position], None)):
+                continue
+            if not copy_usual:
                 states[p] = _fallback.loaded(spec, group, p, state)
                 continue
-            config = spec.configure(group, p.ndim).config
-            problem = _state.why_incomplete(spec, config, state)
-            if problem := problem or _state.why_unfit(spec, config, p, state):
-                name = subject("parameter", name_of(groups, position))
-                raise ValueError(f"{name} {problem}; nothing was loaded")
-            if _fallback.why_parameter(optimizer, group, p):
-                states[p] = _fallback.loaded(spec, group, p, state)
-            else:
-                states[p] = _state.loaded(spec, config, p, state)
-                _averages.after_load(states[p], group)
-                optimizer._after_load(p, state, states[p])
+            name = partial(name_of, groups, position)
+            states[p] = copy_usual(p, state) or _copied(optimizer, group, p, state, name)
     return states | unclaimed  # torch keeps entries that belong to no parameter
+
+
+def _copied(
+    optimizer: "Adapter", group: Group, p: Tensor, saved: State, name: Callable[[], str]
+) -> State:
+    spec = optimizer._spec
+    config = spec.configure(group, p.ndim).config
+    problem = _state.why_incomplete(spec, config, saved)
+    if problem := problem or _state.why_unfit(spec, config, p, saved):
+        raise ValueError(f"{subject('parameter', name())} {problem}; nothing was loaded")
+    if _fallback.why_parameter(optimizer, group, p):
+        return _fallback.loaded(spec, group, p, saved)
+    state = _state.loaded(spec, config, p, saved)
+    _averages.after_load(state, group)
+    optimizer._after_load(p, saved, state)
+    return state
 
 
 def _in_order_of(groups: list[Group], saved: list[Group]) -> list[Group]:

@@ -31,6 +31,7 @@ class SGD(Adapter, optim.SGD):
         optimizers.SGD._spec._replace(variant=_momentum.variant),
         count="none",
         gradients=("dense", "sparse"),
+        first_step={"dampening": 0.0},
         lr_in_velocity=False,
     )
 

@@ -16,6 +16,8 @@ LIBRARY = torch._C.__file__
 # torch.autograd.graph.increment_version without its Python frame, where a signal could land.
 increment_versions = torch._C._increment_version
 
+foreach_zero = torch._foreach_zero_
+
 # Autograd's stand-in for zeros, which has no storage.
 is_zero_tensor = Tensor._is_zerotensor
 

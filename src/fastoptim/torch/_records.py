@@ -10,28 +10,33 @@ from torch import Tensor
 
 from fastoptim._core.averaged import Averaged
 from fastoptim._core.records import AVERAGE_KEY, CLOCK_KEY, Record
-from fastoptim._core.tensors import TensorReader
 from fastoptim._core.tree import subject
-from fastoptim._gradients import Rows, as_dense
-from fastoptim._tensors import as_ndarray
-from fastoptim.torch import _averages, _fallback, _groups, _private, _state, _threads
-from fastoptim.torch._groups import Group, GroupConfig, State, as_python, rate_of
+from fastoptim.optimizers.spec import Config
+from fastoptim.torch import (
+    _averages,
+    _fallback,
+    _gradients,
+    _groups,
+    _momentum,
+    _private,
+    _state,
+    _threads,
+)
+from fastoptim.torch._groups import Group, State, as_python, rate_of
 from fastoptim.torch._setup import Commit, Setup
-from fastoptim.torch._tensors import as_real, is_dtensor, is_plain, local_of, why_unwritable
+from fastoptim.torch._tensors import (
+    REAL_DTYPES,
+    as_real,
+    is_deferred,
+    is_dtensor,
+    local_of,
+    why_unreadable,
+    why_unwritable,
+)
 
 if TYPE_CHECKING:
     from fastoptim.torch._adapter import Adapter
     from fastoptim.torch.distributed.share import Share
-
-READER = TensorReader(
-    Tensor,
-    is_plain=is_plain,
-    is_lazy=Tensor.is_neg,
-    is_shared=Tensor.is_shared,
-    offset_of=Tensor.storage_offset,
-    storage_of=Tensor.untyped_storage,
-    size_of=torch.UntypedStorage.nbytes,
-)
 
 _NO_STATE: State = {}  # It is never written, since only `set_up` adds to a state.
 
@@ -89,8 +94,8 @@ class RecordList:
                     elif has_slots and state is _NO_STATE:
                         new.append(record)
 
-            if len(new) > 1 and not share and _state.starts_alike(config.config):
-                self._start_together(new)
+            if len(new) > 1 and not (share or spec.by_rank) and _state.starts_alike(config.config):
+                self._start_together(new, group)
             if group["ema"] is not None:
                 records = self._with_averages(g, first, records, settings)
             if spec.by_rank:
@@ -102,38 +107,39 @@ class RecordList:
             if share:
                 share.take_shards(records)
             for record in unusual:
-                self._convert_gradient(record, config)
+                self._convert_gradient(record, group, config.config)
             self.records += records
 
-    def _start_together(self, records: list[Record]) -> None:
-        """Gives parameters their first state. A repair takes as long as many steps of a small
-        tensor, so only the first of each dtype gets one, and the others follow its example."""
-        by_dtype = defaultdict(list)
+    def _start_together(self, records: list[Record], group: Group) -> None:
+        """Gives ordinary parameters their first state, far sooner than `set_up` would."""
+        spec, by_dtype = self.optimizer._spec, defaultdict(list)
+        config, settings = spec.configure(group | spec.first_step)
+        settings = settings.with_rate(rate_of(group))
         for record in records:
             # Each gets its entry now, so that the optimizer's state is in the parameters' order.
-            record.state = self._first_states[record.weight] = {}
-            if _state.is_ordinary(record.weight):
-                by_dtype[record.weight.dtype].append(record)
-        for example, *others in by_dtype.values():
-            p = example.weight
-            self.set_up_for_step(example)
-            if example.weight is p:  # Otherwise it is complex, or torch steps it.
-                _state.start_like(self.optimizer._spec, example, others)
+            record.state = self._first_states[p := record.weight] = {}
+            record.settings = settings
+            if _state.is_ordinary(p):
+                by_dtype[p.dtype].append(record)
+        for dtype in by_dtype.keys() & REAL_DTYPES:
+            _state.start_alike(spec, config, by_dtype[dtype])
 
-    def _convert_gradient(self, record: Record, config: GroupConfig) -> None:
-        grad, kinds = record.gradient, self.optimizer._spec.gradients
-        moves_all_rows = not (grad.is_sparse and "sparse" in kinds)
-        is_taken = "dense" in kinds if moves_all_rows else config.takes_rows
-        if is_taken and hasattr(type(grad), "for_engine"):
-            if moves_all_rows and record.arrays is None:
-                self.commits += grad.let_rows_wait(record, config.config)
-            grad = grad.for_engine()
-        if is_taken and isinstance(grad, Tensor) and grad.is_sparse:
-            grad = _rows_of(record.weight, grad)
-        if is_taken and grad is not None:
-            record.gradient = as_dense(grad) if moves_all_rows and type(grad) is Rows else grad
-        else:
-            self.set_up_for_step(record)
+    def _convert_gradient(self, record: Record, group: Group, config: Config) -> None:
+        """For a gradient that is not a dense `Tensor`, or a class that takes no such gradient."""
+        spec, grad, state = self.optimizer._spec, record.gradient, record.state
+        is_sparse, is_for_all_rows = grad.is_sparse, _gradients.moves_all_rows(spec, group)
+        is_readable = is_deferred(grad) or (
+            is_sparse and not why_unreadable(grad) and grad.shape == record.weight.shape
+        )
+        if is_sparse and is_for_all_rows and "sparse" in spec.gradients:
+            is_readable = is_readable and _momentum.is_dense(state)
+        if is_readable and not _gradients.why_wrong_kind(spec, group, is_sparse):
+            if is_deferred(grad) and (is_for_all_rows or not is_sparse) and record.arrays is None:
+                self.commits += grad.let_rows_wait(record, config)
+            record.gradient = grad = _gradients.for_engine(grad, is_for_all_rows)
+            if not (isinstance(grad, Tensor) and grad.is_sparse):
+                return
+        self.set_up_for_step(record)
 
     def _with_averages(
         self, g: int, first: int, records: list[Record], settings: Any
@@ -192,19 +198,6 @@ class RecordList:
             self.commits += state.clear, partial(state.update, record.state), store
 
 
-def _rows_of(weight: Tensor, grad: Tensor) -> Rows | None:
-    """A sparse gradient as the engine takes it, or None if it needs more than that."""
-    if not (type(grad) is Tensor and grad.is_cpu) or grad.is_complex():
-        return None
-    if grad.sparse_dim() != 1 or grad.shape != weight.shape:
-        return None
-    try:
-        ids, values = map(as_ndarray, (_private.sparse_indices(grad), _private.sparse_values(grad)))
-    except TypeError:
-        return None
-    return Rows(ids[0], values, copy=False)
-
-
 def drop_gathered_weights(params: list[Tensor]) -> None:
     """Tells a host that keeps whole copies of sharded weights that the shards have changed."""
     if any(map(is_dtensor, params)):
@@ -219,6 +212,10 @@ def averaged(optimizer: "Adapter") -> AbstractContextManager[None]:
     on_entry: list[tuple[Tensor, str]] = []  # for each of them: its memory, and what to call it
 
     def read() -> list[Record]:
+        with _threads.fork_safe():
+            return read_records()
+
+    def read_records() -> list[Record]:
         groups = [*map(optimizer._hyperparameters, optimizer.param_groups)]
         if all(group["ema"] is None for group in groups):
             raise RuntimeError("averaged() needs an optimizer or a group with ema=")
@@ -231,8 +228,8 @@ def averaged(optimizer: "Adapter") -> AbstractContextManager[None]:
             record = Record(position, p, None, state, optimizer._spec.configure(group).settings)
             record.average_steps = group.get("ema_steps", 0)
             record.last_ema = group.get("last_ema", as_python(group["ema"]))
-            with _threads.fork_safe():
-                _averages.start_new_rows(p, state[AVERAGE_KEY])
+            _averages.start_new_rows(p, state[AVERAGE_KEY])
+            if CLOCK_KEY in state or not _state.are_like(p, state, (AVERAGE_KEY,)):
                 listing.set_up(record)
             record.name, record.weight = listing.name_of(position), record.weight.detach()
             listing.records.append(record)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import ref
 
@@ -13,12 +13,12 @@ from torch.optim.optimizer import ParamsT
 from fastoptim._core.engine import Engine
 from fastoptim._core.records import Record
 from fastoptim.optimizers.schedule_free import WITH_Y, Action, moving
-from fastoptim.torch import _groups, _records, _threads
+from fastoptim.torch import _groups, _records, _state, _threads
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, State, TorchSpec, as_python, rate_of
 from fastoptim.torch._private import version_of
 from fastoptim.torch._setup import Commit
-from fastoptim.torch._tensors import as_real, is_dtensor, local_of
+from fastoptim.torch._tensors import READER, as_real, is_dtensor, local_of
 
 _AT_THE_START = {"k": 0, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
 
@@ -146,29 +146,33 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
             groups = [*map(self._hyperparameters, self.param_groups)]
             self._check_edits(groups)
             listing = _records.RecordList(self, groups)
+            settings = [moving(self._spec.configure(group).config, action) for group in groups]
+            zeros = cache(torch.zeros((), device="cpu").expand)
             for position, (g, p) in enumerate(listing.members):
-                if groups[g]["train_mode"] != train_mode and "z" in self.state.get(p, ()):
-                    listing.records.append(self._moving_record(listing, position, action))
+                if groups[g]["train_mode"] != train_mode and "z" in (
+                    state := self.state.get(p, ())
+                ):
+                    record = Record(position, p, None, state, settings[g])
+                    if not _state.are_like(p, state, ("z", "y")):
+                        self._set_up_move(listing, record)
+                    record.gradient, record.settings = zeros(record.weight.shape), settings[g]
+                    record.count = 1
+                    listing.records.append(record)
                     listing.written.append(p)
             listing.commits += [partial(g.update, train_mode=train_mode) for g in self.param_groups]
-            engine, options = Engine(_records.READER), _groups.unchecked_options()
+            engine, options = Engine(READER), _groups.unchecked_options()
             engine.step(listing.records, options, listing.commits, listing.name_of)
             self._drop_outdated_copies()
         _records.drop_gathered_weights(listing.written)
 
-    def _moving_record(self, listing: _records.RecordList, position: int, action: Action) -> Record:
-        g, p = listing.members[position]
-        config, weight = self._spec.configure(listing.groups[g]).config, local_of(p)
-        record = Record(position, p, None, {}, settings := moving(config, action))
+    def _set_up_move(self, listing: _records.RecordList, record: Record) -> None:
+        p, weight = record.weight, local_of(record.weight)
         if weight.is_cpu and weight.dtype is not torch.float16:
             listing.set_up(record)
         else:  # The model has been converted for evaluation, so a copy moves in its place.
             copy = weight.detach().to("cpu", local_of(self.state[p]["z"]).dtype)
             listing.set_up(record, stand_in=copy)
             listing.commits.append(partial(weight.data.copy_, copy))
-        record.gradient = torch.zeros((), device="cpu").expand(record.weight.shape)
-        record.settings, record.count = settings, 1
-        return record
 
     def _drop_outdated_copies(self) -> None:
         """The slot y is a copy of the weights, and shows by how much an edit must move z. A user

@@ -1,8 +1,7 @@
 """Making a record that the engine takes, for a parameter whose own tensors it has rejected.
 
-That happens at a parameter's first step, which has no state yet, and whenever its tensors are not
-plain. They are converted here, or refused by name. A new kind of gradient is a case in `_operands`,
-and a new kind of tensor that wraps plain memory is a case in `as_real`.
+That happens when its state is missing or has another dtype, and whenever its tensors are not plain.
+They are converted here, or refused by name.
 """
 
 from collections.abc import Callable
@@ -16,14 +15,15 @@ from torch import Tensor
 
 from fastoptim._core.records import AVERAGE_KEY, CLOCK_KEY, Record
 from fastoptim._core.tree import subject
-from fastoptim._gradients import Rows, as_dense
+from fastoptim._gradients import Rows
 from fastoptim.optimizers.spec import Config
-from fastoptim.torch import _averages, _state
-from fastoptim.torch._groups import Group, State, TorchSpec, rate_of, refuses_sparse
-from fastoptim.torch._private import is_zero_tensor, sparse_indices, sparse_values
+from fastoptim.torch import _averages, _gradients, _state
+from fastoptim.torch._groups import Group, State, TorchSpec, rate_of
+from fastoptim.torch._private import sparse_indices, sparse_values
 from fastoptim.torch._tensors import (
     FULL_PRECISION,
     as_real,
+    is_deferred,
     is_dtensor,
     local_of,
     shards,
@@ -37,11 +37,13 @@ Commit = Callable[[], object]
 
 @dataclass
 class Setup:
-    """Its group and state are copies, and nothing else changes until its commits run.
+    """The work on one parameter. Its group and state are copies, and nothing else changes until
+    its commits run.
 
     Attributes:
         grad: None for a parameter that is idle.
         group_state: Tensors that stand in for state that the class keeps in the group.
+        entries: The indices of the entries to step in a compact copy. `grad` is then the copy's.
     """
 
     spec: TorchSpec
@@ -52,6 +54,7 @@ class Setup:
     name: Callable[[], str]
     commits: list[Commit]
     group_state: State
+    entries: Tensor | None = None
 
     def refusal(self, kind: type[Exception], noun: str, problem: str) -> Exception:
         return kind(f"{subject(noun, self.name())} {problem}; nothing was updated")
@@ -120,19 +123,12 @@ class Setup:
 
     def _check_gradient(self) -> None:
         p, grad = self.p, self.grad
-        if not hasattr(type(grad), "for_engine") and (problem := why_unreadable(grad)):
+        if not is_deferred(grad) and (problem := why_unreadable(grad)):
             raise self.refusal(TypeError, "gradient", problem)
         if grad.shape != p.shape:
             problem = f"has shape {tuple(grad.shape)} but its parameter has shape {tuple(p.shape)}"
             raise self.refusal(RuntimeError, "gradient", problem)
-        problem = None
-        if not grad.is_sparse:
-            problem = None if "dense" in self.spec.gradients else "is dense (use Adam)"
-        elif "sparse" not in self.spec.gradients:
-            problem = None  # It stands for a dense gradient.
-        elif refuses_sparse(self.group):
-            problem = "is sparse, which weight_decay does not support"
-        if problem:
+        if problem := _gradients.why_wrong_kind(self.spec, self.group, grad.is_sparse):
             raise self.refusal(RuntimeError, "gradient", problem)
 
     def check_indices(self) -> None:
@@ -147,7 +143,8 @@ class Setup:
         if problem := _state.why_irreplaceable(self.state, state):
             raise self.refusal(TypeError, "parameter", problem)
         keys = [s.name for s in config.slots if s and s.extent == "element" and s.name in state]
-        gradient, (weight, *arrays) = self._operands([self.p, *map(state.get, keys)])
+        gradient = self.grad if self.grad is None or self.entries is not None else self._gradient()
+        weight, *arrays = map(self._stepped_part, (self.p, *map(state.__getitem__, keys)))
         record.weight, record.gradient, record.state = as_real(weight), gradient, state
         record.arrays = state | self.group_state
         record.arrays.update(zip(keys, map(as_real, arrays), strict=True))
@@ -163,41 +160,25 @@ class Setup:
     def _config(self) -> Config:
         return self.spec.configure(self.group, self.p.ndim).config
 
-    def _operands(self, written: list[Any]) -> tuple[Any, list[Tensor]]:
-        """The gradient as the engine reads it, and the tensors that the engine then writes."""
-        gradient, written = self._converted(written)
-        moves_all_rows = "sparse" not in self.spec.gradients or (
-            "momentum" in self.spec.options and self.group["momentum"]
-        )
-        is_dense = isinstance(gradient, Rows) and moves_all_rows
-        return as_dense(gradient) if is_dense else gradient, written
-
-    def _converted(self, written: list[Any]) -> tuple[Any, list[Tensor]]:
-        grad = self.grad
-        if grad is None:
-            return None, written
-        if hasattr(type(grad), "for_engine"):
-            grad = grad.for_engine()
-            if not isinstance(grad, Tensor):
-                return grad, written
-        if is_zero_tensor(grad):
-            return as_real(torch.zeros(grad.shape, dtype=grad.dtype, device="cpu")), written
-        if not grad.is_sparse:
-            return as_real(_resolved(grad)), written
-        if grad.sparse_dim() == 1 and not any(tensor.is_sparse for tensor in written):
-            values = as_real(_resolved(sparse_values(grad)))
-            return Rows(sparse_indices(grad)[0].numpy(), values, copy=False), written
+    def _gradient(self) -> Any:
+        """The gradient as the engine reads it. It may choose `entries`."""
+        grad = _gradients.for_engine(self.grad, _gradients.moves_all_rows(self.spec, self.group))
+        if not (isinstance(grad, Tensor) and grad.is_sparse):
+            return grad
+        self.check_indices()
+        grad = grad.to(FULL_PRECISION[self.p.dtype])
         if "sparse" not in self.spec.gradients:
-            self.check_indices()
-            return as_real(_resolved(grad.to(FULL_PRECISION[self.p.dtype]).to_dense())), written
+            return _gradients.as_values(grad.to_dense())
         # The engine addresses rows only. Other entries are stepped in a compact copy.
         if reason := self.why_not_compact():
             raise self.refusal(RuntimeError, "gradient", f"is not sparse by rows, {reason}")
-        self.check_indices()
-        grad = grad.to(FULL_PRECISION[self.p.dtype]).coalesce()
-        return as_real(_resolved(grad.values())), [self._gather(t, grad.indices()) for t in written]
+        grad = grad.coalesce()
+        self.entries = grad.indices()
+        return _gradients.as_values(grad.values())
 
-    def _gather(self, whole: Tensor, indices: Tensor) -> Tensor:
+    def _stepped_part(self, whole: Tensor) -> Tensor:
+        if (indices := self.entries) is None:
+            return whole
         if whole.is_sparse:
             return sparse_values(whole)
         if len(indices) == 1:  # Whole rows are copied far sooner than by general indexing.
@@ -209,8 +190,3 @@ class Setup:
         part = whole[index]
         self.commits.append(partial(setitem, whole, index, part))
         return part
-
-
-def _resolved(grad: Tensor) -> Tensor:
-    """torch negates and conjugates lazily, which the engine would not see."""
-    return grad.resolve_neg().resolve_conj()

@@ -1,6 +1,7 @@
 """The state of one parameter, under torch's keys."""
 
 import math
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import lru_cache
 from typing import Any, cast
@@ -15,8 +16,10 @@ from fastoptim._state.slots import AVERAGE, Slot
 from fastoptim.optimizers.spec import Config
 from fastoptim.torch import _narrow
 from fastoptim.torch._groups import State, TorchSpec, as_python
+from fastoptim.torch._private import foreach_zero
 from fastoptim.torch._tensors import (
     FULL_PRECISION,
+    READER,
     is_aliased,
     is_dtensor,
     local_of,
@@ -89,16 +92,45 @@ def is_ordinary(p: Tensor) -> bool:
     return type(p) in _PLAIN and p.is_cpu and p.layout is torch.strided and p.numel() < _LARGE
 
 
-@torch.inference_mode(False)
-def start_like(spec: TorchSpec, example: Record, others: list[Record]) -> None:
-    """Fills in the first states of ordinary parameters, from one with their dtype and group."""
-    zeros_like = torch.zeros_like
-    for key, value in example.state.items():
-        dtype, is_array = value.dtype, key in spec.elementwise
-        for other in others:
-            other.state[key] = zeros_like(other.weight, dtype=dtype) if is_array else value.clone()
-    for other in others:
-        other.settings = example.settings
+def are_like(p: Tensor, state: State, keys: Iterable[str]) -> bool:
+    """Whether these entries are plain tensors that the engine takes as they are beside `p`."""
+    return type(p) in _PLAIN and READER.are_like(p, state, keys)
+
+
+def start_alike(spec: TorchSpec, config: Config, records: list[Record]) -> None:
+    """Fills in the first states of ordinary parameters of one dtype, if they start alike."""
+    first, *others = records
+    weights, states = [other.weight for other in others], [other.state for other in others]
+    with torch.inference_mode(False):
+        first.state.update(filled_in(spec, config, first.weight, {}))
+        for key, value in first.state.items() if others else ():
+            if key not in spec.elementwise:
+                tensors = [value.clone() for _ in others]
+            elif value.dtype is first.weight.dtype:  # A keyword would take long to parse.
+                foreach_zero(tensors := [*map(torch.empty_like, weights)])
+            else:
+                tensors = [torch.zeros_like(weight, dtype=value.dtype) for weight in weights]
+            for state, tensor in zip(states, tensors, strict=True):
+                state[key] = tensor
+
+
+def usual_copier(spec: TorchSpec, config: Config) -> Callable[[Tensor, State], State | None]:
+    """A function that does the work of `loaded` and of its checks quickly, for a saved state that
+    is exactly what a step would use. For any other it returns None."""
+    slots = [slot for slot in config.state if slot.name in spec.slots]
+    arrays = [slot.name for slot in slots if slot.extent != "tensor"]
+    counts = [slot.name for slot in slots if slot.extent == "tensor"]
+    counts += ["step"] * (spec.count == "tensor")
+    size = len(arrays) + len(counts)
+
+    def copied(p: Tensor, saved: State) -> State | None:
+        is_usual = len(saved) == size and are_like(p, saved, arrays) and p.numel() < _LARGE
+        if is_usual and READER.are_counts(saved, counts):
+            return {key: value.clone() for key, value in saved.items()}
+        return None
+
+    has_usual_states = arrays and not (config.state_dtype or spec.by_rank or spec.count == "group")
+    return copied if has_usual_states and {*arrays} <= spec.elementwise else lambda *_: None
 
 
 def loaded(spec: TorchSpec, config: Config, p: Tensor, saved: State) -> State:

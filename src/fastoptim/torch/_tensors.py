@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastoptim._core.tensors import TensorReader
 from fastoptim._tensors import is_truncated
 from fastoptim.torch._private import is_view, sparse_indices, sparse_values
 
@@ -17,6 +18,7 @@ FULL_PRECISION = {
     torch.complex64: torch.complex64,
     torch.complex128: torch.complex128,
 }
+REAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
 def is_dtensor(value: Any) -> bool:
@@ -39,6 +41,22 @@ def shards() -> Any:
 def is_plain(kind: type[Tensor]) -> bool:
     """Whether a subclass leaves its operations to torch."""
     return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+READER = TensorReader(
+    Tensor,
+    is_plain=is_plain,
+    is_lazy=Tensor.is_neg,
+    is_shared=Tensor.is_shared,
+    offset_of=Tensor.storage_offset,
+    storage_of=Tensor.untyped_storage,
+    size_of=torch.UntypedStorage.nbytes,
+)
+
+
+def is_deferred(grad: Any) -> bool:
+    """Whether it is a `DeferredGradient`, whose module is imported only on first use."""
+    return hasattr(type(grad), "for_engine")
 
 
 def why_unreadable(tensor: Tensor) -> str | None:

@@ -11,12 +11,10 @@ from torch import Tensor
 from fastoptim._core.records import Record
 from fastoptim._gradients import Rows, Sum
 from fastoptim.optimizers.spec import Config
-from fastoptim.torch._private import sparse_indices, sparse_values
+from fastoptim.torch._private import foreach_zero, sparse_indices, sparse_values
 from fastoptim.torch._setup import Commit
 from fastoptim.torch.defer import _private, _waiting
 from fastoptim.torch.defer._terms import Lookup, Terms
-
-DTYPES = (torch.float32, torch.float64, torch.bfloat16)  # of the weights that may be deferred
 
 _aten = torch.ops.aten
 
@@ -25,7 +23,7 @@ _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cpu", "requires_grad", "g
 _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.requires_grad_, Tensor.zero_),
-    _private.foreach_zero,
+    foreach_zero,
 }
 
 # The calls of `clip_grad_norm_`. They go on to `_ON_TERMS`, which forms the gradient if it must.

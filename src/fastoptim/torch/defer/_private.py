@@ -17,7 +17,6 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 _CPU = torch.device("cpu")
 _HAS_X86_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
-foreach_zero = torch._foreach_zero_
 foreach_zero_operator = torch.ops.aten._foreach_zero_.default
 map_instances = tree_map_only
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass

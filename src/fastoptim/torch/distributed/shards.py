@@ -10,7 +10,7 @@ from fastoptim._core.engine import Engine
 from fastoptim._core.records import AVERAGE_KEY
 from fastoptim.torch import _fallback
 from fastoptim.torch._groups import Group, State, TorchSpec
-from fastoptim.torch._records import READER
+from fastoptim.torch._tensors import READER
 from fastoptim.torch.distributed._private import shard_of, sharded_like
 
 if TYPE_CHECKING:

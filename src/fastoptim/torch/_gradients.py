@@ -1,0 +1,48 @@
+"""A parameter's `.grad` as the engine reads it. A new kind of gradient is a case here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastoptim._gradients import Rows, as_dense
+from fastoptim.torch._groups import Group, TorchSpec
+from fastoptim.torch._private import is_zero_tensor, sparse_indices, sparse_values
+from fastoptim.torch._tensors import as_real, is_deferred
+
+
+def why_wrong_kind(spec: TorchSpec, group: Group, is_sparse: bool) -> str | None:
+    """Why torch's class refuses a gradient, as the end of a sentence about it."""
+    if not is_sparse:
+        return None if "dense" in spec.gradients else "is dense (use Adam)"
+    # Row-wise Adagrad follows FBGEMM instead, and decays the rows that have a gradient.
+    if "sparse" in spec.gradients and group["weight_decay"] and not group.get("rowwise"):
+        return "is sparse, which weight_decay does not support"
+    return None
+
+
+def moves_all_rows(spec: TorchSpec, group: Group) -> bool:
+    """Whether a sparse gradient stands for the dense one that is zero elsewhere."""
+    return "sparse" not in spec.gradients or bool("momentum" in spec.options and group["momentum"])
+
+
+def for_engine(grad: Any, is_for_all_rows: bool) -> Any:
+    """It shares the gradient's memory where it can. The engine addresses rows only, so a tensor
+    that is sparse in another way is returned as it is."""
+    if is_deferred(grad):
+        grad = grad.for_engine()
+    if isinstance(grad, Tensor):
+        if not grad.is_sparse:
+            return as_values(grad)
+        if grad.sparse_dim() != 1:
+            return grad
+        grad = Rows(sparse_indices(grad).numpy()[0], as_values(sparse_values(grad)), copy=False)
+    return as_dense(grad) if is_for_all_rows and type(grad) is Rows else grad
+
+
+def as_values(dense: Tensor) -> Tensor:
+    """A real tensor whose values are in its memory. torch negates and conjugates lazily, and
+    autograd has a tensor of zeros without storage."""
+    if is_zero_tensor(dense):
+        dense = torch.zeros(dense.shape, dtype=dense.dtype, device="cpu")
+    return as_real(dense.resolve_neg().resolve_conj())
