@@ -198,6 +198,8 @@ cdef inline int check_storage(Binder self, Py_ssize_t i, int role, array, Span s
                               const ArrayInfo *info) except -1:
     if self.reader is None or span.low == span.high:
         return 0
+    if role not in (lib.FO_WEIGHT, lib.FO_GRADIENT) and (<Record>self.records[i]).has_new_state:
+        return 0
     try:
         return self.reader.check_storage(array, span, info.itemsize)
     except (BufferError, RuntimeError) as error:

@@ -42,4 +42,5 @@ cdef class Record:
     cdef public double last_ema
     cdef public uint64_t rounding_key
     cdef public int replicas
+    cdef public bint has_new_state
     cdef object new_clock  # for the rows' averages; it enters `state` once a step has used it

@@ -54,6 +54,7 @@ class Record:
     last_ema: float
     rounding_key: int
     replicas: int
+    has_new_state: bool
     def __init__(
         self, name: Any, weight: Any, gradient: Any, state: Any, settings: Settings
     ) -> None: ...

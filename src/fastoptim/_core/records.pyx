@@ -132,6 +132,7 @@ cdef class Record:
         last_ema: The `ema` of the steps that the average is behind by. NaN means the present one.
         rounding_key: Gives the parameter other random bits than the rest.
         replicas: How many processes hold a copy of it.
+        has_new_state: Whether its state was made for this step, so that the storage is whole.
     """
 
     def __cinit__(self, name, weight, gradient, state, Settings settings):

@@ -1,14 +1,17 @@
 """Adagrad, which adds `rowwise` to torch's class."""
 
 import torch
-from torch import optim
+from torch import Tensor, optim
 
 from fastoptim import optimizers
-from fastoptim.torch import _fallback
+from fastoptim.torch import _fallback, _state
 from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, TorchSpec
 from fastoptim.torch._private import sparse_indices
 from fastoptim.torch._setup import Setup
+
+# What torch's constructor needs to know to make a parameter's state.
+_OPTIONS_OF_STATE = ("initial_accumulator_value", "fused", "differentiable")
 
 
 class Adagrad(Adapter, optim.Adagrad):
@@ -36,23 +39,33 @@ class Adagrad(Adapter, optim.Adagrad):
         key = "initial_accumulator_value"  # torch reads it from the defaults only
         return super()._hyperparameters(group) | {key: self.defaults[key]}
 
-    def _remake_initial_state(self) -> None:
-        groups = [self._hyperparameters(group) for group in self.param_groups]
-        if any(group["ema"] is not None for group in groups):
-            # The averages start at the first step. torch.distributed.checkpoint takes a step to
-            # learn which keys to load, but only if there is no state yet.
-            for p in (
-                p
-                for g in groups
-                for p in g["params"]
-                if not _fallback.is_stepped_by_torch(self, g, p)
-            ):
-                self.state.pop(p, None)
-            return
-        super()._remake_initial_state()
+    def _is_hidden(self, group: Group) -> bool:
+        """torch would make sums of the parameter's own shape and dtype, which may not be ours."""
+        return True
+
+    def _make_initial_state(self) -> None:
+        groups = [*map(self._hyperparameters, self.param_groups)]
+        # The averages start at the first step. torch.distributed.checkpoint takes a step to learn
+        # which keys to load, but only if there is no state yet.
+        has_ema = any(group["ema"] is not None for group in groups)
         for group in groups:
-            for p in group["params"] if group["rowwise"] else ():
-                self._start_state(group, p)
+            params, found = group["params"], _fallback.config_of(self, group)
+            if found and not has_ema and _state.starts_alike(found.config) and not group["rowwise"]:
+                states = _state.start_alike(self._spec, found.config, params)
+            else:
+                states = [{} for _ in params]
+            for p, state in zip(params, states, strict=True):
+                if state:
+                    self.state[p] = state
+                elif not found or _fallback.why_parameter(self, group, p):
+                    own = {key: group[key] for key in _OPTIONS_OF_STATE}
+                    self.state.update(optim.Adagrad([p], **own).state)
+                elif not has_ema:
+                    self._start_state(group, p)
+
+    def _start_state(self, group: Group, p: Tensor) -> None:
+        config = self._spec.configure(group, p.ndim).config
+        self.state[p] = _state.filled_in(self._spec, config, p, {})
 
     def share_memory(self) -> None:
         """Shares the sums, as in torch, and first makes those that do not exist yet."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Set
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
@@ -22,7 +23,6 @@ from fastoptim.torch import (
     _narrow,
     _private,
     _records,
-    _state,
     _threads,
 )
 from fastoptim.torch._groups import Group, State, TorchSpec
@@ -84,30 +84,32 @@ class Adapter(torch.optim.Optimizer):
             for group in self.param_groups:
                 group.update(extras | _groups.checked_extras(group))
             self._check_groups(self.param_groups)
-            self._remake_initial_state()
+            self._make_initial_state()
         _private.leave_unscaling_to_grad_scaler(self)
         self._start_engine()
         if self._host:
             hosts.check(self._host, self._spec, [*map(self._hyperparameters, self.param_groups)])
 
     def _construct(self, params: ParamsT, rule_extras: Group, args: Any, kwargs: Any) -> None:
-        """Runs torch's constructor. It does not see the parameters of a group with a keyword that
-        it lacks: it would refuse Muon's convolutions, and give row-wise Adagrad a full sum."""
-        if self._spec.rule_extras and not isinstance(params, Tensor):
-            params = list(params)  # type: ignore[assignment]
-        if not (rule_extras or (self._spec.rule_extras and _has_groups(params))):
+        """Runs torch's constructor. If we add keywords to its rule, it does not see the parameters
+        of the groups that `_is_hidden` picks."""
+        if not self._spec.rule_extras:
             super().__init__(params, *args, **kwargs)
             return
         torch.optim.Optimizer.__init__(self, params, rule_extras)
         groups = self.param_groups
         members = [group["params"] for group in groups]
         for group in groups:
-            if any(group.get(name, x) != x for name, x in self._spec.rule_extras.items()):
+            if self._is_hidden(group):
                 group["params"] = []
         super().__init__(groups, *args, **kwargs)
         self.defaults.update(rule_extras)
         for group, tensors in zip(groups, members, strict=True):
             group["params"] = tensors
+
+    def _is_hidden(self, group: Group) -> bool:
+        """torch would refuse the convolutions in a group with Muon's `matrix_axes`."""
+        return any(group.get(name, x) != x for name, x in self._spec.rule_extras.items())
 
     def __init_subclass__(cls) -> None:
         """Gives each replacement the signature of torch's class, with the extra keywords."""
@@ -185,17 +187,8 @@ class Adapter(torch.optim.Optimizer):
     def _their_step(self) -> Any:
         return super(Adapter, type(self)).step
 
-    def _remake_initial_state(self) -> None:
-        """State that torch's constructor makes has the parameter's dtype, which may not be ours."""
-        for group in map(self._hyperparameters, self.param_groups if self.state else ()):
-            for p in group["params"]:
-                differs = (group["state_dtype"] or p.dtype is torch.bfloat16) and p in self.state
-                if differs and not _fallback.is_stepped_by_torch(self, group, p):
-                    self._start_state(group, p)
-
-    def _start_state(self, group: Group, p: Tensor) -> None:
-        config = self._spec.configure(group, p.ndim).config
-        self.state[p] = _state.filled_in(self._spec, config, p, {})
+    def _make_initial_state(self) -> None:
+        """For a class that has state before its first step."""
 
     @staticmethod
     def profile_hook_step(func: Callable[Arguments, Loss]) -> Callable[Arguments, Loss]:
@@ -326,9 +319,10 @@ class Adapter(torch.optim.Optimizer):
             state_dict = pre_hook(self, state_dict) or state_dict
 
         def install() -> None:
-            self.param_groups[:] = groups
-            self.state.clear()
-            self.state.update(states)
+            # No signal handler can run between built-in functions that `map` calls.
+            set_groups = functools.partial(operator.setitem, self.param_groups, slice(None), groups)
+            set_states = functools.partial(self.state.update, states)
+            list(map(operator.call, (set_groups, self.state.clear, set_states)))  # type: ignore[arg-type]
             self.__setstate__({"state": self.state, "param_groups": self.param_groups})
 
         with self._lock:
@@ -341,10 +335,10 @@ class Adapter(torch.optim.Optimizer):
             completed = [self._hyperparameters(group) for group in groups]
             with _threads.fork_safe(), torch.inference_mode(False), torch.no_grad():
                 states = _loading.copied_states(self, completed, ids, saved)
-            uninterrupted(install)
+            try:
+                install()
+            except BaseException:  # Ctrl-C may have cut `__setstate__` short.
+                uninterrupted(install)
+                raise
         for post_hook in _private.load_post_hooks(self):
             post_hook(self)
-
-
-def _has_groups(params: Any) -> bool:
-    return isinstance(params, list) and bool(params) and isinstance(params[0], dict)

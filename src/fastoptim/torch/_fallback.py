@@ -99,10 +99,6 @@ def why_parameter(optimizer: "Adapter", group: Group, p: Tensor) -> str | None:
     return reason
 
 
-def is_stepped_by_torch(optimizer: "Adapter", group: Group, p: Tensor) -> bool:
-    return config_of(optimizer, group) is None or bool(why_parameter(optimizer, group, p))
-
-
 def tied(optimizer: "Adapter", groups: list[Group]) -> set[int]:
     """The ids of distinct parameters whose memory overlaps. torch adds each one's update to it."""
     params = [p for group in groups for p in group["params"] if p.grad is not None]

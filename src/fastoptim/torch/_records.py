@@ -1,6 +1,5 @@
 """Reading a torch optimizer's groups and state into the engine's records."""
 
-from collections import defaultdict
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -25,7 +24,6 @@ from fastoptim.torch import (
 from fastoptim.torch._groups import Group, State, as_python, rate_of
 from fastoptim.torch._setup import Commit, Setup
 from fastoptim.torch._tensors import (
-    REAL_DTYPES,
     as_real,
     is_deferred,
     is_dtensor,
@@ -112,17 +110,16 @@ class RecordList:
 
     def _start_together(self, records: list[Record], group: Group) -> None:
         """Gives ordinary parameters their first state, far sooner than `set_up` would."""
-        spec, by_dtype = self.optimizer._spec, defaultdict(list)
+        spec, params = self.optimizer._spec, [record.weight for record in records]
         config, settings = spec.configure(group | spec.first_step)
-        settings = settings.with_rate(rate_of(group))
-        for record in records:
-            # Each gets its entry now, so that the optimizer's state is in the parameters' order.
-            record.state = self._first_states[p := record.weight] = {}
-            record.settings = settings
-            if _state.is_ordinary(p):
-                by_dtype[p.dtype].append(record)
-        for dtype in by_dtype.keys() & REAL_DTYPES:
-            _state.start_alike(spec, config, by_dtype[dtype])
+        settings, states = (
+            settings.with_rate(rate_of(group)),
+            _state.start_alike(spec, config, params),
+        )
+        for record, state in zip(records, states, strict=True):
+            record.state, record.settings, record.has_new_state = state, settings, True
+        # Empty ones enter too, so that the optimizer's state is in the parameters' order.
+        self._first_states.update(zip(params, states, strict=True))
 
     def _convert_gradient(self, record: Record, group: Group, config: Config) -> None:
         """For a gradient that is not a dense `Tensor`, or a class that takes no such gradient."""

@@ -1,6 +1,7 @@
 """The state of one parameter, under torch's keys."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import lru_cache
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastoptim._core.int8 import int8_bytes
-from fastoptim._core.records import CLOCK_KEY, Record
+from fastoptim._core.records import CLOCK_KEY
 from fastoptim._state.buffers import PAGE, STAGGER
 from fastoptim._state.slots import AVERAGE, Slot
 from fastoptim.optimizers.spec import Config
@@ -29,6 +30,7 @@ from fastoptim.torch._tensors import (
 
 _LARGE = 1 << 22  # elements; below this, staggering showed no gain
 _PLAIN = torch.nn.Parameter, Tensor
+_REAL = torch.float32, torch.float64, torch.bfloat16
 _LAST_FLOAT32_COUNT = 1 << 24
 
 
@@ -83,13 +85,11 @@ def filled_in(
 
 
 def starts_alike(config: Config) -> bool:
-    """Whether every parameter's first state is the same numbers, and zeros of its own shape."""
+    """Whether every parameter's first state is the same numbers, in tensors of its own shape."""
     arrays = [slot for slot in config.state if slot.extent != "tensor"]
-    return all((s.extent, s.initial) == ("element", 0) and s.format != "int8" for s in arrays)
-
-
-def is_ordinary(p: Tensor) -> bool:
-    return type(p) in _PLAIN and p.is_cpu and p.layout is torch.strided and p.numel() < _LARGE
+    return all(
+        s.extent == "element" and s.initial != "weights" and s.format != "int8" for s in arrays
+    )
 
 
 def are_like(p: Tensor, state: State, keys: Iterable[str]) -> bool:
@@ -97,21 +97,31 @@ def are_like(p: Tensor, state: State, keys: Iterable[str]) -> bool:
     return type(p) in _PLAIN and READER.are_like(p, state, keys)
 
 
-def start_alike(spec: TorchSpec, config: Config, records: list[Record]) -> None:
-    """Fills in the first states of ordinary parameters of one dtype, if they start alike."""
-    first, *others = records
-    weights, states = [other.weight for other in others], [other.state for other in others]
-    with torch.inference_mode(False):
-        first.state.update(filled_in(spec, config, first.weight, {}))
-        for key, value in first.state.items() if others else ():
-            if key not in spec.elementwise:
-                tensors = [value.clone() for _ in others]
-            elif value.dtype is first.weight.dtype:  # A keyword would take long to parse.
-                foreach_zero(tensors := [*map(torch.empty_like, weights)])
-            else:
-                tensors = [torch.zeros_like(weight, dtype=value.dtype) for weight in weights]
-            for state, tensor in zip(states, tensors, strict=True):
-                state[key] = tensor
+def start_alike(spec: TorchSpec, config: Config, params: list[Tensor]) -> list[State]:
+    """The first states, for a config that `starts_alike`. That of a parameter is left empty unless
+    it is plain, small and real. One of each dtype is made in the usual way, as an example."""
+    states: list[State] = [{} for _ in params]
+    by_dtype = defaultdict(list)
+    for i, p in enumerate(params):
+        if type(p) in _PLAIN and p.is_cpu and p.layout is torch.strided and p.numel() < _LARGE:
+            by_dtype[p.dtype].append(i)
+    for dtype in by_dtype.keys() & _REAL:
+        first, *others = by_dtype[dtype]
+        like = [params[i] for i in others]
+        with torch.inference_mode(False):
+            states[first] = filled_in(spec, config, params[first], {})
+            for key, example in states[first].items() if others else ():
+                if key not in spec.elementwise:
+                    tensors = [example.clone() for _ in like]
+                elif (initial := _slots(spec, config)[key].initial) or example.dtype is not dtype:
+                    tensors = [
+                        torch.full_like(p, float(initial), dtype=example.dtype) for p in like
+                    ]
+                else:  # The usual case is quicker without arguments to parse.
+                    foreach_zero(tensors := [*map(torch.empty_like, like)])
+                for i, tensor in zip(others, tensors, strict=True):
+                    states[i][key] = tensor
+    return states
 
 
 def usual_copier(spec: TorchSpec, config: Config) -> Callable[[Tensor, State], State | None]:

@@ -18,7 +18,6 @@ FULL_PRECISION = {
     torch.complex64: torch.complex64,
     torch.complex128: torch.complex128,
 }
-REAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
 def is_dtensor(value: Any) -> bool:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastoptim.torch._tensors import REAL_DTYPES
 from fastoptim.torch.defer import _private, _waiting
-from fastoptim.torch.defer._gradient import DeferredGradient
+from fastoptim.torch.defer._gradient import DTYPES, DeferredGradient
 from fastoptim.torch.defer._private import Recorded
 from fastoptim.torch.defer._terms import Lookup, Terms, are_rows_worth_keeping
 
@@ -40,7 +39,7 @@ def _after_lookup(layer: nn.Module, output: Tensor) -> Tensor:
         type(weight) is nn.Parameter
         and _private.is_plain_autograd()  # first, since a trace would record what follows
         and weight.is_cpu
-        and weight.dtype in REAL_DTYPES
+        and weight.dtype in DTYPES
         and weight.numel() >= SMALLEST_TABLE
         and weight.is_contiguous()
         and _private.sees_output_first(layer, defer_rows)

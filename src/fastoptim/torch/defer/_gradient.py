@@ -16,6 +16,8 @@ from fastoptim.torch._setup import Commit
 from fastoptim.torch.defer import _private, _waiting
 from fastoptim.torch.defer._terms import Lookup, Terms
 
+DTYPES = (torch.float32, torch.float64, torch.bfloat16)  # of the weights that may be deferred
+
 _aten = torch.ops.aten
 
 # The calls that leave a gradient deferred. They are those that the step and `zero_grad` make.
@@ -255,7 +257,7 @@ def _norm(x: DeferredGradient, order: float = 2, *axes: Any) -> Any:
     terms = x.terms
     if terms is None or terms.is_sparse or order != 2 or axes not in ((), (None,)):
         return NotImplemented
-    return terms.norm(x.dtype)
+    return terms.norm(x.shape, x.dtype)
 
 
 def _scale(x: Any, factor: Any) -> Any:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastoptim.torch._tensors import REAL_DTYPES
 from fastoptim.torch.defer import _private
-from fastoptim.torch.defer._gradient import DeferredGradient
+from fastoptim.torch.defer._gradient import DTYPES, DeferredGradient
 from fastoptim.torch.defer._terms import Terms, are_factors_worth_keeping
 
 SMALLEST_LAYER = 1 << 20  # weights; below this, the Python calls cost more than the gradient
@@ -50,7 +49,7 @@ def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
         and type(x) is Tensor
         and weight.requires_grad
         and weight.is_cpu
-        and weight.dtype in REAL_DTYPES
+        and weight.dtype in DTYPES
         and x.dtype is weight.dtype is output.dtype  # They differ under autocast.
         and x.layout is weight.layout is torch.strided
         and not x.is_nested

@@ -5,10 +5,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastoptim._core.engine import Engine
+from fastoptim._core.records import Record, Settings
 from fastoptim._gradients import Outer, Rows, Sum, as_dense, pooled_rows
+from fastoptim.optimizers import SGD
+from fastoptim.torch._groups import unchecked_options
+from fastoptim.torch._tensors import READER
 
 LARGEST_BATCH = 256
 _WEIGHTS_PER_FACTOR_ELEMENT = 8
+_ROWS_PER_SORTED_ID = 16  # Sorting an id takes about as long as forming this many rows of zeros.
+
+# A step of SGD uphill at a rate of 1 adds rows to a tensor, without repeating a bag's for each id.
+_ADDING = Settings("sgd", dict.fromkeys(SGD._spec.options, 0), (), lr=1, maximize=True)
+_ADDED_BY_ENGINE = torch.float32, torch.float64  # It would round bfloat16 stochastically.
 
 
 def are_factors_worth_keeping(batch: float, shape: torch.Size) -> bool:
@@ -105,6 +115,10 @@ class Terms(NamedTuple):
             dense.addmm_(a.T, b, beta=beta)
         elif not beta:
             dense.zero_()
+        if self.lookups and not beta and type(dense) is Tensor and dense.dtype in _ADDED_BY_ENGINE:
+            rows = Terms(lookups=self.lookups, is_sparse=True).for_engine(dense.shape)
+            Engine(READER).step([Record(0, dense, rows, {}, _ADDING)], unchecked_options(), (), str)
+            return dense
         for part in self.lookups:
             dense.index_add_(0, part.ids, part.values_by_id())
         return dense
@@ -116,9 +130,9 @@ class Terms(NamedTuple):
         values = torch.cat([part.values_by_id() for part in parts])
         return torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=True)
 
-    def norm(self, dtype: torch.dtype) -> Any:
-        """The Euclidean norm, or NotImplemented if there are both products and lookups."""
-        if self.products and self.lookups:
+    def norm(self, shape: torch.Size, dtype: torch.dtype) -> Any:
+        """The Euclidean norm, or NotImplemented if it is best taken from the formed gradient."""
+        if self.lookups and (self.products or self.id_count() * _ROWS_PER_SORTED_ID > shape[0]):
             return NotImplemented
         if self.products:
             a, b = (torch.cat(factors).double() for factors in zip(*self.products, strict=True))
@@ -126,9 +140,12 @@ class Terms(NamedTuple):
         if not self.lookups:
             return torch.zeros((), dtype=dtype, device="cpu")
         ids, places = torch.cat([part.ids for part in self.lookups]).unique(return_inverse=True)  # type: ignore[no-untyped-call]
-        values = torch.cat([part.values_by_id() for part in self.lookups])
-        merged = values.new_zeros(len(ids), values.shape[1]).index_add_(0, places, values)
-        return torch.linalg.vector_norm(merged)
+        parts = zip(
+            self.lookups, places.split([len(part.ids) for part in self.lookups]), strict=True
+        )
+        compact = Terms(lookups=tuple(part._replace(ids=own) for part, own in parts))
+        merged = torch.empty(len(ids), shape[1], dtype=dtype, device="cpu")
+        return torch.linalg.vector_norm(compact.add_to(merged, beta=0))
 
 
 def _no_rows(shape: torch.Size, dtype: torch.dtype) -> Lookup:
