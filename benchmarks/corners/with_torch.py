@@ -1,5 +1,6 @@
 """`fastoptim.torch`, beside `torch.optim` with its defaults."""
 
+from copy import deepcopy
 from functools import partial
 
 from benchmarks.corners import case, normal
@@ -89,6 +90,83 @@ def _(action):
     return *(partial(getattr(opt, action), *arguments) for opt in optimizers), p, q
 
 
+@case("torch.AdamW, load_state_dict, beside loading a copy")
+def _():
+    ours, plain, p, q = _both("AdamW", _transposed)
+    plain.step(), ours.step()
+    saved = plain.state_dict()
+    return (
+        partial(ours.load_state_dict, saved),
+        lambda: plain.load_state_dict(deepcopy(saved)),
+        p,
+        q,
+    )
+
+
+@case("torch.{} under OneCycleLR, 6 tensors", "AdamW", "SGD")
+def _(name):
+    import torch
+
+    *optimizers, p, q = _both(name, partial(_many, count=6))
+    schedulers = [torch.optim.lr_scheduler.OneCycleLR(opt, 0.01, 10**8) for opt in optimizers]
+
+    def iteration(scheduler):
+        scheduler.optimizer.step()
+        scheduler.step()
+
+    return *(partial(iteration, scheduler) for scheduler in schedulers), p, q
+
+
+@case("torch.AdamW, {}, 40 tensors", "add_param_group", "deepcopy")
+def _(action):
+    optimizers = _both("AdamW", _transposed)[:2]
+
+    def by_groups(opt):
+        first, *others = opt.param_groups[0]["params"]
+        new = type(opt)([first])
+        for other in others:
+            new.add_param_group({"params": other})
+        return new
+
+    def groups_after(opt):
+        return len((deepcopy if action == "deepcopy" else by_groups)(opt).param_groups)
+
+    for opt in optimizers:
+        opt.step()
+    return tuple(partial(groups_after, opt) for opt in optimizers)
+
+
+@case("torch.{}, 40 tensors", "AdamW.averaged()", "ScheduleFreeAdamW.eval() and train()")
+def _(action):
+    import torch
+
+    import fastoptim.torch
+
+    p, is_ema = _many(torch, 40), action == "AdamW.averaged()"
+    opt = fastoptim.torch.AdamW(p, ema=0.9) if is_ema else fastoptim.torch.ScheduleFreeAdamW(p)
+    if not is_ema:
+        opt.train()
+    opt.step(), opt.step()
+    q, state = deepcopy(p), [opt.state[x]["average" if is_ema else "z"].clone() for x in p]
+
+    def ours():
+        with opt.averaged():  # For the schedule-free rule, this calls eval() and train().
+            pass
+
+    def swap():
+        saved = [x.clone() for x in q]
+        for values in (state, saved):
+            for x, value in zip(q, values, strict=True):
+                x.copy_(value)
+
+    def move():
+        for weight in (1 - 1 / 0.9, 1 - 0.9):
+            for x, z in zip(q, state, strict=True):
+                x.lerp_(z, weight)
+
+    return ours, swap if is_ema else move, p, q
+
+
 @case(
     "torch.{}, search {}, 30 arrays of 7",
     ("LBFGS", None),
@@ -121,7 +199,11 @@ def _(name, search):
     "torch.defer_gradients, {} {:,} x {}, batch {}",
     ("Linear", 30, 7, 5),
     ("Linear", 900, 700, 300),
+    ("Linear", 300, 4000, 20),
     ("Embedding", 9000, 12, 4000),
+    ("Embedding", 40_000, 40, 50),
+    ("Embedding", 2100, 750, 1000),
+    ("EmbeddingBag", 40_000, 40, 9000),
 )
 def _(layer, m, n, batch):
     import torch
@@ -129,6 +211,7 @@ def _(layer, m, n, batch):
     import fastoptim.torch
 
     x = torch.from_numpy(normal(batch, m)) if layer == "Linear" else torch.arange(batch) ** 2 % m
+    x = x.view(-1, 30) if layer == "EmbeddingBag" else x
     models = [(torch.manual_seed(0), getattr(torch.nn, layer)(m, n))[1] for _ in range(2)]
     fastoptim.torch.defer_gradients(models[0])
 

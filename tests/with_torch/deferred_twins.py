@@ -13,6 +13,7 @@ from fastoptim.torch.defer import _embedding
 INPUTS, OUTPUTS = 1031, 1020  # just large enough to be deferred
 ROWS, WIDTH = 8200, 32
 _embedding.SMALLEST_TABLE = ROWS * WIDTH  # At its true value these tests take three times as long.
+_embedding.SMALLEST_SPARSE_GRADIENT = 0
 
 
 @functools.cache

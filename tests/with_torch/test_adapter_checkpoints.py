@@ -133,6 +133,24 @@ def test_lamb_exchanges_no_state_with_the_rules_that_have_its_keys(name):
             target.load_state_dict(source.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("key", "spoil", "message"),
+    [
+        ("step", torch.Tensor.neg_, "not one number of at least 0"),
+        ("step", lambda x: x.fill_(torch.nan), "not one number of at least 0"),
+        ("exp_avg", lambda x: x.untyped_storage().resize_(34 * 8), "storage is missing"),
+        ("exp_avg", lambda x: x.resize_(35), r"has \(35,\), where"),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.Tensor.detach, torch.Tensor.t])
+def test_one_spoiled_tensor_in_a_usual_state_is_refused(key, spoil, message, layout):
+    optimizer = run(ft.Adam([layout(p.detach()) for p in parameters([(5, 7)])]), 1)
+    saved = copy.deepcopy(optimizer.state_dict())
+    spoil(saved["state"][0][key])
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved)
+
+
 def test_load_hooks_see_the_real_state():
     optimizer, seen = run(ft.Adam(parameters([(2,)])), 1), []
 

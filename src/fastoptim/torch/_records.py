@@ -21,7 +21,7 @@ from fastoptim.torch import (
     _state,
     _threads,
 )
-from fastoptim.torch._groups import Group, State, as_python, rate_of
+from fastoptim.torch._groups import Group, State, TorchSpec, as_python, rate_of
 from fastoptim.torch._setup import Commit, Setup
 from fastoptim.torch._tensors import (
     as_real,
@@ -123,20 +123,17 @@ class RecordList:
 
     def _convert_gradient(self, record: Record, group: Group, config: Config) -> None:
         """For a gradient that is not a dense `Tensor`, or a class that takes no such gradient."""
-        spec, grad, state = self.optimizer._spec, record.gradient, record.state
-        is_sparse, is_for_all_rows = grad.is_sparse, _gradients.moves_all_rows(spec, group)
-        is_readable = is_deferred(grad) or (
-            is_sparse and not why_unreadable(grad) and grad.shape == record.weight.shape
-        )
-        if is_sparse and is_for_all_rows and "sparse" in spec.gradients:
-            is_readable = is_readable and _momentum.is_dense(state)
-        if is_readable and not _gradients.why_wrong_kind(spec, group, is_sparse):
-            if is_deferred(grad) and (is_for_all_rows or not is_sparse) and record.arrays is None:
-                self.commits += grad.let_rows_wait(record, config)
-            record.gradient = grad = _gradients.for_engine(grad, is_for_all_rows)
-            if not (isinstance(grad, Tensor) and grad.is_sparse):
+        spec, grad = self.optimizer._spec, record.gradient
+        if _gradients.why_wrong_kind(spec, group, is_sparse := grad.is_sparse):
+            self.set_up_for_step(record)
+        elif is_sparse or is_deferred(grad):  # The engine judges other tensors by itself.
+            is_for_all_rows = not is_sparse or _gradients.moves_all_rows(spec, group)
+            if is_sparse and not _takes_rows(spec, record, is_for_all_rows):
+                self.set_up_for_step(record)
                 return
-        self.set_up_for_step(record)
+            if is_for_all_rows and is_deferred(grad) and record.arrays is None:
+                self.commits += grad.let_rows_wait(record, config)
+            record.gradient = _gradients.for_engine(grad, is_for_all_rows)
 
     def _with_averages(
         self, g: int, first: int, records: list[Record], settings: Any
@@ -193,6 +190,16 @@ class RecordList:
         if record.state:
             store = partial(optimizer.state.update, {p: state})
             self.commits += state.clear, partial(state.update, record.state), store
+
+
+def _takes_rows(spec: TorchSpec, record: Record, is_for_all_rows: bool) -> bool:
+    """Whether the engine can take a record's sparse gradient without `set_up`."""
+    grad = record.gradient
+    if is_for_all_rows and "sparse" in spec.gradients and not _momentum.is_dense(record.state):
+        return False
+    if not is_deferred(grad) and (why_unreadable(grad) or grad.shape != record.weight.shape):
+        return False
+    return bool(grad.sparse_dim() == 1)
 
 
 def drop_gathered_weights(params: list[Tensor]) -> None:

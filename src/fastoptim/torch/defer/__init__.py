@@ -78,7 +78,7 @@ def _hook_for(layer: nn.Module, lazy: bool) -> Callable[..., Any] | None:
         return None if 0 < layer.in_features * layer.out_features < SMALLEST_LAYER else defer_output
     if not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return None
-    if layer.num_embeddings * layer.embedding_dim < _embedding.SMALLEST_TABLE:
+    if not _embedding.is_large(layer.num_embeddings * layer.embedding_dim, lazy):
         return None
     # A sparse embedding's gradient is only its rows already. A sparse bag's repeats them.
     return None if layer.sparse and isinstance(layer, nn.Embedding) and not lazy else defer_rows

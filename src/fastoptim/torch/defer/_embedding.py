@@ -15,7 +15,10 @@ from fastoptim.torch.defer._gradient import DTYPES, DeferredGradient
 from fastoptim.torch.defer._private import Recorded
 from fastoptim.torch.defer._terms import Lookup, Terms, are_rows_worth_keeping
 
-SMALLEST_TABLE = 750_000  # weights; below this, the Python calls cost more than the gradient
+# Below these numbers of elements, the Python calls cost more than they save. A lazy table gains
+# from half the size.
+SMALLEST_TABLE = 1_500_000
+SMALLEST_SPARSE_GRADIENT = 500_000
 
 # The attribute that a layer has after `defer_gradients(lazy=True)`.
 IS_LAZY = "_fastoptim_is_lazy"
@@ -31,16 +34,25 @@ def defer_rows(layer: nn.Embedding, inputs: tuple[Tensor], output: Tensor) -> Te
     return output
 
 
+def is_large(weight_count: int, is_lazy: bool) -> bool:
+    return weight_count * (2 if is_lazy else 1) >= SMALLEST_TABLE
+
+
+def _has_small_sparse_gradient(output: Tensor, table: Tensor) -> bool:
+    return 0 < _private.rows_of_sparse_gradient(output) * table.shape[1] < SMALLEST_SPARSE_GRADIENT
+
+
 def _after_lookup(layer: nn.Module, output: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or type(output) is not Tensor:
         return output
-    weight = _private.table_behind(output)
+    weight, is_lazy = _private.table_behind(output), IS_LAZY in layer.__dict__
     if (
         type(weight) is nn.Parameter
         and _private.is_plain_autograd()  # first, since a trace would record what follows
         and weight.is_cpu
         and weight.dtype in DTYPES
-        and weight.numel() >= SMALLEST_TABLE
+        and is_large(weight.numel(), is_lazy)
+        and (is_lazy or not _has_small_sparse_gradient(output, weight))
         and weight.is_contiguous()
         and _private.sees_output_first(layer, defer_rows)
         and not _private.has_hooks(output)
@@ -48,7 +60,7 @@ def _after_lookup(layer: nn.Module, output: Tensor) -> Tensor:
         recorded = _private.recorded_lookup(output, weight)
         output = _lookup(weight, recorded.weights, recorded, [output])
     node = output.grad_fn  # It is ours already if the weight is hidden.
-    if IS_LAZY in layer.__dict__ and isinstance(getattr(node, "recorded", None), Recorded):
+    if is_lazy and isinstance(getattr(node, "recorded", None), Recorded):
         node.is_lazy = True  # type: ignore[union-attr]
     return output
 

@@ -161,6 +161,12 @@ def table_behind(output: Tensor) -> Any:
     return getattr(node.next_functions[0][0], "variable", None)
 
 
+def rows_of_sparse_gradient(output: Tensor) -> int:
+    """How many rows torch would store for a lookup's sparse gradient. 0 if it would be dense."""
+    node: Any = output.grad_fn
+    return int(node._saved_indices.numel()) if node._saved_sparse else 0
+
+
 def recorded_lookup(output: Tensor, table: Tensor) -> Recorded:
     node: Any = output.grad_fn
     shape, padding = table.shape, node._saved_padding_idx

@@ -14,7 +14,7 @@ from fastoptim.torch._tensors import READER
 
 LARGEST_BATCH = 256
 _WEIGHTS_PER_FACTOR_ELEMENT = 8
-_ROWS_PER_SORTED_ID = 16  # Sorting an id takes about as long as forming this many rows of zeros.
+_WEIGHTS_PER_SORTED_ID = 256  # Sorting an id takes as long as forming this much of a gradient.
 
 # A step of SGD uphill at a rate of 1 adds rows to a tensor, without repeating a bag's for each id.
 _ADDING = Settings("sgd", dict.fromkeys(SGD._spec.options, 0), (), lr=1, maximize=True)
@@ -132,7 +132,9 @@ class Terms(NamedTuple):
 
     def norm(self, shape: torch.Size, dtype: torch.dtype) -> Any:
         """The Euclidean norm, or NotImplemented if it is best taken from the formed gradient."""
-        if self.lookups and (self.products or self.id_count() * _ROWS_PER_SORTED_ID > shape[0]):
+        if self.lookups and (
+            self.products or self.id_count() * _WEIGHTS_PER_SORTED_ID > shape.numel()
+        ):
             return NotImplemented
         if self.products:
             a, b = (torch.cat(factors).double() for factors in zip(*self.products, strict=True))
