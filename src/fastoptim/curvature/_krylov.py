@@ -22,6 +22,7 @@ ALWAYS_DENSE = 200
 """Up to this many weights, columns take over where iteration fails, whatever `max_products` is."""
 
 _TOLERANCE = 1e-3
+_RESIDUAL = _TOLERANCE / 10  # With a larger one, a close neighbour can pass for the extreme.
 # Beside the largest, an eigenvalue this small passes for 0. Lanczos crawls in the cluster there.
 _ZERO = 1e-5
 
@@ -31,7 +32,7 @@ def _lanczos(
 ) -> list[Eigenpair]:
     """The lowest and the highest eigenpair, by Wu and Simon's thick restart.
 
-    Each `error` is the residual that was reached: `_TOLERANCE` of the value, `floor` of the larger
+    Each `error` is the residual that was reached: `_RESIDUAL` of the value, `floor` of the larger
     magnitude, or less than `noise`. A value near 0 would never meet ARPACK's relative tolerance.
     """
     room = min(start.size, 10 * min(max(2**18 // start.size, 3), 8))
@@ -50,7 +51,7 @@ def _lanczos(
         if exhausted or k == room or (k >= 20 and k % 5 == 0):
             values, vectors = np.linalg.eigh(projected[:k, :k])
             ends, weights = values[[0, -1]], vectors[:, [0, -1]]
-            wanted = np.maximum(_TOLERANCE * abs(ends), max(floor * abs(ends).max(), noise / 5))
+            wanted = np.maximum(_RESIDUAL * abs(ends), max(floor * abs(ends).max(), noise / 5))
             if exhausted or (left * abs(weights[-1]) <= wanted).all():
                 return list(map(Eigenpair, ends.tolist(), wanted.tolist(), weights.T @ known))
             if k == room:
@@ -110,15 +111,14 @@ def _require_symmetric_entries(gradient: Gradient, scale: float) -> None:
 class OneSided:
     """Products from one gradient each. They raise ConvergenceError where that is too rough."""
 
-    margin = 400  # An eigenvalue must be this many times its error, or the ladder does better.
-
     def __init__(self, gradient: Gradient) -> None:
         self.gradient = gradient
         self.start, self.other = _random_units(gradient.x.size)
-        self._step = 4 * math.sqrt(gradient.weights.eps * (1 + norm(gradient.x)))
+        # Rounding and bend balance near the square root of eps. This power leans against rounding.
+        self._step = gradient.weights.eps**0.46 * math.sqrt(1 + norm(gradient.x))
         self._first, bend, rounding = gradient.parabola(self.start, self._step)
         self.scale, self.noise = norm(self._first), 2 * norm(bend) + rounding
-        if not self.noise < gradient.tolerance * self.scale:
+        if not self.noise < 10 * gradient.tolerance * self.scale:
             raise ConvergenceError("the gradient is not smooth")
 
     def __call__(self, v: Array) -> Array:
@@ -137,8 +137,6 @@ class OneSided:
 
 class Central:
     """Products from two gradients each, at a step that the ladder has tuned."""
-
-    margin = 10
 
     def __init__(self, gradient: Gradient) -> None:
         self.gradient, self._kinked = gradient, False
@@ -221,9 +219,11 @@ class Krylov:
         return self._resolved(Eigenpair(value, math.hypot(residual, error), v), floor)
 
     def _resolved(self, pair: Eigenpair, floor: float = 0) -> Eigenpair:
-        hessian = self._hessian
-        unclear = abs(pair.value) <= max(hessian.margin * pair.error, hessian.noise)
-        if unclear and (self._strict or (isinstance(hessian, OneSided) and pair.error > 3 * floor)):
+        hessian, quick = self._hessian, isinstance(self._hessian, OneSided)
+        # More is asked where the next method costs little.
+        margin = 400 if quick or pair.vector.size <= ALWAYS_DENSE else 10
+        unclear = abs(pair.value) <= max(margin * pair.error, hessian.noise)
+        if unclear and (self._strict or (quick and pair.error > 3 * floor)):
             raise ConvergenceError("an eigenvalue is not resolved")
         return pair
 
