@@ -160,7 +160,7 @@ def test_an_average_has_the_types_of_its_values_and_runs_no_constructor():
         ({"a": G, "b": np.ones((2, 2))}, TypeError, "at 'b' should be a list or tuple"),
         ({"a": {"x": G}, "b": [G, G]}, TypeError, "gradient 'a' is a dict"),
         ([G, [G, G]], TypeError, "the gradients should be a dict, not list"),
-        (None, TypeError, "the gradients should be a dict, not NoneType"),
+        (None, TypeError, "the gradients are None, and no micro-batch is pending"),
     ],
 )
 def test_another_structure_is_refused(grads, kind, message):

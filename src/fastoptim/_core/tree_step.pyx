@@ -239,7 +239,10 @@ cdef class TreeStep:
         cdef bint pending = self.sums.are_pending(), scheduled = rates.fixed is None
         cdef lib.fo_report *reports = NULL
         cdef LastBatch last_batch = None
+        cdef Node root = self.gradient_root
         cdef Py_ssize_t i
+        if grads is None and not (pending or root.children is None or root.ignored):
+            raise refusal(TypeError, "the gradients", "are None, and no micro-batch is pending")
         cdef list lrs = rates.at(step_count) if scheduled else rates.fixed
         cdef list gradients = ([None] * len(self.records) if pending and grads is None
                                else self.read_gradients(grads, pending))
