@@ -140,6 +140,10 @@ def add_to(dense: Array, rows: RowList) -> Array:
         raise ValueError(
             f"has {count}rows of shape {row_shape} but is added to an array of shape {dense.shape}"
         )
+    for term in (x for x in (rows.values, rows.weights) if x is not None):
+        # `np.add.at` would drop a fraction or an imaginary part, where `+=` refuses.
+        if dense.dtype.kind != "V" and not np.can_cast(term.dtype, dense.dtype, "same_kind"):
+            raise TypeError(f"has dtype {term.dtype} but is added in place to {dense.dtype}")
     if (bad := ids[(ids < 0) | (ids >= len(dense))]).size:
         raise IndexError(f"has row id {bad[0]} but is added to an array of {len(dense)} rows")
     step = 1 + _EXPANDED_ELEMENTS * len(dense) // (dense.size or 1)
