@@ -107,6 +107,23 @@ FO_INLINE vec multiply_add(vec a, vec b, vec c)
 #endif
 }
 
+/* Four lanes on every instruction set. Without AVX, four doubles must be passed by address. */
+typedef real four __attribute__((vector_size(4 * sizeof(real))));
+
+/* sum += a * b, rounded as multiply_add rounds it. */
+FO_INLINE void four_multiply_add(four *sum, const four *a, const four *b)
+{
+#if VECTOR_BYTES == 16
+    for (int part = 0; part < 4 / LANES; part++)
+        ((vec *)sum)[part] =
+            multiply_add(((const vec *)a)[part], ((const vec *)b)[part], ((vec *)sum)[part]);
+#elif FO_BITS == 32
+    *sum = _mm_fmadd_ps(*a, *b, *sum);
+#else
+    *sum = _mm256_fmadd_pd(*a, *b, *sum);
+#endif
+}
+
 FO_INLINE vec_mask vec_is_finite(vec x) { return (vec_mask)(vec_abs(x) <= REAL_MAX); }
 
 FO_INLINE bool vec_any(vec_mask mask)

@@ -13,7 +13,7 @@ enum { MULTIPLY_ADDS_PER_UPDATE = 16 };
 enum { SHORT_SIDE = 25 };
 
 /* A product of this many elements stays in a core's own cache, so tiles would save nothing.
- * The limit is higher where tiles have costs of their own: a short side, or a norm. */
+ * The limit is higher where tiles have costs of their own: a short side, a norm, or other terms. */
 enum { FEW_ELEMENTS = 1 << 15 };
 
 /* With a longer batch, forming the product again takes longer than writing and reading it. */
@@ -93,7 +93,9 @@ static bool is_worth_storing(const fo_source *source)
     const bool is_needed_twice = source->walked_again || (source->wants_norm && !has_quick_norm);
     const int reformed = size <= CACHED_ELEMENTS ? REFORMED_BATCH_IN_CACHE : REFORMED_BATCH;
     const bool is_narrow = smaller(shape[0], shape[1]) < SHORT_SIDE;
-    const ptrdiff_t few = is_narrow || source->wants_norm ? 4 * FEW_ELEMENTS : FEW_ELEMENTS;
+    const ptrdiff_t few = is_narrow || source->wants_norm || fo_has_other_terms(tensor)
+                              ? 4 * FEW_ELEMENTS
+                              : FEW_ELEMENTS;
     return size && (size <= few || size <= factors || (is_needed_twice && batch > reformed));
 }
 

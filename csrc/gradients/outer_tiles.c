@@ -1,8 +1,6 @@
 /* Forms an outer gradient A^T B a tile at a time, and visits each tile while it is in the cache.
  * Tiles are grouped in regions, which threads share out. The product's depth is its batch: a
  * shallow one is limited by memory, and a deep one by its multiply-adds. */
-#include <string.h>
-
 #include "gradients/outer.h"
 
 enum {
@@ -12,7 +10,8 @@ enum {
     TILE_ROW_BYTES = 16384, /* the longest row that a tile may have */
     CACHED_FACTOR = 65536,  /* elements of B that stay in the second-level cache */
     ADDED_PER_TASK = 32768, /* elements of a stored product, when terms are added to it */
-    FEW_COLUMNS = 128       /* rows with fewer columns are joined into one run */
+    SHORTEST_RUN = 2048,    /* elements of a tile of narrow rows */
+    FEW_COLUMNS = 256       /* with fewer, tiles are tall */
 };
 _Static_assert((int)FO_TILE_BYTES <= FO_SOURCE_SCRATCH_BYTES, "no room for a tile");
 _Static_assert(FO_TILE_BYTES / FO_MICRO_ROWS >= TILE_ROW_BYTES, "the tile is too wide");
@@ -24,7 +23,7 @@ typedef struct {
     ptrdiff_t dense_steps[2];
     fo_view view; /* the other operands, with the product's shape */
     ptrdiff_t shape[2], rows_per_segment;
-    bool flat, shallow;
+    bool flat, shallow, may_join_rows;
     fo_walker relay; /* passes the view's runs on to `walker` */
     /* The gradient of the elements being visited, and the first one's row and column. */
     char *values;
@@ -82,13 +81,15 @@ static void visit_rows_directly(const tiling *t, const fo_tile *tile)
     }
 }
 
+/* A tile of whole rows is one run, which saves each row its own call and its own tail. */
+static bool joins_rows(const tiling *t, const fo_tile *tile)
+{
+    return t->may_join_rows && tile->columns == t->shape[1];
+}
+
 static void visit_tile(tiling *t, const fo_tile *tile)
 {
-    const bool needs_positions = t->outer->transposed && fo_rounds_stochastically(&t->view);
-    if (t->flat && t->shape[1] < FEW_COLUMNS && !needs_positions) {
-        const ptrdiff_t bytes = tile->columns * fo_format_size(t->outer->product.precision);
-        for (ptrdiff_t i = 1; i < tile->rows && bytes != tile->row_step; i++)
-            memmove(tile->data + i * bytes, tile->data + i * tile->row_step, bytes);
+    if (joins_rows(t, tile)) {
         visit(t, tile->data, tile->row, 0, tile->rows * tile->columns);
         return;
     }
@@ -173,6 +174,8 @@ static void start_tiling(tiling *t, const fo_outer *outer, const fo_view *view,
         t->view.arrays[operand].strides = NULL;
     t->flat = fo_is_flat(&t->view);
     t->shallow = outer->product.depth <= FO_PARTIAL_DEPTH;
+    const bool needs_positions = transposed && fo_rounds_stochastically(&t->view);
+    t->may_join_rows = t->flat && !needs_positions;
     t->relay.visit = relay_run;
     t->relay.context = t;
     t->relay.in_c_order &= !t->flat;
@@ -212,14 +215,14 @@ bool fo_add_outer_terms(const fo_source *source)
     return true;
 }
 
-/* Raises a tile's height so that rows which share a block of int8 state are not split between
- * tiles. Such rows are narrow, so the taller tile still fits its buffer. */
-static ptrdiff_t in_whole_groups(const tiling *t, ptrdiff_t rows)
+/* The height of a tall tile. It is raised so that narrow rows make a long run, and so that rows
+ * which share a block of int8 state are not split between tiles. It still fits its buffer. */
+static ptrdiff_t tall_rows(const tiling *t)
 {
-    ptrdiff_t multiple = rows;
-    while (multiple % t->rows_per_segment)
-        multiple += rows;
-    return multiple;
+    ptrdiff_t rows = FO_TILE_ROWS;
+    while (rows % t->rows_per_segment)
+        rows += FO_TILE_ROWS;
+    return t->may_join_rows ? rows * divide_up(SHORTEST_RUN, rows * t->shape[1]) : rows;
 }
 
 /* A tile is as wide as it can be while its columns of B stay in the cache, because the update is
@@ -240,7 +243,7 @@ static void walk_region(tiling *t, fo_tile region)
     const fo_product *p = &t->outer->product;
     const bool tall = !t->shallow || p->columns < FEW_COLUMNS;
     const bool along = p->depth * region.columns <= CACHED_FACTOR;
-    const ptrdiff_t rows = tall ? in_whole_groups(t, FO_TILE_ROWS) : FO_MICRO_ROWS;
+    const ptrdiff_t rows = tall ? tall_rows(t) : FO_MICRO_ROWS;
     const ptrdiff_t columns = tile_columns(p);
     const ptrdiff_t down = divide_up(region.rows, rows),
                     across = divide_up(region.columns, columns);
@@ -252,7 +255,9 @@ static void walk_region(tiling *t, fo_tile region)
                         .column = region.column + j,
                         .columns = smaller(columns, region.columns - j),
                         .data = t->walker->scratch + FO_SCRATCH_BYTES};
-        fo_form_tile(p, &tile, false, t->flat ? &t->view : NULL);
+        if (joins_rows(t, &tile))
+            tile.row_step = p->columns * fo_format_size(p->precision);
+        fo_form_tile(p, &tile, false, t->flat && p->columns >= FO_WIDEST_PANEL ? &t->view : NULL);
         add_terms(t, &tile);
         visit_tile(t, &tile);
     }
@@ -270,7 +275,7 @@ static fo_tile region_size(const tiling *t, const fo_source *source)
         return (fo_tile){.rows = down * FO_TILE_ROWS, .columns = FO_TILE_COLUMNS};
     }
     const bool tall = narrow || (p->rows >= 16 * FO_TILE_ROWS && p->depth > 32);
-    return (fo_tile){.rows = tall ? in_whole_groups(t, FO_TILE_ROWS) : 2 * FO_MICRO_ROWS,
+    return (fo_tile){.rows = tall ? tall_rows(t) : 2 * FO_MICRO_ROWS,
                      .columns = source->in_c_order ? p->columns : REGION_COLUMNS};
 }
 

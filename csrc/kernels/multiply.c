@@ -9,6 +9,7 @@ enum { PANEL_VECTORS = 4 };
 enum { PANEL_VECTORS = 2 };
 #endif
 enum { PANEL_WIDTH = PANEL_VECTORS * LANES, B_ROWS_AHEAD = 16, PACKED_ROWS_AHEAD = 8 };
+enum { COLUMNS_AT_ONCE = 8 };
 _Static_assert(FO_WIDEST_PANEL % PANEL_WIDTH == 0, "tiles must start at a panel");
 
 FO_INLINE vec load(const void *from)
@@ -208,9 +209,52 @@ FO_INLINE void multiply_rows(const fo_micro_tile *m, int rows)
         multiply_as(m, (shape){rows, 1, true, last_lanes}, column, b);
 }
 
+/* The sums of multiply_vector for `count` columns, whose four chains are now the lanes of a short
+ * vector. So B needs no transposing. */
+FO_INLINE void multiply_some_columns(const fo_micro_tile *m, ptrdiff_t column, int count)
+{
+    const ptrdiff_t depth = m->depth, step = m->panel_step;
+    const char *const a = m->a.data, *const b = m->b + column * step;
+    four sums[COLUMNS_AT_ONCE] = {{0}};
+    ptrdiff_t k = 0;
+    for (; k + 4 <= depth; k += 4) {
+        four x, y;
+        memcpy(&x, a + k * sizeof(real), sizeof x);
+#pragma GCC unroll 8
+        for (int i = 0; i < count; i++) {
+            memcpy(&y, b + i * step + k * sizeof(real), sizeof y);
+            four_multiply_add(&sums[i], &x, &y);
+        }
+    }
+    for (; k < depth; k++)
+#pragma GCC unroll 8
+        for (int i = 0; i < count; i++)
+            four_multiply_add(&sums[i], &(four){((const real *)a)[k]},
+                              &(four){((const real *)(b + i * step))[k]});
+    real *const c = (real *)m->c + column;
+#pragma GCC unroll 8
+    for (int i = 0; i < count; i++) {
+        const real sum = (sums[i][0] + sums[i][1]) + (sums[i][2] + sums[i][3]);
+        c[i] = m->adds ? c[i] + sum : sum;
+    }
+}
+
+static void multiply_columns(const fo_micro_tile *m)
+{
+    ptrdiff_t column = 0;
+    for (; column + COLUMNS_AT_ONCE <= m->columns; column += COLUMNS_AT_ONCE)
+        multiply_some_columns(m, column, COLUMNS_AT_ONCE);
+    for (; column + 4 <= m->columns; column += 4)
+        multiply_some_columns(m, column, 4);
+    for (; column < m->columns; column++)
+        multiply_some_columns(m, column, 1);
+}
+
 static void multiply(const fo_micro_tile *m)
 {
-    if (m->rows > 4)
+    if (m->by_columns)
+        multiply_columns(m);
+    else if (m->rows > 4)
         multiply_rows(m, 6);
     else if (m->rows > 2)
         multiply_rows(m, 4);

@@ -23,6 +23,8 @@ typedef struct {
     ptrdiff_t c_step;
     bool adds;      /* to what C holds */
     bool is_vector; /* whether all of C is one row */
+    /* Only for a vector: A and each column of B are contiguous, and a panel is one column. */
+    bool by_columns;
     /* Rows that the caller will read next, to be fetched during the arithmetic. */
     int fetch_count;
     struct {

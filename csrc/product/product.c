@@ -17,10 +17,20 @@ static bool packs_a(const fo_product *p)
     return p->a.format != p->precision || !(streams || p->columns <= few || p->depth <= 8);
 }
 
-/* B is read in place if its rows are contiguous, and it is read only a few times or they are
- * short. */
+/* Whether the product is a vector of dot products, as for a linear model on a data frame. */
+static bool has_contiguous_columns(const fo_product *p)
+{
+    const ptrdiff_t size = fo_format_size(p->precision);
+    return p->rows == 1 && !p->copies_b && p->a.format == p->precision &&
+           p->b.format == p->precision && p->a.row_step == size && p->b.row_step == size;
+}
+
+/* Otherwise B is read in place if its rows are contiguous, and it is read only a few times or they
+ * are short. */
 static bool packs_b(const fo_product *p)
 {
+    if (has_contiguous_columns(p))
+        return false;
     const bool is_contiguous = p->b.column_step == fo_format_size(p->precision) || p->columns == 1;
     const bool is_short = p->b.row_step > 0 && p->b.row_step <= SHORT_ROW_BYTES;
     return p->copies_b || p->b.format != p->precision || !is_contiguous ||
@@ -94,6 +104,10 @@ static void point_at_b(fo_micro_tile *micro, const fo_product *p, ptrdiff_t colu
     micro->b_step = p->packed_b ? panel_row : p->b.row_step;
     micro->panel_step = p->packed_b ? p->depth * panel_row : panel_row;
     micro->b = p->packed_b ? p->packed_b + column * p->depth * size : p->b.data + column * size;
+    if (micro->by_columns) {
+        micro->panel_step = p->b.column_step;
+        micro->b = p->b.data + column * p->b.column_step;
+    }
     micro->b += k * micro->b_step;
 }
 
@@ -122,6 +136,7 @@ void fo_form_tile(const fo_product *p, fo_tile *tile, bool upper, const fo_view 
     fo_micro_tile micro;
     micro.c_step = tile->row_step;
     micro.is_vector = p->rows == 1;
+    micro.by_columns = has_contiguous_columns(p);
     ptrdiff_t k = 0;
     do { /* An empty sum still writes its zeros. */
         micro.depth = smaller(FO_PARTIAL_DEPTH, p->depth - k);

@@ -41,7 +41,6 @@ static inline const real *operand_of(const fo_run *run, int operand, fo_chunk *c
 /* Adds up the partial sums in an order that is the same for every vector width. */
 FO_INLINE real total(const vec sums[VECTORS])
 {
-    typedef real four __attribute__((vector_size(4 * sizeof(real))));
     four x[FO_PARTIALS / 4];
     memcpy(x, sums, sizeof x);
     const four sum = (x[0] + x[2]) + (x[1] + x[3]);

@@ -11,6 +11,8 @@ from fastoptim._core.factors import kept_factors, leaves, product, snapshot
 from fastoptim._row_lists import RowList, flattened, is_sparse, joined, plain_array, sum_dtype
 from fastoptim._types import Array
 
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+
 
 class _Term:
     """What can be scaled, and added to an array or to another term, without forming either."""
@@ -23,9 +25,9 @@ class _Term:
         raise NotImplementedError
 
     def _scaled(self, operation: Callable[[Any, Any], Any], number: Any) -> Any:
-        if isinstance(number, np.generic | np.ndarray) and not number.ndim:
+        if isinstance(number, (np.generic, np.ndarray)) and not number.ndim:
             number = number.item()  # A NumPy float64 would widen float32 values.
-        if not isinstance(number, int | float | complex):
+        if not isinstance(number, (int, float, complex)):
             return NotImplemented
         with _naming_the_gradient:
             return self._mapped(lambda values: operation(_widened(values), number))
@@ -310,7 +312,7 @@ _naming_the_gradient = _NamingTheGradient()
 
 def _widened(value: Any) -> Array:
     array = plain_array(value)
-    return array.astype(sum_dtype(array), copy=False)
+    return array if array.dtype in _FLOATS else array.astype(sum_dtype(array), copy=False)
 
 
 def add_arrays(x: Any, y: Any) -> Array:
@@ -318,7 +320,7 @@ def add_arrays(x: Any, y: Any) -> Array:
     x, y = plain_array(x), plain_array(y)
     if x.shape != y.shape:
         raise ValueError(f"adds gradients of shapes {x.shape} and {y.shape}")
-    is_plain = x.dtype == y.dtype and x.dtype.char in "fd"
+    is_plain = x.dtype == y.dtype and x.dtype in _FLOATS
     total: Array = x + y if is_plain else np.add(x, y, dtype=sum_dtype(x, y))
     return total
 

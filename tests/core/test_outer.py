@@ -50,6 +50,8 @@ SIZES = [  # batch, m, n
     (9000, 3, 7),
     (700, 330, 3),
     (3, 700, 60),
+    (3, 14_000, 10),
+    (5, 250, 201),
 ]
 
 
@@ -158,6 +160,13 @@ def test_rows_plus_rows_stay_sparse():
     p = np.ones((4, 2))
     fo.SGD(p, lr=1, weight_decay=1).step(fo.Rows([0], [[1, 2]]) + fo.Rows([[2, 0]], [[[1, 1]] * 2]))
     np.testing.assert_array_equal(p, [[-2, -3], [1, 1], [-1, -1], [1, 1]])
+
+
+def test_rows_are_not_truncated_to_fit_an_integer_array():
+    total = np.zeros((4, 2), int)
+    with refused(TypeError, "the gradient has dtype float64 but is added in place to int64"):
+        total += fo.Rows([1], [[0.5, 0.5]])
+    assert not total.any()
 
 
 def test_adding_in_place_writes_the_array():
