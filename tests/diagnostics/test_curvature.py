@@ -359,6 +359,17 @@ def test_loss_along_ends_exactly_at_the_given_weights():
     assert curvature.loss_along(float, 1e20, 0.1, points=2).tolist() == [1e20, 0.1]
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_gradient_far_from_its_zero_is_not_called_a_staircase(seed):
+    """A short step changes this gradient by a few units in its last place, and some entries not."""
+    rng = np.random.default_rng(seed)
+    q = np.linalg.qr(rng.normal(size=(260, 260)))[0]
+    h = (q * rng.uniform(0.5, 2, 260) * rng.choice([-1, 1], 260) @ q.T).astype(np.float32)
+    b, v = rng.normal(size=(2, 260)).astype(np.float32)
+    found = curvature.hessian_vector(lambda x: h @ x - 1000 * b, np.zeros(260, np.float32), v)
+    assert np.linalg.norm(found - h @ v) < 0.01 * np.linalg.norm(h @ v)
+
+
 @pytest.mark.parametrize("n", [1, 5, 300, 2000])
 @pytest.mark.parametrize(("dtype", "large"), [(np.float32, 1e6), (np.float64, 1e13)])
 @pytest.mark.parametrize("only_the_first", [False, True])

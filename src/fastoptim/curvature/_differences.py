@@ -103,8 +103,8 @@ class Gradient:
         would find no curvature. Unlike that of `abs`, it rises evenly over long steps."""
         eps = self.weights.eps
         move = np.random.default_rng(4).uniform(0.75, 1, self.x.size) * np.maximum(abs(self.x), 1)
-        short = eps ** (1 / 3) / _RUNG * move
-        flat = self.slope(short, 1) == 0
+        short = eps ** (1 / 3) / _RUNG
+        flat = self.slope(move, short) == 0
         if not flat.any():
             return
         if flat.all() and self._far_change[0] == 0:
@@ -113,11 +113,11 @@ class Gradient:
         move *= flat
         end = self.at(self.x + 2 * move)
         rise = (end - self.g) / 2
-        flat &= abs(rise) > 1e3 * eps * abs(self.g)  # A smaller rise is only g's own rounding.
+        flat &= short * abs(rise) > 4 * eps * abs(self.g)  # g's own rounding hides a smaller rise.
         for t in (-2, -0.9, -0.4, 0.4, 0.9):
             if flat.any():
                 flat &= abs(self.slope(move, t) - rise) < 0.3 * abs(rise)
-        if flat.any() and (self.at(self.x + 2 * move + short) == end)[flat].any():
+        if flat.any() and (self.at(self.x + (2 + short) * move) == end)[flat].any():
             raise ConvergenceError(
                 "the curvature cannot be resolved: the gradient is flat between jumps, though it "
                 f"rises over long steps. It may have lost its digits to cancellation{self.remedy}"
