@@ -38,7 +38,7 @@ class Unmatched(NamedTuple):
     unexpected_keys: list[str]
 
 
-class _MisfitError(ValueError):
+class MisfitError(ValueError):
     """A sound array of another shape or dtype."""
 
 
@@ -112,13 +112,15 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
     return "bfloat16 (as uint16)" if dtype == BFLOAT16_BITS else dtype.name
 
 
-def _require_like(header: Header, live: Array, what: str) -> None:
+def require_like(header: Header, live: Array, what: str, any_float: bool = False) -> None:
     if header.shape != live.shape:
         shapes = f"shape {header.shape} but the optimizer's has shape {live.shape}"
-        raise _MisfitError(f"{what} has {shapes}")
+        raise MisfitError(f"{what} has {shapes}")
+    if any_float and header.dtype.kind == "f":
+        return
     if header.dtype != live.dtype and (native := header.dtype.newbyteorder("=")) != live.dtype:
         dtypes = f"dtype {_dtype_name(native)} but the optimizer's has {_dtype_name(live.dtype)}"
-        raise _MisfitError(f"{what} has {dtypes}")
+        raise MisfitError(f"{what} has {dtypes}")
 
 
 class Restore:
@@ -262,7 +264,7 @@ class Restore:
             def check(header: Header) -> None:
                 wanted = (math.prod(header.shape),) if shape is None else shape
                 like = np.broadcast_to(np.empty((), dtype), wanted)
-                _require_like(header, like, f"{key!r} of {parameter}")
+                require_like(header, like, f"{key!r} of {parameter}")
 
             return _copied(self._source(entry[key], check))
 
@@ -275,8 +277,8 @@ class Restore:
                 ids = read(ids_key, None, np.int64)
                 rows = read(rows_key, ids.shape + shape[1:], dtype)
                 if ((ids < 0) | (ids >= shape[0])).any():
-                    raise _MisfitError(f"{ids_key!r} of {parameter} lies outside its rows")
-        except _MisfitError:
+                    raise MisfitError(f"{ids_key!r} of {parameter} lies outside its rows")
+        except MisfitError:
             if self._strict:
                 raise
             return None, None, None
@@ -298,8 +300,8 @@ class Restore:
         what = f"{slot.name!r} of {subject('parameter', record.name)}"
         if slot.extent != "tensor":
             try:
-                return filler(self._source(value, partial(_require_like, live=live, what=what)))
-            except _MisfitError:
+                return filler(self._source(value, partial(require_like, live=live, what=what)))
+            except MisfitError:
                 return self._converted(record, slot, entry) or self._array(value, live, what)
         number = _checks.number(what, value)
         if not math.isfinite(number):
@@ -314,7 +316,7 @@ class Restore:
             as_saved = slot._replace(format="int8" if header.dtype == narrow.INT8 else "full")
             convertible = narrow.can_convert(header.dtype.newbyteorder("="), dtype)
             if header.shape != as_saved.shape(shape) or not convertible:
-                raise _MisfitError
+                raise MisfitError
 
         if slot.remembers_weights or slot.extent != "element":
             return None
@@ -322,7 +324,7 @@ class Restore:
         try:
             saved = self._source(entry[slot.name], check)
             mean = next((self._source(entry[name], check) for name in means if name in entry), None)
-        except _MisfitError:
+        except MisfitError:
             return None
         if shape and not any(getattr(a, "fortran_order", False) for a in (saved, mean)):
             return partial(narrow.convert_into, shape=shape, saved=saved, mean=mean)
@@ -331,8 +333,8 @@ class Restore:
 
     def _array(self, value: Any, live: Array, what: str) -> Fill | None:
         try:
-            return filler(self._source(value, partial(_require_like, live=live, what=what)))
-        except _MisfitError:
+            return filler(self._source(value, partial(require_like, live=live, what=what)))
+        except MisfitError:
             if self._strict:
                 raise
             return None
@@ -348,7 +350,7 @@ class Restore:
             until = _checks.integer(what, until, 0, steps)
         elif until is not None:
             rows = np.empty(record.shape[:1], np.int64)
-            filler(self._source(until, partial(_require_like, live=rows, what=what)))(rows)
+            filler(self._source(until, partial(require_like, live=rows, what=what)))(rows)
             if ((rows < 0) | (rows > steps)).any():
                 raise ValueError(f"{what} lies outside 0 to its count")
             until = rows if rows.ndim else int(rows)

@@ -49,9 +49,8 @@ def _has_converged(progress: Mapping[str, float], tolerance: float) -> bool:
     size = max(progress["weight_norm"], progress["first_weight_norm"])
     step = max(progress["step_norm"], progress["earlier_step_norm"])
     still_falling = progress["decrease"] > 0.1 * abs(progress["loss"])
-    return progress["gradient_norm"] <= tolerance * progress[
-        "first_gradient_norm"
-    ] and step <= size * tolerance ** (1.5 if still_falling else 1)
+    is_level = progress["gradient_norm"] <= tolerance * progress["first_gradient_norm"]
+    return is_level and step <= size * tolerance ** (1.5 if still_falling else 1)
 
 
 class QuasiNewton:
@@ -220,10 +219,8 @@ class QuasiNewton:
     ) -> restore.Unmatched:
         with self._weights.solver.lock:
             self._weights.solver.refuse_if_running("load")
-            new, strict = (
-                self._new_weights(self.params, self._bounds),
-                _checks.flag("strict", strict),
-            )
+            strict = _checks.flag("strict", strict)
+            new = self._new_weights(self.params, self._bounds)
             with restore.explaining(what):
                 plan = _saving.prepare(new, self._header(new), saved, source, strict, with_weights)
 

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastoptim import _checks
-from fastoptim._checkpoint.npy import Header, storable
+from fastoptim._checkpoint.npy import storable
 from fastoptim._core.quasi_newton import Solver
 from fastoptim._core.tree import subject
+from fastoptim._state.old_formats import VERSION
 from fastoptim._types import Array
 from fastoptim.optimizers import restore
 from fastoptim.quasi_newton._weights import Weights
-
-VERSION = 3
 
 
 class Plan(NamedTuple):
@@ -24,10 +23,6 @@ class Plan(NamedTuple):
     copies: list[tuple[restore.Fill, Array]]
     step_count: int
     unmatched: restore.Unmatched
-
-
-class _MisfitError(ValueError):
-    """A sound array of another shape or dtype."""
 
 
 def digest_of_bounds(weights: Weights) -> int | None:
@@ -51,7 +46,8 @@ def fill(solver: Solver, saved: Mapping[str, Any], source: restore.Source) -> No
     def copy(key: str, array: Array) -> None:
         if key not in saved:
             raise ValueError(f"it lacks {key!r}")
-        restore.filler(source(saved[key], partial(_require_like, array, repr(key), True)))(array)
+        check = partial(restore.require_like, live=array, what=repr(key), any_float=True)
+        restore.filler(source(saved[key], check))(array)
 
     if (triangle := solver.triangle()) is not None:
         copy("inverse_hessian", triangle)
@@ -62,15 +58,6 @@ def fill(solver: Solver, saved: Mapping[str, Any], source: restore.Source) -> No
     names = sorted(solver.progress)
     copy("progress", values := np.empty(len(names)))
     solver.progress = dict(zip(names, values.tolist(), strict=True))
-
-
-def _require_like(array: Array, what: str, any_float: bool, header: Header) -> None:
-    same_dtype = header.dtype.newbyteorder("=") == array.dtype
-    if header.shape != array.shape or not (same_dtype or (any_float and header.dtype.kind == "f")):
-        raise _MisfitError(
-            f"{what} has shape {header.shape} and dtype {header.dtype}, "
-            f"but the optimizer's has {array.shape} and {array.dtype}"
-        )
 
 
 def snapshot(weights: Weights, header: Mapping[str, Any], with_weights: bool) -> dict[str, Any]:
@@ -112,10 +99,10 @@ def prepare(
     copies, missing = [], [name for name in names if name not in entries]
     for name, array in zip(names, map(storable, new.arrays), strict=True):
         if with_weights and name in entries:
-            check = partial(_require_like, array, subject("parameter", name), False)
+            check = partial(restore.require_like, live=array, what=subject("parameter", name))
             try:
                 copies.append((restore.filler(source(entries[name].get("weights"), check)), array))
-            except _MisfitError:
+            except restore.MisfitError:
                 if strict:
                     raise
                 missing.append(name)
