@@ -195,26 +195,27 @@ class Outer(_Term):
     ```
     """
 
-    __slots__ = ("a", "b")
+    # Once the product is formed, the factors are an `Identity` and that product.
+    __slots__ = ("_a", "_b")
 
     def __init__(self, a: Any, b: Any, *, copy: bool = True) -> None:
-        self.a, self.b = kept_factors(a, b) if copy else (a, b)
+        self._a, self._b = kept_factors(a, b) if copy else (a, b)
 
     def __repr__(self) -> str:
-        return f"Outer({self.a!r}, {self.b!r})"
+        return f"Outer({self._a!r}, {self._b!r})"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an Outer has no array to share: its product must be computed")
-        if (formed := product(self.a, self.b)) is not None:
+        if (formed := product(self._a, self._b)) is not None:
             return np.asarray(formed, dtype)
         with _naming_the_gradient:
-            if is_sparse(self.a):
-                rows = flattened(_row_lists.product_rows(self.a, self.b))
-                shape = (self.a.shape[-1], *rows.values.shape[1:])
+            if is_sparse(self._a):
+                rows = flattened(_row_lists.product_rows(self._a, self._b))
+                shape = (self._a.shape[-1], *rows.values.shape[1:])
                 zeros = np.zeros(shape, sum_dtype(rows.values, rows.weights))
                 return np.asarray(_row_lists.add_to(zeros, rows), dtype)
-            a, b = _widened(self.a), _widened(self.b)
+            a, b = _widened(self._a), _widened(self._b)
         if not a.ndim or not b.ndim or a.shape[:-1] not in (b.shape[:-1], b.shape):
             raise ValueError(
                 f"Outer has factors of shapes {a.shape} and {b.shape}, whose batches differ"
@@ -223,7 +224,7 @@ class Outer(_Term):
         return np.asarray(np.tensordot(a, b, (batch, batch)), dtype)
 
     def _mapped(self, scale: Callable[[Any], Array]) -> Any:
-        return Outer(self.a, scale(self.b), copy=False)
+        return Outer(self._a, scale(self._b), copy=False)
 
 
 class Sum(_Term):
@@ -289,7 +290,7 @@ def as_rows(gradient: Any) -> Rows | None:
     if isinstance(gradient, Rows):
         return gradient
     if isinstance(gradient, Outer):
-        a, b = gradient.a, gradient.b
+        a, b = gradient._a, gradient._b
         return rows_of(_row_lists.product_rows(a, b)) if is_sparse(a) else None
     return rows_of(_row_lists.stored_rows(gradient)) if is_sparse(gradient) else None
 
@@ -335,7 +336,7 @@ def _parts(x: Any) -> tuple[tuple[Any, ...], Rows | None, Any]:
         return (), None, x
     if isinstance(x, Sum):
         return x._tree, x.rows, x.dense
-    if isinstance(x, Outer) and not is_sparse(x.a):
+    if isinstance(x, Outer) and not is_sparse(x._a):
         return (x,), None, None
     with _naming_the_gradient:
         rows = as_rows(x)

@@ -66,7 +66,7 @@ def test_a_long_batch_keeps_only_its_product():
     tracemalloc.stop()
     assert peak < 1000
     np.asarray(outer)[:] = a[:] = 0
-    for same in (outer, pickle.loads(pickle.dumps(outer)), outer.a.T @ outer.b, 2 * outer - outer):
+    for same in (outer, pickle.loads(pickle.dumps(outer)), 2 * outer - outer):
         assert np.asarray(same).dtype == np.float32
         np.testing.assert_array_equal(as_stepped(same, (3, 2)), np.full((3, 2), 100_000))
 

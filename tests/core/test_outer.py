@@ -63,17 +63,13 @@ def test_any_shape_and_layout_gives_the_product(isa, dtype, layout):
         a, b = whole_numbers(rng, batch, m, dtype=dtype), whole_numbers(rng, batch, n, dtype=dtype)
         product = a.T @ b
         for of_factors in MATRIX_LAYOUTS.values():
-            outer = fo.Outer(of_factors.place(a), of_factors.place(b), copy=False)
+            factors = of_factors.place(a), of_factors.place(b)
+            outer = fo.Outer(*factors, copy=False)
             found, norm = as_stepped(outer, (m, n), dtype, layout, clip_norm=np.inf)
             assert np.array_equal(found, product), (batch, m, n, of_factors)
             assert norm == pytest.approx(np.linalg.norm(product.astype(float)), rel=1e-13)
             if layout == "C":
-                assert np.array_equal(fo.Outer(outer.a, outer.b), product), (
-                    batch,
-                    m,
-                    n,
-                    of_factors,
-                )
+                assert np.array_equal(fo.Outer(*factors), product), (batch, m, n, of_factors)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64, np.int8, ">f4", np.longdouble])

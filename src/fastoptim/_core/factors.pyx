@@ -27,11 +27,6 @@ class Identity:
     def __repr__(self):
         return "identity"
 
-    def __matmul__(self, product):
-        return product
-
-    T = property(lambda self: self)
-
 
 cdef object IDENTITY = Identity()
 

@@ -25,7 +25,7 @@ cdef readable_gradient(gradient):
     if is_readable(gradient):
         return gradient
     if type(gradient) is Outer:
-        a, b = gradient.a, gradient.b
+        a, b = gradient._a, gradient._b
         if type(a) is Identity:
             return readable_array(b)
         if is_float_matrix(a) and is_float_matrix(b) and len(a) == len(b):
@@ -290,10 +290,10 @@ cdef outer_terms(outers, rows, dense):
     cdef cnp.ndarray a, b
     cdef list lefts = [], rights = [], borrowed = []
     for outer in outers:
-        if type(outer.a) is Identity:
-            dense = outer.b if dense is None else add_arrays(dense, outer.b)
+        if type(outer._a) is Identity:
+            dense = outer._b if dense is None else add_arrays(dense, outer._b)
             continue
-        a, b = readable_array(outer.a), readable_array(outer.b)
+        a, b = readable_array(outer._a), readable_array(outer._b)
         if b.ndim and a.ndim == b.ndim + 1:
             # The gradient of a vector is no larger than a row of `a`, so it is stored.
             if (formed := product(a, b)) is None and np.shape(a)[:-1] == np.shape(b):

@@ -69,7 +69,7 @@ def _fastest(function: Callable[..., None]) -> Any:
 def _sum_of_squares(x: Array | Outer) -> float:
     """For a product that is not stored, this is the bound of Cauchy and Schwarz."""
     if isinstance(x, Outer):
-        return _sum_of_squares(x.a) * _sum_of_squares(x.b)
+        return _sum_of_squares(x._a) * _sum_of_squares(x._b)
     return float(np.vdot(x, x))
 
 
