@@ -6,7 +6,7 @@ from libc.stdint cimport uintptr_t
 from fastoptim._core cimport dlpack
 from fastoptim._core cimport library as lib
 from fastoptim._core.arrays cimport NO_FORMAT, ArrayInfo, integer_format, same_values
-from fastoptim._core.spans cimport Span, span_of_elements
+from fastoptim._core.spans cimport Span
 
 # An empty tensor points here, since NULL means an array that is not in use.
 cdef double nowhere
@@ -35,38 +35,34 @@ cdef class TensorReader:
         self.is_plain, self.is_lazy, self.is_shared = is_plain, is_lazy, is_shared
         self.offset_of, self.storage_of, self.size_of = offset_of, storage_of, size_of
 
+    def is_intact(self, tensor):
+        """Whether it is of `tensor_type` itself, and can be used in place."""
+        cdef ArrayInfo info
+        return read_intact(self, tensor, &info)
+
     def are_like(self, weight, state, keys):
         """Whether these entries of `state` are of `tensor_type` itself, can be used in place, and
         have the weight's shape, strides and dtype, which must be float32 or float64."""
         cdef ArrayInfo ours, theirs
-        try:
-            for key in keys:
-                if type(tensor := state.get(key)) is not self.tensor_type:
-                    return False
+        for key in keys:
+            if not read_intact(self, tensor := state.get(key), &ours):
+                return False
+            try:
                 self.read(weight, &theirs)
-                self.read(tensor, &ours)
-                if not is_laid_out_as(&ours, &theirs):
-                    return False
-                check_reach(self, tensor, &ours)
-        except (BufferError, RuntimeError):
-            return False
+            except (BufferError, RuntimeError):
+                return False
+            if not is_laid_out_as(&ours, &theirs):
+                return False
         return True
 
     def are_counts(self, state, keys):
         """Whether these entries of `state` are 0-d float32 tensors from 0 to below 2^24."""
         cdef ArrayInfo info
-        try:
-            for key in keys:
-                if type(tensor := state.get(key)) is not self.tensor_type:
-                    return False
-                self.read(tensor, &info)
-                if info.ndim or info.format != lib.FO_FLOAT32 or <uintptr_t>info.data % 4:
-                    return False
-                check_reach(self, tensor, &info)
-                if not 0 <= (<float *>info.data)[0] < 1 << 24:
-                    return False
-        except (BufferError, RuntimeError):
-            return False
+        for key in keys:
+            if not (read_intact(self, tensor := state.get(key), &info) and not info.ndim
+                    and info.format == lib.FO_FLOAT32 and not <uintptr_t>info.data % 4
+                    and 0 <= (<float *>info.data)[0] < 1 << 24):
+                return False
         return True
 
     cdef int read(self, tensor, ArrayInfo *out) except -1:
@@ -121,18 +117,23 @@ cdef bint is_laid_out_as(const ArrayInfo *x, const ArrayInfo *y) noexcept:
     return same_values(x.strides, y.strides, x.ndim)
 
 
-cdef int check_reach(TensorReader reader, tensor, const ArrayInfo *info) except -1:
-    """`check_storage` for a tensor that has just been read."""
-    cdef ptrdiff_t last = 0, size = 1
+cdef bint read_intact(TensorReader reader, tensor, ArrayInfo *info) except -1:
+    """Reads a tensor and checks its storage. Returns False in place of an error."""
+    cdef ptrdiff_t size = 1, reach = 1  # in elements
     cdef int d
-    for d in range(info.ndim):
-        size *= info.shape[d]
-        last += (info.shape[d] - 1) * info.strides[d] if info.strides else 0
-    if size:
-        span = span_of_elements(info.data, NULL, NULL, 0, last + 1 if info.strides else size,
-                                info.itemsize)
-        reader.check_storage(tensor, span, info.itemsize)
-    return 0
+    if type(tensor) is not reader.tensor_type:
+        return False
+    try:
+        reader.read(tensor, info)
+        for d in range(info.ndim):
+            size *= info.shape[d]
+            reach += (info.shape[d] - 1) * info.strides[d] if info.strides else 0
+        end = <uintptr_t>info.data + (reach if info.strides else size) * info.itemsize
+        if size:
+            reader.check_storage(tensor, Span(<uintptr_t>info.data, end), info.itemsize)
+    except (BufferError, RuntimeError):
+        return False
+    return True
 
 
 cdef int format_of(const dlpack.DLTensor *tensor) noexcept:

@@ -33,7 +33,12 @@ class Adagrad(Adapter, optim.Adagrad):
     Optimization](http://jmlr.org/papers/v12/duchi11a.html).
     """
 
-    _spec = TorchSpec(optimizers.Adagrad._spec, gradients=("dense", "sparse"), eps_mode="outside")
+    _spec = TorchSpec(
+        optimizers.Adagrad._spec,
+        gradients=("dense", "sparse"),
+        rests_at_zero=True,
+        eps_mode="outside",
+    )
 
     def _hyperparameters(self, group: Group) -> Group:
         key = "initial_accumulator_value"  # torch reads it from the defaults only

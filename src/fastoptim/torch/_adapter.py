@@ -23,6 +23,7 @@ from fastoptim.torch import (
     _narrow,
     _private,
     _records,
+    _swapping,
     _threads,
 )
 from fastoptim.torch._groups import Group, State, TorchSpec
@@ -282,7 +283,7 @@ class Adapter(torch.optim.Optimizer):
         return _batch_norm.remeasured(self._averaged_weights(), model, batches)
 
     def _averaged_weights(self) -> AbstractContextManager[None]:
-        return _records.averaged(self)
+        return _swapping.swapped(self)
 
     def state_dict(self) -> dict[str, Any]:
         """The state dict, as in torch. It is refused inside `averaged()`, where the model's own
@@ -291,9 +292,9 @@ class Adapter(torch.optim.Optimizer):
         return super().state_dict()
 
     def _put_in_saved_form(self, state_dict: dict[str, Any]) -> None:
-        saved = state_dict["state"]
+        saved, is_usual = state_dict["state"], _SAVED_DIFFERENTLY.isdisjoint
         for group, packed in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            if self._spec.averages or not _SAVED_DIFFERENTLY.isdisjoint(self.defaults | group):
+            if self._spec.averages or not (is_usual(group) and is_usual(self.defaults)):
                 with _threads.fork_safe():
                     for p, i in zip(group["params"], packed["params"], strict=True):
                         if saved.get(i):
@@ -332,9 +333,9 @@ class Adapter(torch.optim.Optimizer):
             saved, name = state_dict["state"], type(self).__name__
             _loading.check_rule(self._spec, groups, saved, own_keys, name, bool(self._replaced))
             self._check_groups(groups)
-            completed = [self._hyperparameters(group) for group in groups]
+            whole = [self._hyperparameters(group) for group in groups]
             with _threads.fork_safe(), torch.inference_mode(False), torch.no_grad():
-                states = _loading.copied_states(self, completed, ids, saved)
+                states = _loading.copied_states(self, whole, ids, saved)
             try:
                 install()
             except BaseException:  # Ctrl-C may have cut `__setstate__` short.

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from fastoptim._gradients import Rows, as_dense
+from fastoptim._types import Array
 from fastoptim.torch._groups import Group, TorchSpec
 from fastoptim.torch._private import is_zero_tensor, sparse_indices, sparse_values
 from fastoptim.torch._tensors import as_real, is_deferred
+
+_IN_NUMPY = torch.float32, torch.float64
 
 
 def why_wrong_kind(spec: TorchSpec, group: Group, is_sparse: bool) -> str | None:
@@ -21,9 +24,12 @@ def why_wrong_kind(spec: TorchSpec, group: Group, is_sparse: bool) -> str | None
     return None
 
 
-def moves_all_rows(spec: TorchSpec, group: Group) -> bool:
-    """Whether a sparse gradient stands for the dense one that is zero elsewhere."""
-    return "sparse" not in spec.gradients or bool("momentum" in spec.options and group["momentum"])
+def moves_all_rows(spec: TorchSpec, group: Group, is_sparse: bool) -> bool:
+    """Whether a gradient that is held as rows must step the other rows too, with zeros."""
+    if "sparse" not in spec.gradients or ("momentum" in spec.options and group["momentum"]):
+        return True
+    has_stages = group["weight_decay"] or group["ema"] is not None or group["state_dtype"]
+    return not is_sparse and bool(has_stages or not spec.rests_at_zero)
 
 
 def for_engine(grad: Any, is_for_all_rows: bool) -> Any:
@@ -36,8 +42,14 @@ def for_engine(grad: Any, is_for_all_rows: bool) -> Any:
             return as_values(grad)
         if grad.sparse_dim() != 1:
             return grad
-        grad = Rows(sparse_indices(grad).numpy()[0], as_values(sparse_values(grad)), copy=False)
+        grad = as_rows(sparse_indices(grad).numpy()[0], sparse_values(grad))
     return as_dense(grad) if is_for_all_rows and type(grad) is Rows else grad
+
+
+def as_rows(ids: Array, values: Tensor) -> Rows:
+    """It borrows `values`, which must be readable. The engine reads an array sooner."""
+    readable = values.numpy(force=True) if values.dtype in _IN_NUMPY else as_values(values)
+    return Rows(ids, readable, copy=False)
 
 
 def as_values(dense: Tensor) -> Tensor:

@@ -69,6 +69,7 @@ class TorchSpec:
         gradients: The kinds that torch takes.
         optional: Slots that a state may lack, beside those that an option switches on.
         first_step: The options that differ at a parameter's first step.
+        rests_at_zero: Whether a gradient of zero changes nothing, without momentum or decay.
         fixed: Values for the options that torch's class does not have. A group's key of such a name
             is the user's own.
     """
@@ -80,6 +81,7 @@ class TorchSpec:
         gradients: tuple[Literal["dense", "sparse"], ...] = ("dense",),
         optional: tuple[str, ...] = (),
         first_step: Group | None = None,
+        rests_at_zero: bool = False,
         **fixed: Any,
     ) -> None:
         slots = [slot._replace(name=slot.long_name) for slot in spec.slots if slot]
@@ -88,6 +90,7 @@ class TorchSpec:
         self.elementwise.add(AVERAGE_KEY)
         self.count, self.gradients, self.optional = count, gradients, optional
         self.by_rank, self.takes_complex = spec.by_rank, spec.takes_complex
+        self.rests_at_zero = rests_at_zero
         self.averages = spec.to_average is not None
         self.options = [name for name in spec.options if name not in fixed]
         self.rule_extras = {name: x for name, x in RULE_EXTRAS.items() if name in self.options}
@@ -148,7 +151,7 @@ def given_extras(group: Group) -> Group:
 
 
 def options_of(groups: list[Group], all_reduce: Callable[[Any], None] | None = None) -> StepOptions:
-    """What applies to the whole step, from completed groups."""
+    """What applies to the whole step, from groups with their defaults."""
     values = _step_extras_of(groups[0])
     for group in groups[1:]:
         for name, first in zip(STEP_EXTRAS, values, strict=True):

@@ -92,7 +92,7 @@ def _are_lambs(keys: Iterable[str]) -> bool:
 def copied_states(
     optimizer: "Adapter", groups: list[Group], ids: list[Any], saved: dict[Any, State]
 ) -> dict[Any, State]:
-    """By parameter. `groups` are completed ones."""
+    """By parameter. `groups` have every hyperparameter."""
     spec, states, unclaimed = optimizer._spec, {}, dict(saved)
     position = -1
     for group in groups:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastoptim import optimizers
-from fastoptim._gradients import Rows, as_dense
+from fastoptim._gradients import as_dense
 from fastoptim.optimizers.spec import Spec
-from fastoptim.torch._gradients import as_values
+from fastoptim.torch._gradients import as_rows
 from fastoptim.torch._private import sparse_indices, sparse_values
 from fastoptim.torch._setup import Setup
 from fastoptim.torch._tensors import FULL_PRECISION
@@ -79,4 +79,4 @@ def _widen_buffer(setup: Setup, buffer: Tensor | None) -> None:
             indices, wider, grad.shape, device="cpu", is_coalesced=True, check_invariants=False
         )
     setup.state[_KEY], setup.entries = buffer, sparse_indices(buffer)
-    setup.grad = as_dense(Rows(both.searchsorted(wanted), as_values(values), copy=False))
+    setup.grad = as_dense(as_rows(both.searchsorted(wanted), values))

@@ -32,6 +32,7 @@ class SGD(Adapter, optim.SGD):
         count="none",
         gradients=("dense", "sparse"),
         first_step={"dampening": 0.0},
+        rests_at_zero=True,
         lr_in_velocity=False,
     )
 

@@ -1,13 +1,11 @@
 """Reading a torch optimizer's groups and state into the engine's records."""
 
-from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fastoptim._core.averaged import Averaged
 from fastoptim._core.records import AVERAGE_KEY, CLOCK_KEY, Record
 from fastoptim._core.tree import subject
 from fastoptim.optimizers.spec import Config
@@ -19,14 +17,11 @@ from fastoptim.torch import (
     _momentum,
     _private,
     _state,
-    _threads,
 )
 from fastoptim.torch._groups import Group, State, TorchSpec, as_python, rate_of
 from fastoptim.torch._setup import Commit, Setup
 from fastoptim.torch._tensors import (
-    as_real,
     is_deferred,
-    is_dtensor,
     local_of,
     why_unreadable,
     why_unwritable,
@@ -112,10 +107,8 @@ class RecordList:
         """Gives ordinary parameters their first state, far sooner than `set_up` would."""
         spec, params = self.optimizer._spec, [record.weight for record in records]
         config, settings = spec.configure(group | spec.first_step)
-        settings, states = (
-            settings.with_rate(rate_of(group)),
-            _state.start_alike(spec, config, params),
-        )
+        settings = settings.with_rate(rate_of(group))
+        states = _state.start_alike(spec, config, params)
         for record, state in zip(records, states, strict=True):
             record.state, record.settings, record.has_new_state = state, settings, True
         # Empty ones enter too, so that the optimizer's state is in the parameters' order.
@@ -127,11 +120,11 @@ class RecordList:
         if _gradients.why_wrong_kind(spec, group, is_sparse := grad.is_sparse):
             self.set_up_for_step(record)
         elif is_sparse or is_deferred(grad):  # The engine judges other tensors by itself.
-            is_for_all_rows = not is_sparse or _gradients.moves_all_rows(spec, group)
+            is_for_all_rows = _gradients.moves_all_rows(spec, group, is_sparse)
             if is_sparse and not _takes_rows(spec, record, is_for_all_rows):
                 self.set_up_for_step(record)
                 return
-            if is_for_all_rows and is_deferred(grad) and record.arrays is None:
+            if (is_for_all_rows or not is_sparse) and is_deferred(grad) and record.arrays is None:
                 self.commits += grad.let_rows_wait(record, config)
             record.gradient = _gradients.for_engine(grad, is_for_all_rows)
 
@@ -200,59 +193,3 @@ def _takes_rows(spec: TorchSpec, record: Record, is_for_all_rows: bool) -> bool:
     if not is_deferred(grad) and (why_unreadable(grad) or grad.shape != record.weight.shape):
         return False
     return bool(grad.sparse_dim() == 1)
-
-
-def drop_gathered_weights(params: list[Tensor]) -> None:
-    """Tells a host that keeps whole copies of sharded weights that the shards have changed."""
-    if any(map(is_dtensor, params)):
-        from fastoptim.torch.distributed._private import drop_gathered_weights
-
-        drop_gathered_weights()
-
-
-def averaged(optimizer: "Adapter") -> AbstractContextManager[None]:
-    """The adapter's side of `averaged()`."""
-    params: list[Tensor] = []
-    on_entry: list[tuple[Tensor, str]] = []  # for each of them: its memory, and what to call it
-
-    def read() -> list[Record]:
-        with _threads.fork_safe():
-            return read_records()
-
-    def read_records() -> list[Record]:
-        groups = [*map(optimizer._hyperparameters, optimizer.param_groups)]
-        if all(group["ema"] is None for group in groups):
-            raise RuntimeError("averaged() needs an optimizer or a group with ema=")
-        listing, params[:], on_entry[:] = RecordList(optimizer, groups), [], []
-        drop_gathered_weights([p for _, p in listing.members])
-        for position, (g, p) in enumerate(listing.members):
-            group, state = groups[g], optimizer.state.get(p, _NO_STATE)
-            if group["ema"] is None or AVERAGE_KEY not in state:
-                continue
-            record = Record(position, p, None, state, optimizer._spec.configure(group).settings)
-            record.average_steps = group.get("ema_steps", 0)
-            record.last_ema = group.get("last_ema", as_python(group["ema"]))
-            _averages.start_new_rows(p, state[AVERAGE_KEY])
-            if CLOCK_KEY in state or not _state.are_like(p, state, (AVERAGE_KEY,)):
-                listing.set_up(record)
-            record.name, record.weight = listing.name_of(position), record.weight.detach()
-            listing.records.append(record)
-            params.append(p)
-            on_entry.append((record.weight, record.name))
-        return listing.records
-
-    def follow_replaced_memory() -> str | None:
-        lost = None
-        for p, (weights, name) in zip(params, on_entry, strict=True):
-            now = as_real(local_of(p).detach())
-            if now.shape != weights.shape:
-                lost = lost or subject("parameter", name)
-            elif not (now.is_cpu and now.dtype is weights.dtype and now.is_set_to(weights)):
-                with torch.inference_mode(), _threads.fork_safe():
-                    now.copy_(weights.clone())
-        drop_gathered_weights(params)
-        return lost
-
-    on_write = partial(_private.increment_versions, params)
-    options = _groups.unchecked_options()
-    return Averaged(optimizer._engine, options, read, on_write, follow_replaced_memory)

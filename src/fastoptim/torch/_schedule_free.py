@@ -18,7 +18,7 @@ from fastoptim.torch._adapter import Adapter
 from fastoptim.torch._groups import Group, State, TorchSpec, as_python, rate_of
 from fastoptim.torch._private import version_of
 from fastoptim.torch._setup import Commit
-from fastoptim.torch._tensors import READER, as_real, is_dtensor, local_of
+from fastoptim.torch._tensors import READER, as_real, drop_gathered_weights, is_dtensor, local_of
 
 _AT_THE_START = {"k": 0, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
 
@@ -163,7 +163,7 @@ class ScheduleFreeAdamW(Adapter, _Arguments):
             engine, options = Engine(READER), _groups.unchecked_options()
             engine.step(listing.records, options, listing.commits, listing.name_of)
             self._drop_outdated_copies()
-        _records.drop_gathered_weights(listing.written)
+        drop_gathered_weights(listing.written)
 
     def _set_up_move(self, listing: _records.RecordList, record: Record) -> None:
         p, weight = record.weight, local_of(record.weight)

@@ -162,7 +162,8 @@ class Setup:
 
     def _gradient(self) -> Any:
         """The gradient as the engine reads it. It may choose `entries`."""
-        grad = _gradients.for_engine(self.grad, _gradients.moves_all_rows(self.spec, self.group))
+        is_for_all_rows = _gradients.moves_all_rows(self.spec, self.group, self.grad.is_sparse)
+        grad = _gradients.for_engine(self.grad, is_for_all_rows)
         if not (isinstance(grad, Tensor) and grad.is_sparse):
             return grad
         self.check_indices()

@@ -70,7 +70,8 @@ def why_unreadable(tensor: Tensor) -> str | None:
         return f"has layout {tensor.layout} (use a dense tensor)"
     parts = (sparse_indices(tensor), sparse_values(tensor)) if tensor.is_sparse else (tensor,)
     for part in parts:
-        if is_truncated(part):  # torch's own operations would read past the storage too
+        # torch's own operations would read past the storage too. The first test is the quick one.
+        if not READER.is_intact(part) and is_truncated(part):
             return "cannot be used in place (its storage is missing, or shorter than its shape)"
     return None
 
@@ -104,3 +105,11 @@ def is_aliased(tensor: Tensor) -> bool:
     # torch marks a storage that it shares with NumPy, a buffer or a file as not resizable.
     storage = tensor.untyped_storage()
     return is_view(tensor) or storage.is_shared() or not storage.resizable()
+
+
+def drop_gathered_weights(params: list[Tensor]) -> None:
+    """Tells a host that keeps whole copies of sharded weights that the shards have changed."""
+    if any(map(is_dtensor, params)):
+        from fastoptim.torch.distributed._private import drop_gathered_weights
+
+        drop_gathered_weights()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastoptim._core.engine import Engine
 from fastoptim._core.records import Record, Settings
-from fastoptim._gradients import Outer, Rows, Sum, as_dense, pooled_rows
+from fastoptim._gradients import Outer, Rows, Sum, pooled_rows
 from fastoptim.optimizers import SGD
 from fastoptim.torch._groups import unchecked_options
 from fastoptim.torch._tensors import READER
@@ -95,15 +95,13 @@ class Terms(NamedTuple):
         return sum([part.ids.numel() for part in self.lookups])
 
     def for_engine(self, shape: torch.Size) -> Rows | Sum:
-        """The sum as the engine reads it, over the same memory."""
+        """The sum as the engine reads it, over the same memory. `Rows` are not marked as dense."""
         rows = None
         for part in self.lookups:
             rows = part.for_engine() if rows is None else rows + part.for_engine()
         if self.products:
             return Sum(tuple(Outer(a, b, copy=False) for a, b in self.products), rows, None)
-        if rows is None:
-            rows = _no_rows(shape, torch.float32).for_engine()
-        return rows if self.is_sparse else as_dense(rows)
+        return _no_rows(shape, torch.float32).for_engine() if rows is None else rows
 
     def add_to(self, dense: Tensor, beta: int = 1) -> Tensor:
         """Adds the sum to `dense`, or with `beta=0` overwrites it.
@@ -116,7 +114,7 @@ class Terms(NamedTuple):
         elif not beta:
             dense.zero_()
         if self.lookups and not beta and type(dense) is Tensor and dense.dtype in _ADDED_BY_ENGINE:
-            rows = Terms(lookups=self.lookups, is_sparse=True).for_engine(dense.shape)
+            rows = Terms(lookups=self.lookups).for_engine(dense.shape)
             Engine(READER).step([Record(0, dense, rows, {}, _ADDING)], unchecked_options(), (), str)
             return dense
         for part in self.lookups:
