@@ -45,6 +45,11 @@ def test_every_rule(name):
         partial(ft.Adafactor, weight_decay=0.1),
         ft.LAMB,
         partial(ft.Adagrad, rowwise=True),
+        partial(ft.Adagrad, lr_decay=0.1, initial_accumulator_value=0.1),
+        partial(ft.Adagrad, weight_decay=0.1),
+        partial(ft.FTRL, l1=0.1),
+        partial(ft.SGD, maximize=True),
+        partial(ft.SGD, weight_decay=0.1),
         partial(ft.SGD, momentum=0.9, dampening=0.5),
         partial(ADAMW, amsgrad=True, maximize=True, clip_value=0.5, ema=0.9, nonfinite="raise"),
         partial(torch.optim.Adam, fused=True),
@@ -295,3 +300,16 @@ def test_the_handle_lists_its_layers():
     handle.remove()
     assert repr(handle) == "DeferHandle(no layers)"
     assert not layers["users"]._forward_hooks
+
+
+@pytest.mark.parametrize("make", [table, bags])
+@pytest.mark.parametrize("length", [5, 200])  # The norm merges few ids, and forms the rest.
+def test_torchs_clipping_after_two_lookups(make, length):
+    def scenario(model, optimizer):
+        for seed in range(2):
+            backward(model(ids_of(seed, (4, length))))
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        return norm
+
+    check_twins(scenario, make, partial(ft.SGD, lr=1.0))

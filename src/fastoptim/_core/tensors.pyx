@@ -45,7 +45,7 @@ cdef class TensorReader:
         have the weight's shape, strides and dtype, which must be float32 or float64."""
         cdef ArrayInfo ours, theirs
         for key in keys:
-            if not read_intact(self, tensor := state.get(key), &ours):
+            if not read_intact(self, state.get(key), &ours):
                 return False
             try:
                 self.read(weight, &theirs)
@@ -59,7 +59,7 @@ cdef class TensorReader:
         """Whether these entries of `state` are 0-d float32 tensors from 0 to below 2^24."""
         cdef ArrayInfo info
         for key in keys:
-            if not (read_intact(self, tensor := state.get(key), &info) and not info.ndim
+            if not (read_intact(self, state.get(key), &info) and not info.ndim
                     and info.format == lib.FO_FLOAT32 and not <uintptr_t>info.data % 4
                     and 0 <= (<float *>info.data)[0] < 1 << 24):
                 return False

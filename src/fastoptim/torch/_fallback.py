@@ -51,7 +51,7 @@ def _accepts(theirs: Any, options: tuple[tuple[str, Any], ...]) -> bool:
 
 
 def config_of(optimizer: "Adapter", group: Group) -> GroupConfig | None:
-    """The engine's settings for a group with its defaults, or None if torch steps the whole group."""
+    """The engine's settings for a group with its defaults, or None if torch steps all of it."""
     spec = optimizer._spec
     for name, default in optimizer._unknown_options.items():
         if (value := group.get(name, default)) is not default and as_python(value) != as_python(
