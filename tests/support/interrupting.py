@@ -1,6 +1,7 @@
 """Real interrupts, at whatever point a loop has reached."""
 
 import _thread
+import gc
 import signal
 import sys
 import threading
@@ -14,6 +15,7 @@ def interrupts(action, count=40):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-4)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Python discards an interrupt that lands in a finalizer of other tests' garbage.
     try:
         for i in range(count):
             looping = threading.Lock()
@@ -23,14 +25,17 @@ def interrupts(action, count=40):
             try:
                 # Undoes an inner errstate whose exit was interrupted.
                 with np.errstate(**np.geterr()):
+                    deadline = time.monotonic() + 30
                     looping.release()
-                    while True:
+                    while time.monotonic() < deadline:
                         action()
+                raise AssertionError("the interrupt was lost")
             except KeyboardInterrupt:
                 pass
             sender.join()
             yield
     finally:
+        gc.enable()
         sys.setswitchinterval(interval)
         signal.signal(signal.SIGINT, handler)
 

@@ -4,12 +4,12 @@ torch counts no reference to a tensor while one of its methods runs, and a threa
 for any length of time. The only sign that it has left is that its Python code has moved on.
 """
 
-import linecache
+import dis
 import re
 import sys
 import threading
-from itertools import islice
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 
 # A thread, its innermost frame and that frame's instruction. The frame itself would keep its
 # variables alive, so this has its id.
@@ -17,9 +17,7 @@ Place = tuple[int, int, int]
 
 # Threads wait for ever in these modules, and in calls of these names, which no tensor has.
 _BLOCKING_MODULES = ("threading", "queue", "selectors", "concurrent.futures.thread")
-_BLOCKING_CALL = re.compile(
-    rb"([\w.]*\.)?_?(sleep|wait|acquire|accept|poll|read\w*|recv\w*|proxy|device)\([^()]*\)"
-)
+_BLOCKING_CALL = re.compile(r"_?(sleep|wait|acquire|accept|poll|read\w*|recv\w*|proxy|device)")
 
 
 def still_in_calls(earlier: set[Place] | None) -> set[Place]:
@@ -35,6 +33,16 @@ def _is_blocked(frame: FrameType) -> bool:
     code = frame.f_code
     if frame.f_globals.get("__name__") in _BLOCKING_MODULES:
         return code.co_name != "run"  # That one is calling its user's function.
-    first, last, start, end = next(islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None))
-    line = linecache.getline(code.co_filename, first) if first and first == last else ""
-    return bool(_BLOCKING_CALL.fullmatch(line.encode()[start:end]))
+    return bool(_BLOCKING_CALL.fullmatch(_called_name(code, frame.f_lasti)))
+
+
+@lru_cache(maxsize=256)
+def _called_name(code: CodeType, offset: int) -> str:
+    """The `f` of `x.f(y)`, if the instruction at `offset` is that call, and else ""."""
+    done = [i for i in dis.get_instructions(code) if i.offset <= offset and i.positions]
+    if not done or "CALL" not in done[-1].opname:
+        return ""
+    # Of the loads that begin at the call's line and column in the source, the last is the function.
+    starts = [i.positions and (i.positions.lineno, i.positions.col_offset) for i in done]
+    own = [i for i, start in zip(done, starts, strict=True) if start == starts[-1]]
+    return next((str(i.argval) for i in reversed(own) if i.opname.startswith("LOAD")), "")
