@@ -55,6 +55,27 @@ cdef class TensorReader:
                 return False
         return True
 
+    def group_by_dtype(self, list tensors not None, tuple types not None, ptrdiff_t size_limit):
+        """For each dtype, the positions of the readable tensors of these exact types that have
+        fewer elements than the limit."""
+        cdef ArrayInfo info
+        cdef dict groups = {}
+        cdef double size
+        cdef int d
+        for i, tensor in enumerate(tensors):
+            if type(tensor) not in types:
+                continue
+            try:
+                self.read(tensor, &info)
+            except (BufferError, RuntimeError):
+                continue
+            size = 1
+            for d in range(info.ndim):
+                size *= info.shape[d]
+            if size < size_limit and info.format != NO_FORMAT:
+                groups.setdefault(info.format, []).append(i)
+        return list(groups.values())
+
     def are_counts(self, state, keys):
         """Whether these entries of `state` are 0-d float32 tensors from 0 to below 2^24."""
         cdef ArrayInfo info

@@ -65,6 +65,7 @@ class RecordList:
         """Takes each tensor as it is. The engine checks them, and rejects what needs `set_up`."""
         optimizer, start = self.optimizer, 0
         spec, state_of, written = optimizer._spec, optimizer.state.get, self.written
+        has_state = bool(optimizer.state)  # A look-up calls Python code to hash the tensor.
         usual_type = Tensor if "dense" in spec.gradients else None
         if share:
             share.check()
@@ -79,7 +80,7 @@ class RecordList:
             has_slots = bool(config.config.state)
             for position, p in enumerate(params, first):
                 if (grad := p.grad) is not None:
-                    state = state_of(p, _NO_STATE)
+                    state = state_of(p, _NO_STATE) if has_state else _NO_STATE
                     records.append(record := Record(position, p, grad, state, settings))
                     written.append(p)
                     if type(grad) is not usual_type or grad.is_sparse:

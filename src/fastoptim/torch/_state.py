@@ -1,7 +1,6 @@
 """The state of one parameter, under torch's keys."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import lru_cache
@@ -101,12 +100,9 @@ def start_alike(spec: TorchSpec, config: Config, params: list[Tensor]) -> list[S
     """The first states, for a config that `starts_alike`. That of a parameter is left empty unless
     it is plain, small and real. One of each dtype is made in the usual way, as an example."""
     states: list[State] = [{} for _ in params]
-    by_dtype = defaultdict(list)
-    for i, p in enumerate(params):
-        if type(p) in _PLAIN and p.is_cpu and p.layout is torch.strided and p.numel() < _LARGE:
-            by_dtype[p.dtype].append(i)
-    for dtype in by_dtype.keys() & _REAL:
-        first, *others = by_dtype[dtype]
+    for first, *others in READER.group_by_dtype(params, _PLAIN, _LARGE):
+        if (dtype := params[first].dtype) not in _REAL:
+            continue
         like = [params[i] for i in others]
         with torch.inference_mode(False):
             states[first] = filled_in(spec, config, params[first], {})
