@@ -19,7 +19,7 @@ class Ratio(NamedTuple):
 
     @property
     def is_tie(self) -> bool:
-        return self.low <= 1 <= self.high or 1 / _TIE < self.median < _TIE
+        return 1 / _TIE < self.median < _TIE
 
     @property
     def middle(self) -> str:

@@ -72,7 +72,7 @@ def test_a_ratio_is_that_of_the_times_as_they_are_rounded():
 @pytest.mark.parametrize(
     ("ratios", "text"),
     [
-        ([0.9, 1.3, 1.4], "tie (0.90 to 1.40)"),
+        ([0.9, 1.3, 1.4], "1.30x (0.90 to 1.40)"),
         ([1.01, 1.02, 1.03], "tie (1.01 to 1.03)"),
         ([0.7, 0.8, 0.9], "0.80x (0.70 to 0.90)"),
     ],
