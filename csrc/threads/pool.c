@@ -75,9 +75,12 @@ static bool leave_offered(worker *w, int state)
     return w->state == OFFERED && atomic_compare_exchange_strong(&w->state, &expected, state);
 }
 
+/* A worker sets `asleep` and then reads `state`, and a caller sets `state` and then reads `asleep`,
+ * so one of them sees the other. Both set by an exchange, because QEMU on x86 lets an Arm load
+ * overtake a plain atomic store, and the worker would then sleep through the job. */
 static void sleep_unless_offered(worker *self)
 {
-    self->asleep = true;
+    atomic_exchange(&self->asleep, true);
     /* If another thread has already cleared `asleep`, it is about to wake this one, which must
      * sleep to consume that wake. */
     if (self->state != OFFERED || !atomic_exchange(&self->asleep, false))
@@ -176,7 +179,7 @@ static void run(const fo_executor *executor, int threads, fo_work *work, void *j
     confine_workers(&mask);
     /* Children get the offer before their parents, so that it is there when a parent wakes them. */
     for (int index = current.threads - 1; index > 0; index--)
-        workers[index].state = OFFERED;
+        atomic_exchange(&workers[index].state, OFFERED);
     wake_children(0);
     work(job, 0);
     for (int index = 1; index < current.threads; index++)

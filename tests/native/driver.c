@@ -18,6 +18,8 @@
 
 enum { CALLERS = 4 };
 
+static const int64_t PATIENCE_NANOSECONDS = INT64_C(60000000000);
+
 static uint64_t expected[SCENARIOS];
 
 static void check_scenarios(int first, int end)
@@ -42,8 +44,11 @@ static void record_visit(void *job, int index)
     visit_log *log = job;
     log->visits[index]++;
     atomic_fetch_add_explicit(&log->arrived, 1, memory_order_relaxed);
-    while (!index && atomic_load_explicit(&log->arrived, memory_order_relaxed) < log->awaited)
+    const int64_t deadline = fo_nanoseconds() + PATIENCE_NANOSECONDS;
+    while (!index && atomic_load_explicit(&log->arrived, memory_order_relaxed) < log->awaited) {
+        REQUIRE(fo_nanoseconds() < deadline); /* Otherwise a worker has slept through its wake. */
         sched_yield();
+    }
 }
 
 /* The caller alone could do all the work, which would hide a worker that never wakes. So here it
@@ -56,6 +61,19 @@ static void check_thread_indices(int threads, bool await_all)
     for (int index = 0; index < FO_MAX_THREADS; index++)
         REQUIRE((index < log.awaited) <= log.visits[index] &&
                 log.visits[index] <= (index < threads));
+}
+
+/* A wake can be lost only at the moment when a worker stops spinning, 25 microseconds after its
+ * last job. These jobs come after many different pauses, so that some meet it. */
+static void check_workers_falling_asleep(void)
+{
+    const int64_t end = fo_nanoseconds() + 1000000000;
+    for (int round = 0; fo_nanoseconds() < end; round++) {
+        const int64_t next = fo_nanoseconds() + round * 37 % 30000;
+        while (fo_nanoseconds() < next)
+            ;
+        check_thread_indices(2, true);
+    }
 }
 
 static void record_cpus(void *job, int index)
@@ -212,6 +230,7 @@ int main(void)
     check_scenarios(FIRST_LARGE, SCENARIOS);
     for (int threads = 2; threads <= MOST_THREADS; threads += 4)
         check_thread_indices(threads, true);
+    check_workers_falling_asleep();
     check_concurrent_callers();
     check_affinity();
 
