@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from interrupting import handling_sigint
 from observing import bits, run_python
 
 import fastoptim as fo
@@ -39,13 +40,12 @@ def with_a_handler_at(moment, handler, action):
             if calls == moment:
                 signal.raise_signal(signal.SIGINT)
 
-    before = signal.signal(signal.SIGINT, lambda *_: handler())
-    sys.setprofile(count)
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-        signal.signal(signal.SIGINT, before)
+    with handling_sigint(lambda *_: handler()):
+        sys.setprofile(count)
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
     return calls >= moment
 
 
@@ -159,10 +159,6 @@ def test_an_interrupt_while_the_file_is_copied_in_waits_for_the_end():
                 signal.raise_signal(signal.SIGINT)
             return super().read(size)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            opt.load(Interrupting(LATER))
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with handling_sigint(), pytest.raises(KeyboardInterrupt):
+        opt.load(Interrupting(LATER))
     assert bits([params, opt]) == bits(build(3))

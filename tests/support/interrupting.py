@@ -1,6 +1,7 @@
 """Real interrupts, at whatever point a loop has reached."""
 
 import _thread
+import contextlib
 import gc
 import signal
 import sys
@@ -10,37 +11,60 @@ import time
 import numpy as np
 
 
+@contextlib.contextmanager
+def handling_sigint(handler=signal.default_int_handler):
+    """Installs a handler of SIGINT, which a background job lacks, and pauses garbage collection.
+
+    A collection runs other code at a moment that no test chooses: finalizers, and the callbacks of
+    Hypothesis and JAX. Python discards an interrupt that lands in one of them.
+    """
+    before, collects = signal.signal(signal.SIGINT, handler), gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+        signal.signal(signal.SIGINT, before)
+
+
 def interrupts(action, count=40):
     """Repeats `action` until a KeyboardInterrupt lands in it, and yields; `count` times over."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-4)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    gc.disable()  # Python discards an interrupt that lands in a finalizer of other tests' garbage.
     try:
         for i in range(count):
-            looping = threading.Lock()
-            looping.acquire()
-            sender = threading.Thread(target=_interrupt, args=(looping, i * 7e-5))
-            sender.start()
-            try:
-                # Undoes an inner errstate whose exit was interrupted.
-                with np.errstate(**np.geterr()):
-                    deadline = time.monotonic() + 30
-                    looping.release()
-                    while time.monotonic() < deadline:
-                        action()
-                raise AssertionError("the interrupt was lost")
-            except KeyboardInterrupt:
-                pass
-            sender.join()
+            with handling_sigint():
+                _repeat_until_interrupted(action, delay=1e-3 + i * 7e-5)
             yield
     finally:
-        gc.enable()
         sys.setswitchinterval(interval)
-        signal.signal(signal.SIGINT, handler)
 
 
-def _interrupt(looping, delay):
-    looping.acquire()
-    time.sleep(1e-3 + delay)
-    _thread.interrupt_main()
+def _repeat_until_interrupted(action, delay):
+    # These are plain locks, because an interrupt can tear the Python code of an Event.
+    starting, sending = threading.Lock(), threading.Lock()
+    starting.acquire()
+    sending.acquire()
+
+    def send():
+        starting.acquire()
+        time.sleep(delay)
+        _thread.interrupt_main()
+        sending.release()
+
+    sender = threading.Thread(target=send)
+    sender.start()
+    try:
+        with np.errstate(**np.geterr()):  # Undoes an inner errstate whose exit was interrupted.
+            starting.release()
+            while sending.locked():
+                action()
+            action()  # The interrupt may still be pending.
+        raise AssertionError("the interrupt was lost")
+    except KeyboardInterrupt:
+        pass
+    finally:
+        # If `action` failed, the interrupt is still to come, and would stop all of pytest.
+        with contextlib.suppress(KeyboardInterrupt):
+            sender.join()
