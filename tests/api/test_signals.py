@@ -1,6 +1,7 @@
 """Signal handlers that save, and interrupts that arrive during a load."""
 
 import contextlib
+import gc
 import inspect
 import io
 import itertools
@@ -117,8 +118,10 @@ def test_a_load_at_shutdown_ends():
     assert run_python(code) == "loaded"
 
 
-# An interrupt just after `open` leaves the file for the collector to close.
+# An interrupt just after `open` leaves the file for the collector to close. One inside zipfile's
+# constructors leaves a half-built member, and from Python 3.13 its finalizer complains.
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.filterwarnings("ignore:.*<zipfile:pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("to_path", [True, False])
 @pytest.mark.parametrize("name", ["save", "load"])
 def test_an_interrupt_at_any_moment_stays_an_interrupt(name, to_path, tmp_path):
@@ -131,6 +134,7 @@ def test_an_interrupt_at_any_moment_stays_an_interrupt(name, to_path, tmp_path):
             assert not with_a_handler_at(moment, interrupt, action), "the interrupt was lost"
             break
         assert path.read_bytes() == whole
+    gc.collect()  # Otherwise a later test would get those warnings.
     assert moment > 50
     assert list(tmp_path.iterdir()) == [path]
 

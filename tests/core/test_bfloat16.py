@@ -1,11 +1,9 @@
 """Narrow state, gradients and weights. test_stochastic_rounding.py has the statistics."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from array_cases import assert_same_bits, bfloat16, bits, widened
+from observing import run_python
 from optimizer_table import VARIANTS, each_class, each_of, each_precision, each_variant, slots_of
 
 import fastoptim as fo
@@ -197,5 +195,4 @@ result = opt.state_dict()["state"]["p"]["v"].tobytes().hex()
 """
     exec(code, here := {})
     script = f"import sys; sys.modules['ml_dtypes'] = None\n{code}\nprint(result)"
-    printed = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True)
-    assert printed.stdout.decode().strip() == here["result"]
+    assert run_python(script) == here["result"]

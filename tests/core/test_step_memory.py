@@ -2,12 +2,12 @@
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from observing import run_python
 
 import fastoptim as fo
 from fastoptim import reference
@@ -57,11 +57,7 @@ def measure():
 
 def test_steps_allocate_nothing_in_proportion_to_the_parameters():
     # With this threshold glibc returns freed blocks, which could otherwise hide an allocation.
-    command = ["env", "MALLOC_MMAP_THRESHOLD_=65536", sys.executable, __file__]
-    growth = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    code = "import json, test_step_memory; print(json.dumps(test_step_memory.measure()))"
+    growth = json.loads(run_python(code, MALLOC_MMAP_THRESHOLD_="65536"))
     assert growth.pop("reference") > 12 * MB, "the measurement misses a temporary array"
     assert not {case: size for case, size in growth.items() if size > THREADS * MB}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure()))

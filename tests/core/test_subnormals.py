@@ -1,12 +1,11 @@
 """Steps flush subnormal numbers to zero, and leave the caller's floating-point mode alone."""
 
 import contextlib
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from array_cases import widened
+from observing import run_python
 from optimizer_table import each_class, each_precision, slots_of
 
 import fastoptim as fo
@@ -62,8 +61,7 @@ def test_epsilon_too_small_for_the_dtype_still_guards_the_division(variant, dtyp
 
 def test_import_leaves_the_mode_alone():
     code = "import fastoptim, numpy as np; print((np.float32(1e-38) * np.float32(0.01)).view('u4'))"
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
-    assert int(printed) != 0
+    assert int(run_python(code)) != 0
 
 
 @pytest.mark.parametrize("size", [3, 2**18])

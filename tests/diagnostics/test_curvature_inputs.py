@@ -1,7 +1,5 @@
 """Curvature with weights and gradient functions as people really write them."""
 
-import subprocess
-import sys
 import tracemalloc
 from collections import namedtuple
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ import numpy as np
 import pytest
 from interrupting import interrupts
 from numpy.testing import assert_allclose, assert_array_equal
+from observing import run_python
 
 from fastoptim import curvature
 
@@ -264,6 +263,6 @@ try:
 except ImportError as error:
     print(error)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    output = run_python(script)
     assert output.startswith("minimum\n")
     assert "pip install scipy" in output

@@ -78,6 +78,8 @@ def forks(count):
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     p = np.zeros(SHAPE, np.float32)
     opt, expected = fo.SGD(p, lr=1.0), zlib.crc32(-GRADIENT)
+    fo.set_num_threads(2)
+    checksum()  # Starts the pool, so that every child inherits workers that it must forget.
     with steps_running(1):
         for i in range(count):
             fo.set_num_threads(threads := 1 + i % 5)
