@@ -30,6 +30,21 @@ def _(name, option, m, n, batch, copy):
     return lambda: ours.step(fo.Outer(a, b, copy=copy)), lambda: plain.step(a.T @ b), p, q
 
 
+@case(
+    "Adam on {}, Outer of {} x {}, batch {:,}, float32 factors in {} order, copy=False",
+    ("float64", 100, 1, 10_000, "C"),
+    ("float64", 512, 512, 128, "C"),
+    ("float32", 3, 1, 99_000, "F"),
+    ("float32", 100, 10, 1000, "F"),
+    ("float32", 20, 3, 10_000, "F"),
+)
+def _(dtype, m, n, batch, order):
+    p, q = np.zeros((2, m, n), dtype)
+    a, b = normal(batch, m).copy(order), normal(batch, n, seed=1).copy(order)
+    ours, plain = fo.Adam(p), fo.Adam(q)
+    return lambda: ours.step(fo.Outer(a, b, copy=False)), lambda: plain.step(a.T @ b), p, q
+
+
 @case("Adam, clip_norm, Outer of {:,} x {:,}, batch {}, plus an array", (9, 4, 5), (512, 512, 128))
 def _(m, n, batch):
     (p, q, g), a, b = twins(m, n), normal(batch, m), normal(batch, n, seed=1)

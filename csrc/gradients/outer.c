@@ -68,12 +68,14 @@ static void close_outer(fo_source *source)
     free(outer);
 }
 
-/* The product is float64 if the weight or a factor is, or if it could overflow in float32. */
+/* The product has its factors' precision, as in NumPy. It is also float64 if it could overflow in
+ * float32, or if other terms of a float64 weight's gradient are added to it. */
 static bool pack_in_precision(fo_source *source)
 {
     const fo_gradient *g = &source->tensor->gradient;
-    const bool wide = source->tensor->view.arrays[FO_WEIGHT].format == FO_FLOAT64 ||
-                      g->a.format == FO_FLOAT64 || g->b.format == FO_FLOAT64;
+    const bool has_wide_weight = source->tensor->view.arrays[FO_WEIGHT].format == FO_FLOAT64;
+    const bool wide = g->a.format == FO_FLOAT64 || g->b.format == FO_FLOAT64 ||
+                      (has_wide_weight && fo_has_other_terms(source->tensor));
     if (!fo_pack_outer(source, wide ? FO_FLOAT64 : FO_FLOAT32))
         return false;
     source->exponent = fo_outer_exponent(source);

@@ -210,30 +210,34 @@ FO_INLINE void multiply_rows(const fo_micro_tile *m, int rows)
 }
 
 /* The sums of multiply_vector for `count` columns, whose four chains are now the lanes of a short
- * vector. So B needs no transposing. */
+ * vector. So B needs no transposing. If there are fewer columns, the last one is repeated. */
 FO_INLINE void multiply_some_columns(const fo_micro_tile *m, ptrdiff_t column, int count)
 {
-    const ptrdiff_t depth = m->depth, step = m->panel_step;
-    const char *const a = m->a.data, *const b = m->b + column * step;
+    const ptrdiff_t depth = m->depth, last = m->columns - column - 1;
+    const real *const a = (const real *)m->a.data, *b[COLUMNS_AT_ONCE];
+#pragma GCC unroll 8
+    for (int i = 0; i < count; i++)
+        b[i] = (const real *)(m->b + (column + (i < last ? i : last)) * m->panel_step);
     four sums[COLUMNS_AT_ONCE] = {{0}};
     ptrdiff_t k = 0;
     for (; k + 4 <= depth; k += 4) {
         four x, y;
-        memcpy(&x, a + k * sizeof(real), sizeof x);
+        memcpy(&x, a + k, sizeof x);
 #pragma GCC unroll 8
         for (int i = 0; i < count; i++) {
-            memcpy(&y, b + i * step + k * sizeof(real), sizeof y);
+            memcpy(&y, b[i] + k, sizeof y);
             four_multiply_add(&sums[i], &x, &y);
         }
     }
     for (; k < depth; k++)
 #pragma GCC unroll 8
         for (int i = 0; i < count; i++)
-            four_multiply_add(&sums[i], &(four){((const real *)a)[k]},
-                              &(four){((const real *)(b + i * step))[k]});
+            four_multiply_add(&sums[i], &(four){a[k]}, &(four){b[i][k]});
     real *const c = (real *)m->c + column;
 #pragma GCC unroll 8
     for (int i = 0; i < count; i++) {
+        if (i > last)
+            break;
         const real sum = (sums[i][0] + sums[i][1]) + (sums[i][2] + sums[i][3]);
         c[i] = m->adds ? c[i] + sum : sum;
     }
@@ -242,12 +246,10 @@ FO_INLINE void multiply_some_columns(const fo_micro_tile *m, ptrdiff_t column, i
 static void multiply_columns(const fo_micro_tile *m)
 {
     ptrdiff_t column = 0;
-    for (; column + COLUMNS_AT_ONCE <= m->columns; column += COLUMNS_AT_ONCE)
+    for (; m->columns - column > COLUMNS_AT_ONCE / 2; column += COLUMNS_AT_ONCE)
         multiply_some_columns(m, column, COLUMNS_AT_ONCE);
-    for (; column + 4 <= m->columns; column += 4)
-        multiply_some_columns(m, column, 4);
-    for (; column < m->columns; column++)
-        multiply_some_columns(m, column, 1);
+    if (column < m->columns)
+        multiply_some_columns(m, column, COLUMNS_AT_ONCE / 2);
 }
 
 static void multiply(const fo_micro_tile *m)
@@ -283,10 +285,11 @@ FO_INLINE void pack_whole_panels(real *panels, int width, fo_matrix from, ptrdif
     }
 }
 
-FO_INLINE void pack_last_panel(real *panel, fo_matrix from, ptrdiff_t rows, ptrdiff_t columns)
+FO_INLINE void pack_last_panel(real *panel, int width, fo_matrix from, ptrdiff_t rows,
+                               ptrdiff_t columns)
 {
     const ptrdiff_t whole = columns - columns % LANES;
-    for (ptrdiff_t row = 0; row < rows; row++, panel += PANEL_WIDTH, from.data += from.row_step) {
+    for (ptrdiff_t row = 0; row < rows; row++, panel += width, from.data += from.row_step) {
 #pragma GCC unroll 4
         for (int at = 0; at < PANEL_WIDTH - LANES; at += LANES)
             if (at < whole)
@@ -297,26 +300,45 @@ FO_INLINE void pack_last_panel(real *panel, fo_matrix from, ptrdiff_t rows, ptrd
     }
 }
 
-FO_INLINE void pack_any(real *panel, int width, fo_matrix from, fo_format format, ptrdiff_t rows,
-                        ptrdiff_t columns, ptrdiff_t done_rows, ptrdiff_t done_columns)
+FO_INLINE void pack_any(real *panel, int width, fo_matrix from, fo_format format,
+                        ptrdiff_t first_row, ptrdiff_t rows, ptrdiff_t columns)
 {
-    for (ptrdiff_t row = done_columns < columns ? 0 : done_rows; row < rows; row++) {
+    for (ptrdiff_t row = first_row; row < rows; row++) {
         const char *const source = from.data + row * from.row_step;
-        for (ptrdiff_t column = row < done_rows ? done_columns : 0; column < columns; column++)
+        for (ptrdiff_t column = 0; column < columns; column++)
             panel[row * width + column] = read_element(source + column * from.column_step, format);
     }
 }
 
 fo_transpose_kernel FO_FOR_ISA(fo_transpose);
 
+/* For contiguous columns. It copies whole strips, of which the last may overlap the one before, and
+ * returns the number of rows that it has done. */
+static ptrdiff_t pack_by_strips(real *panel, int width, fo_matrix from, ptrdiff_t rows,
+                                ptrdiff_t columns)
+{
+    const ptrdiff_t size = sizeof(real), strip = FO_STRIP_WIDTH / size;
+    if (columns < strip)
+        return 0;
+    rows -= rows % (FO_STRIP_HEIGHT / size);
+    for (ptrdiff_t next = 0; next < columns; next += strip) {
+        const ptrdiff_t column = next + strip < columns ? next : columns - strip;
+        FO_FOR_ISA(fo_transpose)((char *)(panel + column), width * size,
+                                 from.data + column * from.column_step, from.column_step, size,
+                                 strip, rows);
+    }
+    return rows;
+}
+
 static void pack(char *to, int width, fo_matrix from, ptrdiff_t rows, ptrdiff_t columns)
 {
     real *const panels = (real *)to;
-    const bool same_format = from.format == REAL_FORMAT;
+    const bool same_format = from.format == REAL_FORMAT, is_b = width != FO_MICRO_ROWS;
+    const bool has_contiguous_rows = same_format && from.column_step == sizeof(real);
     ptrdiff_t done = 0;
-    if (same_format && from.column_step == sizeof(real)) {
+    if (has_contiguous_rows && (width == PANEL_WIDTH || !is_b)) {
         done = columns / width * width;
-        if (width == PANEL_WIDTH)
+        if (is_b)
             pack_whole_panels(panels, PANEL_WIDTH, from, rows, columns / width);
         else
             pack_whole_panels(panels, FO_MICRO_ROWS, from, rows, columns / width);
@@ -326,19 +348,16 @@ static void pack(char *to, int width, fo_matrix from, ptrdiff_t rows, ptrdiff_t 
         real *const panel = panels + done * rows;
         fo_matrix part = from;
         part.data += done * from.column_step;
-        ptrdiff_t row = 0, column = 0; /* The corner up to here is transposed in whole strips. */
-        if (same_format && from.row_step == sizeof(real) && width == PANEL_WIDTH) {
-            row = rows - rows % (FO_STRIP_HEIGHT / sizeof(real));
-            column = count - count % (FO_STRIP_WIDTH / sizeof(real));
-            FO_FOR_ISA(fo_transpose)((char *)panel, width * sizeof(real), part.data,
-                                     from.column_step, sizeof(real), column, row);
+        if (has_contiguous_rows && is_b) {
+            pack_last_panel(panel, width, part, rows, count);
+            continue;
         }
-        if (same_format && from.column_step == sizeof(real) && width == PANEL_WIDTH)
-            pack_last_panel(panel, part, rows, count);
-        else if (from.format == FO_FLOAT32)
-            pack_any(panel, width, part, FO_FLOAT32, rows, count, row, column);
+        const bool in_strips = same_format && from.row_step == sizeof(real) && is_b;
+        const ptrdiff_t row = in_strips ? pack_by_strips(panel, width, part, rows, count) : 0;
+        if (from.format == FO_FLOAT32)
+            pack_any(panel, width, part, FO_FLOAT32, row, rows, count);
         else
-            pack_any(panel, width, part, FO_FLOAT64, rows, count, row, column);
+            pack_any(panel, width, part, FO_FLOAT64, row, rows, count);
     }
 }
 

@@ -9,7 +9,7 @@
 
 #include "fastoptim.h"
 
-enum { FO_MICRO_ROWS = 6, FO_WIDEST_PANEL = 64 };
+enum { FO_MICRO_ROWS = 6, FO_NARROWEST_PANEL = 16, FO_WIDEST_PANEL = 64 };
 
 /* Pointers and steps are in bytes, and all values have the kernel's precision. */
 typedef struct {
@@ -36,7 +36,7 @@ typedef struct {
 typedef void fo_multiply_kernel(const fo_micro_tile *micro);
 
 /* Copies `columns` columns of a matrix into panels of `width` columns, each stored row after row.
- */
+ * The width is FO_MICRO_ROWS, the kernel's, or a smaller multiple of FO_NARROWEST_PANEL. */
 typedef void fo_pack_kernel(char *panels, int width, fo_matrix from, ptrdiff_t rows,
                             ptrdiff_t columns);
 

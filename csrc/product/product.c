@@ -49,6 +49,12 @@ size_t fo_packed_bytes(const fo_product *p)
     return 64 + packed_b_bytes(p) + p->depth * rows * fo_format_size(p->precision);
 }
 
+/* A narrow B has a narrow panel, so that its rows lie close together and stay in the cache. */
+static int packed_b_width(const fo_product *p)
+{
+    return (int)smaller(p->kernels->panel_width, round_up(p->columns, FO_NARROWEST_PANEL));
+}
+
 static void pack_columns(void *context, ptrdiff_t task, int thread_index)
 {
     (void)thread_index;
@@ -61,7 +67,7 @@ static void pack_columns(void *context, ptrdiff_t task, int thread_index)
     from.data += first * from.column_step;
     char *const to = is_b ? p->packed_b : p->packed_a;
     p->kernels->pack(to + first * p->depth * fo_format_size(p->precision),
-                     is_b ? p->kernels->panel_width : FO_MICRO_ROWS, from, p->depth,
+                     is_b ? packed_b_width(p) : FO_MICRO_ROWS, from, p->depth,
                      smaller(most, (is_b ? p->columns : p->rows) - first));
 }
 
@@ -80,8 +86,10 @@ void fo_pack_product(fo_product *p, char *memory, const fo_threads *threads)
 
 fo_threads fo_threads_for_product(const fo_threads *threads, const fo_product *p)
 {
-    /* Reading B costs as much as eight rows do, and part of a vector as much as a whole one. */
-    const double per_k = (double)larger(p->rows, 8) * larger(p->columns, 16);
+    /* Reading B costs as much as eight rows do, transposing it as much as sixteen more, and
+     * part of a vector as much as a whole one. */
+    const bool transposes = p->b.row_step < p->b.column_step && !has_contiguous_columns(p);
+    const double per_k = (double)(larger(p->rows, 8) + 16 * transposes) * larger(p->columns, 16);
     const double useful = p->depth * per_k / MULTIPLY_ADDS_PER_THREAD;
     return fo_at_most(threads, useful < FO_MAX_THREADS ? (ptrdiff_t)useful : FO_MAX_THREADS);
 }
@@ -101,7 +109,7 @@ static void point_at_a(fo_micro_tile *micro, const fo_product *p, ptrdiff_t row,
 static void point_at_b(fo_micro_tile *micro, const fo_product *p, ptrdiff_t column, ptrdiff_t k)
 {
     const ptrdiff_t size = fo_format_size(p->precision), panel_row = p->kernels->panel_width * size;
-    micro->b_step = p->packed_b ? panel_row : p->b.row_step;
+    micro->b_step = p->packed_b ? packed_b_width(p) * size : p->b.row_step;
     micro->panel_step = p->packed_b ? p->depth * panel_row : panel_row;
     micro->b = p->packed_b ? p->packed_b + column * p->depth * size : p->b.data + column * size;
     if (micro->by_columns) {

@@ -84,7 +84,9 @@ static job plan(fo_product p, const fo_threads *threads)
 {
     const ptrdiff_t size = p.rows * p.columns;
     job j = {p, .sum_bytes = round_up(size * fo_format_size(p.precision), 64)};
-    j.block_rows = even_part(p.rows, BLOCK_ROWS, FO_MICRO_ROWS);
+    /* A block that is both narrow and shallow would be too little work for a task. */
+    const int taller = p.columns <= BLOCK_COLUMNS / 8 && p.depth <= FO_PARTIAL_DEPTH / 8 ? 8 : 1;
+    j.block_rows = even_part(p.rows, taller * BLOCK_ROWS, FO_MICRO_ROWS);
     j.block_columns = even_part(p.columns, BLOCK_COLUMNS, FO_WIDEST_PANEL);
     j.down = divide_up(p.rows, j.block_rows);
     j.across = divide_up(p.columns, j.block_columns);
@@ -138,7 +140,7 @@ static bool store_in_tiles(fo_product p, char *out, const fo_threads *all)
 {
     const ptrdiff_t depth = p.depth;
     fo_threads threads = fo_threads_for_product(all, &p);
-    p.depth = smaller(depth, 4 * FO_PARTIAL_DEPTH);
+    p.depth = smaller(depth, 2 * FO_PARTIAL_DEPTH);
     fo_memory *const packed = fo_borrow(FO_FACTORS, fo_packed_bytes(&p));
     const bool has_memory = packed && fo_borrow_scratch(&threads, FO_TILE_BYTES);
     for (ptrdiff_t k = 0; has_memory && k < depth; k += p.depth) {

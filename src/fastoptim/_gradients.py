@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastoptim import _row_lists
-from fastoptim._core.factors import kept_factors, leaves, product, snapshot
+from fastoptim._core.factors import kept_factors, leaves, product, small_sum, snapshot
 from fastoptim._row_lists import RowList, flattened, is_sparse, joined, plain_array, sum_dtype
 from fastoptim._types import Array
 
@@ -346,6 +346,9 @@ def _parts(x: Any) -> tuple[tuple[Any, ...], Rows | None, Any]:
 
 
 def _add(first: Any, second: Any) -> Any:
+    outer, other = (first, second) if type(first) is Outer else (second, first)
+    if type(outer) is Outer and (total := small_sum(outer._a, outer._b, other)) is not None:
+        return total
     if isinstance(first, Rows) and isinstance(second, Rows):
         return _add_rows(first, second)
     if isinstance(first, (int, float)) and first == 0:  # as `sum` starts with

@@ -52,6 +52,9 @@ SIZES = [  # batch, m, n
     (3, 700, 60),
     (3, 14_000, 10),
     (5, 250, 201),
+    (30, 1500, 20),
+    (600, 3, 1),
+    (600, 13, 1),
 ]
 
 
@@ -83,6 +86,18 @@ def test_factors_of_any_dtype_and_rank(dtype):
             np.testing.assert_array_equal(as_stepped(outer, (20, 140), weights)[0], expected)
     vectors = fo.Outer(a[0, 0].astype(dtype), np.broadcast_to(2, 140))
     np.testing.assert_array_equal(as_stepped(vectors, (20, 140))[0], np.outer(a[0, 0], [2] * 140))
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize(("batch", "m", "n"), [(900, 20, 3), (3, 300, 500), (40, 100, 300)])
+def test_the_weights_dtype_does_not_change_the_product(copy, batch, m, n):
+    rng = np.random.default_rng(0)
+    outer = fo.Outer(*(rng.normal(size=(batch, k)).astype(np.float32) for k in (m, n)), copy=copy)
+    narrow, wide = (as_stepped(outer, (m, n), dtype)[0] for dtype in (np.float32, np.float64))
+    np.testing.assert_array_equal(wide, narrow)
+    # A float64 term keeps all of its digits.
+    found, _ = as_stepped(0 * outer + np.full((m, n), 0.1), (m, n), np.float64)
+    np.testing.assert_array_equal(found, 0.1)
 
 
 @each_elementwise_class
@@ -220,9 +235,10 @@ def test_a_large_product_of_a_long_batch(threads):
 
 
 @pytest.mark.parametrize("copy", [True, False])
-def test_a_long_batch_whose_float32_product_overflows_is_clipped(copy):
+@pytest.mark.parametrize("term", [0, np.ones((2, 2), np.float32)], ids=["alone", "plus an array"])
+def test_a_long_batch_whose_float32_product_overflows_is_clipped(copy, term):
     factor = np.full((100, 2), 1e25, np.float32)
-    found, norm = as_stepped(fo.Outer(factor, factor, copy=copy), (2, 2), clip_norm=1)
+    found, norm = as_stepped(fo.Outer(factor, factor, copy=copy) + term, (2, 2), clip_norm=1)
     assert norm == pytest.approx(2e52, rel=1e-6)
     np.testing.assert_allclose(found, 0.5, rtol=1e-6)
 

@@ -19,6 +19,12 @@ cdef extern from "numpy/arrayobject.h":
 cdef enum:
     THREADED_COPY = 1 << 19  # bytes
     MULTIPLY_ADDS_TO_RELEASE_GIL = 1 << 18
+    CACHED_ELEMENTS = 1 << 17  # A step would store a product of this size anyway, to add to it.
+
+cdef enum Wanted:
+    ANY
+    SMALL  # finite, and no larger than its factors
+    CACHED  # finite, and of at most CACHED_ELEMENTS
 
 
 class Identity:
@@ -37,7 +43,7 @@ def kept_factors(a, b):
     Copying a long batch takes as long as multiplying it, so its product is kept instead. One that
     overflows is left to the step, which can turn to float64.
     """
-    formed = multiplied(a, b, True)
+    formed = multiplied(a, b, SMALL)
     if formed is not None:
         return IDENTITY, read_only(formed, None)
     return read_only(snapshot(a, "K"), a), read_only(snapshot(b, "K"), b)
@@ -45,7 +51,18 @@ def kept_factors(a, b):
 
 def product(a, b):
     """`a.T @ b` in a new array. None unless both are plain float arrays with the same batch."""
-    return b.copy() if type(a) is Identity else multiplied(a, b, False)
+    return b.copy() if type(a) is Identity else multiplied(a, b, ANY)
+
+
+def small_sum(a, b, dense):
+    """`a.T @ b + dense` in a new array, where that is quicker than keeping a copy of `dense`.
+    Otherwise None."""
+    if not (cnp.PyArray_CheckExact(dense)
+            and cnp.PyArray_TYPE(dense) in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE)):
+        return None
+    if type(a) is not Identity:
+        b = multiplied(a, b, CACHED) if cnp.PyArray_SIZE(dense) <= CACHED_ELEMENTS else None
+    return b + dense if b is not None and cnp.PyArray_SAMESHAPE(b, dense) else None
 
 
 cdef inline read_only(copied, original):
@@ -69,7 +86,7 @@ cdef bint read_matrix(cnp.ndarray x, int batch_axes, lib.fo_matrix *matrix) noex
     return matrix.format in (lib.FO_FLOAT32, lib.FO_FLOAT64) and cnp.PyArray_ISBEHAVED_RO(x)
 
 
-cdef multiplied(a, b, bint only_if_small_and_finite):
+cdef multiplied(a, b, Wanted wanted):
     if not (cnp.PyArray_CheckExact(a) and cnp.PyArray_CheckExact(b)):
         return None
     cdef int d, batch_axes = cnp.PyArray_NDIM(a) - 1, ndim = cnp.PyArray_NDIM(b) - batch_axes + 1
@@ -85,8 +102,8 @@ cdef multiplied(a, b, bint only_if_small_and_finite):
     shape[0] = cnp.PyArray_DIM(a, batch_axes)
     shape[1] = cnp.PyArray_DIM(b, batch_axes) if ndim == 2 else 1
     cdef double size = <double>shape[0] * shape[1]
-    cdef bint is_small = size <= <double>g.batch * (shape[0] + shape[1])
-    if not size or (only_if_small_and_finite and not is_small):
+    cdef double factors = <double>g.batch * (shape[0] + shape[1])
+    if not size or (wanted != ANY and size > (factors if wanted == SMALL else CACHED_ELEMENTS)):
         return None
     if not (read_matrix(a, batch_axes, &g.a) and read_matrix(b, batch_axes, &g.b)):
         return None
@@ -102,7 +119,7 @@ cdef multiplied(a, b, bint only_if_small_and_finite):
             outcome = lib.fo_multiply_factors(out, &g, shape[0], shape[1])
     if outcome == lib.FO_NO_MEMORY:
         raise MemoryError("no memory for the product's scratch space")
-    return None if only_if_small_and_finite and outcome != lib.FO_OK else formed
+    return None if wanted != ANY and outcome != lib.FO_OK else formed
 
 
 cpdef snapshot(value, str order):
