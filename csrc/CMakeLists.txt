@@ -89,7 +89,7 @@ function(add_instruction_set isa)
   target_sources(kernels_${isa}_float32 PRIVATE kernels/int8.c)
   target_sources(kernels_${isa}_float64 PRIVATE
     kernels/all_below.c kernels/rows.c kernels/sums.c kernels/table.c kernels/transpose.c
-    training/kernels.c)
+    training/cross_entropy_kernels.c training/ewma_kernels.c)
 endfunction()
 
 if(FASTOPTIM_X86_64)

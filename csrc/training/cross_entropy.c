@@ -13,7 +13,7 @@ enum { LONG_ROW = 65536 }; /* A lone row of this many logits is worth sharing. *
 
 typedef struct {
     const fo_loss_batch *batch;
-    const fo_training_kernels *kernels;
+    fo_loss_rows_kernel *loss_rows;
     fo_threads threads;
     const fo_threads *within_row;
     ptrdiff_t task_rows;
@@ -25,9 +25,8 @@ static void run_task(void *context, ptrdiff_t task, int thread_index)
 {
     job *j = context;
     const ptrdiff_t first = task * j->task_rows;
-    if (!j->kernels->loss_rows(j->batch, first, smaller(first + j->task_rows, j->batch->rows),
-                               j->share, j->losses, fo_scratch_of(&j->threads, thread_index),
-                               j->within_row))
+    if (!j->loss_rows(j->batch, first, smaller(first + j->task_rows, j->batch->rows), j->share,
+                      j->losses, fo_scratch_of(&j->threads, thread_index), j->within_row))
         j->invalid = true;
 }
 
@@ -51,7 +50,7 @@ fo_loss_status fo_cross_entropy(const fo_loss_batch *batch, double *loss)
     const fo_executor executor = fo_pool_executor();
     const fo_threads all = {&executor, executor.size, .user_mode = enter_kernel_mode()};
     job j = {batch,
-             fo_current_training_kernels(),
+             FO_CURRENT(fo_loss_rows),
              fo_at_most(&all, task_rows > 1 ? tasks / 2 : tasks),
              batch->rows == 1 && batch->classes >= LONG_ROW ? &all : NULL,
              task_rows,

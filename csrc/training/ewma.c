@@ -65,8 +65,8 @@ typedef struct {
 static void move_part(void *context, ptrdiff_t begin, ptrdiff_t count)
 {
     const job *j = context;
-    fo_current_training_kernels()->move_mean(
-        j->mean + begin, j->x + begin * fo_format_size(j->format), j->format, count, j->gain);
+    FO_CURRENT(fo_move_mean)(j->mean + begin, j->x + begin * fo_format_size(j->format), j->format,
+                             count, j->gain);
 }
 
 void fo_move_mean(double *mean, const char *x, fo_format format, ptrdiff_t length, double gain)

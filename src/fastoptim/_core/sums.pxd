@@ -5,12 +5,10 @@ from fastoptim._core.records cimport Record
 
 
 @cython.final
-cdef class Sum(Record):
+cdef class MicroBatches(Record):
     cdef bint has_dense  # whether the buffer holds any micro-batch
     cdef list rows  # RowTerms with flat ids, or None
 
-    @staticmethod
-    cdef Sum named(name)
     cdef buffer(self, parameter)
 
 

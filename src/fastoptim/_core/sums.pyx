@@ -19,13 +19,9 @@ cdef StepOptions UNCHECKED = StepOptions(None, "propagate")
 
 
 @cython.final
-cdef class Sum(Record):
+cdef class MicroBatches(Record):
     """One parameter's micro-batches. Rows are listed. Dense ones are added to a buffer, which is
     this record's `weight`, by a step of the rule "sum"."""
-
-    @staticmethod
-    cdef Sum named(name):
-        return Sum(name, None, None, None, ADD)
 
     def parts(self):
         """The dense sum, and the ids and values of the rows. Each may be None."""
@@ -52,35 +48,37 @@ cdef class Sums:
 
     def __cinit__(self, list records not None):
         self.parameters, self.adder = records, Engine()
-        self.sums = [<Sum?>record.sum for record in records]
+        self.sums = [<MicroBatches?>record.sum for record in records]
 
     @cython.boundscheck(False)
     cdef bint are_pending(self) noexcept:
         cdef Py_ssize_t i
+        cdef MicroBatches own
         for i in range(len(self.sums)):
-            if (<Sum>self.sums[i]).has_dense or (<Sum>self.sums[i]).rows is not None:
+            own = <MicroBatches>self.sums[i]
+            if own.has_dense or own.rows is not None:
                 return True
         return False
 
     cdef int add(self, list gradients) except -1:
         """Adds all of the gradients, or none. The caller has checked them."""
         cdef Py_ssize_t i
-        cdef Sum own
+        cdef MicroBatches own
         self.add_to_buffers([g if is_dense(g) else None for g in gradients])
         for i in range(len(gradients)):
             if type(gradients[i]) is RowTerms:
-                own = <Sum>self.sums[i]
+                own = <MicroBatches>self.sums[i]
                 own.rows = own.rows or []
                 own.rows.append(gradients[i])
         return 0
 
     cdef int add_to_buffers(self, list gradients) except -1:
         cdef Py_ssize_t i
-        cdef Sum own
+        cdef MicroBatches own
         cdef bint added = False
         try:
             for i in range(len(gradients)):
-                own = <Sum>self.sums[i]
+                own = <MicroBatches>self.sums[i]
                 own.gradient, own.settings = gradients[i], ADD if own.has_dense else OVERWRITE
                 if own.gradient is not None:
                     own.buffer(self.parameters[i])
@@ -94,7 +92,7 @@ cdef class Sums:
         return 0
 
     cdef void drop(self) noexcept:
-        cdef Sum own
+        cdef MicroBatches own
         for own in self.sums:
             own.has_dense, own.rows = False, None
 
@@ -109,7 +107,7 @@ cdef class LastBatch:
     """
 
     def __cinit__(self, Sums owner not None, list gradients not None):
-        cdef Sum own
+        cdef MicroBatches own
         self.owner, self.totals, self.rows, self.gradients = owner, [], [], []
         for parameter, own, gradient in zip(owner.parameters, owner.sums, gradients):
             frozen = parameter.frozen
@@ -121,7 +119,7 @@ cdef class LastBatch:
             self.gradients.append(gradient if has_buffer else None)
 
     def __call__(self):
-        cdef Sum own
+        cdef MicroBatches own
         if any(self.rows):
             self.owner.add_to_buffers(self.rows)
         for own, rows in zip(self.owner.sums, self.rows):

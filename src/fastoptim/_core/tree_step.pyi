@@ -6,7 +6,7 @@ import numpy as np
 from fastoptim._core.engine import Engine
 from fastoptim._core.rates import StepRates
 from fastoptim._core.records import Record, Settings, StepOptions
-from fastoptim._core.sums import Sum
+from fastoptim._core.sums import MicroBatches
 from fastoptim._core.tree import Tree
 from fastoptim._state.slots import Slot
 from fastoptim._types import Array, Norms
@@ -23,7 +23,7 @@ class TreeRecord(Record):
     frozen: bool
     has_rule_state: bool
     slots: tuple[Slot, ...]
-    sum: Sum
+    sum: MicroBatches
     def restart_averages(self, kept: Container[str] = ()) -> None: ...
 
 @final

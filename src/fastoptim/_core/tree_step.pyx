@@ -13,7 +13,7 @@ from fastoptim._core.gradients cimport RowTerms, as_pairs, gradient_as_pairs, is
 from fastoptim._core.overlap_search cimport check_overlaps
 from fastoptim._core.rates cimport StepRates
 from fastoptim._core.records cimport Record, Settings, StepOptions
-from fastoptim._core.sums cimport LastBatch, Sum, Sums
+from fastoptim._core.sums cimport LastBatch, MicroBatches, Sums
 from fastoptim._core.tree cimport Node, Tree, collect, subject
 
 import numpy as np
@@ -24,6 +24,7 @@ from fastoptim._types import Norms
 
 cnp.import_array()
 
+# A record must have settings, and gets its own just before each step.
 cdef Settings NOT_YET_SET = Settings("sum", {"overwrite": False}, ())
 
 
@@ -48,10 +49,13 @@ cdef class TreeRecord(Record):
     cdef public Py_ssize_t profile
     cdef public bint frozen, has_rule_state
     cdef public tuple slots
-    cdef readonly Sum sum
+    cdef readonly MicroBatches sum
 
     cpdef restart_averages(self, kept=()):
-        """Starts the slots that remember past weights from the present ones, unless `kept`."""
+        """Starts the slots that remember past weights from the present ones, unless `kept`.
+
+        It runs no Python code, so that an interrupt cannot leave an average of other weights.
+        """
         for slot in self.slots:
             if slot.remembers_weights and slot.name not in kept:
                 self.state[slot.name][...] = self.weight if slot.initial == "weights" else 0
@@ -86,7 +90,7 @@ cdef class TreeStep:
         self.engine, self.gradient_root = Engine(owns_state=True), self.tree.root
         for name, array in zip(self.tree.names, self.tree.leaves(params, "parameter")):
             record = TreeRecord(name, None, None, {}, NOT_YET_SET)
-            record.sum = Sum.named(name)
+            record.sum = MicroBatches(name, None, None, None, NOT_YET_SET)
             record.is_complex = is_complex(array_of(array))
             self.records.append(record)
         self.sums = Sums(self.records)

@@ -1,73 +1,14 @@
+/* The loops of the softmax loss, compiled for each instruction set. */
 #include <math.h>
 
 #include "integers.h"
-#include "simd.h"
 #include "training/kernels.h"
+#include "training/span.h"
 
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 /* The long chains of several vectors are interleaved, so that none waits for its last result. */
 enum { GROUP = 8 };
-
-typedef vec_f32 __attribute__((may_alias, aligned(4))) unaligned_f32;
-typedef vec __attribute__((may_alias, aligned(4))) unaligned_f64;
-
-/* Floats or doubles. All `length` may be touched, so most rows need no special code for their end:
- * a vector may reach into the next row, which is written later. */
-typedef struct {
-    char *data;
-    ptrdiff_t length;
-    bool single;
-} span;
-
-FO_INLINE span span_of(const char *data, bool single, ptrdiff_t first, ptrdiff_t end)
-{
-    return (span){(char *)data + first * (single ? 4 : 8), end - first, single};
-}
-
-/* These two take a vector that lies within the span. */
-FO_INLINE vec load(span x, ptrdiff_t i)
-{
-    if (x.single)
-        return vec_from_f32(*(const unaligned_f32 *)((float *)x.data + i));
-    return *(const unaligned_f64 *)((double *)x.data + i);
-}
-
-FO_INLINE void store(span x, ptrdiff_t i, vec value)
-{
-    if (x.single)
-        *(unaligned_f32 *)((float *)x.data + i) = __builtin_convertvector(value, vec_f32);
-    else
-        *(unaligned_f64 *)((double *)x.data + i) = value;
-}
-
-/* These two take one that may reach past its end. */
-FO_INLINE vec load_some(span x, ptrdiff_t i)
-{
-    if (i + LANES <= x.length)
-        return load(x, i);
-    const int size = x.single ? 4 : 8;
-    vec_tail tail;
-    tail_read(&tail, x.data + i * size, (x.length - i) * size);
-    return load((span){tail.bytes, LANES, x.single}, 0);
-}
-
-FO_INLINE void store_some(span x, ptrdiff_t i, vec value)
-{
-    const int size = x.single ? 4 : 8;
-    vec_tail tail;
-    if (i + LANES <= x.length) {
-        store(x, i, value);
-    } else {
-        store((span){tail.bytes, LANES, x.single}, 0, value);
-        tail_write(&tail, x.data + i * size, (x.length - i) * size);
-    }
-}
-
-FO_INLINE double element(span x, ptrdiff_t i)
-{
-    return x.single ? ((float *)x.data)[i] : ((double *)x.data)[i];
-}
 
 FO_INLINE vec lane_numbers(void)
 {
@@ -362,8 +303,8 @@ FO_INLINE bool rows_of(const fo_loss_batch b, ptrdiff_t first, ptrdiff_t end, do
     return true;
 }
 
-static bool loss_rows(const fo_loss_batch *b, ptrdiff_t first, ptrdiff_t end, double share,
-                      double *losses, char *scratch, const fo_threads *threads)
+bool FO_FOR_ISA(fo_loss_rows)(const fo_loss_batch *b, ptrdiff_t first, ptrdiff_t end, double share,
+                              double *losses, char *scratch, const fo_threads *threads)
 {
     const bool single = b->format == FO_FLOAT32;
     if (b->labels)
@@ -372,39 +313,3 @@ static bool loss_rows(const fo_loss_batch *b, ptrdiff_t first, ptrdiff_t end, do
     return single ? rows_of(*b, first, end, share, losses, scratch, threads, true, true)
                   : rows_of(*b, first, end, share, losses, scratch, threads, false, true);
 }
-
-FO_INLINE vec moved(vec mean, vec x, double gain)
-{
-    const vec result = gain == 1 ? x : mean + gain * (x - mean);
-    if (!vec_any(~vec_is_finite(result)))
-        return result;
-    /* The difference overflows only between opposite signs, where this form cannot. */
-    return vec_select(vec_is_finite(result), result, (1 - gain) * mean + gain * x);
-}
-
-FO_INLINE void move_span(span means, span values, double gain)
-{
-    ptrdiff_t i = 0;
-#pragma GCC unroll 4
-    for (; i + LANES <= means.length; i += LANES) {
-        const vec mean = load(means, i), x = load(values, i);
-        /* A float32 is too small to make the difference overflow. Adding by way of a product with 1
-         * gives the same bits, and spares the adders, which the conversion needs too. */
-        store(means, i,
-              values.single && gain < 1 ? multiply_add(gain * (x - mean), vec_splat(1), mean)
-                                        : moved(mean, x, gain));
-    }
-    if (i < means.length)
-        store_some(means, i, moved(load_some(means, i), load_some(values, i), gain));
-}
-
-static void move_mean(double *mean, const char *x, fo_format format, ptrdiff_t length, double gain)
-{
-    const span means = span_of((char *)mean, false, 0, length);
-    if (format == FO_FLOAT32)
-        move_span(means, span_of(x, true, 0, length), gain);
-    else
-        move_span(means, span_of(x, false, 0, length), gain);
-}
-
-const fo_training_kernels FO_FOR_ISA(fo_training_kernels) = {loss_rows, move_mean};
