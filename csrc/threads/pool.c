@@ -22,6 +22,7 @@ typedef struct {
 static worker workers[FO_MAX_THREADS]; /* by thread index; 0 is the caller's, and unused */
 static atomic_int thread_limit = 1;
 static atomic_bool auto_threads;
+static atomic_bool watches_fork;
 static atomic_flag in_use = ATOMIC_FLAG_INIT;
 
 /* The number of CPUs in this thread's mask at its last `run`. It saves small steps a syscall. */
@@ -29,7 +30,6 @@ static _Thread_local int last_cpus = FO_MAX_THREADS;
 
 /* These belong to the caller that holds `in_use`. Workers read `current` only while WORKING. */
 static int started, confined; /* workers that exist, and those that were given current.mask */
-static bool watches_fork;
 static struct {
     fo_work *work;
     void *job;
@@ -40,8 +40,18 @@ static struct {
 
 static int min_int(int a, int b) { return a < b ? a : b; }
 
+/* Only the forking thread lives on in the child. */
+static void forget_workers(void)
+{
+    started = confined = 0;
+    atomic_flag_clear(&in_use);
+}
+
 static void set_threads(int limit, bool automatic)
 {
+    /* This must precede every job, or a fork could leave `in_use` set. Twice does no harm. */
+    if (!watches_fork && fo_on_fork(forget_workers))
+        watches_fork = true;
     thread_limit = limit < 1 ? 1 : min_int(limit, FO_MAX_THREADS);
     auto_threads = automatic;
 }
@@ -129,17 +139,9 @@ static void serve(void *argument)
     }
 }
 
-/* Only the forking thread lives on in the child. */
-static void forget_workers(void)
-{
-    started = confined = 0;
-    atomic_flag_clear(&in_use);
-}
-
 /* Returns how many of `threads` exist, the caller included. */
 static int start_workers(int threads)
 {
-    watches_fork = watches_fork || fo_on_fork(forget_workers);
     while (watches_fork && started + 1 < threads) {
         worker *w = &workers[started + 1];
         w->state = IDLE;
