@@ -1,3 +1,4 @@
+import inspect
 import math
 import pickle
 
@@ -33,6 +34,10 @@ def test_closed_forms_in_any_order_and_after_a_round_trip(schedule, values):
         for k in [*values, *reversed(values)]:
             assert twin(k) == twin(np.int64(k)) == pytest.approx(values[k], rel=1e-14, abs=0)
             assert type(twin(k)) is float
+
+
+def test_a_schedule_has_the_signature_of_a_function():
+    assert list(inspect.signature(s.cosine(0.1, 5)).parameters) == ["k"]
 
 
 def test_every_schedule_has_values_above():

@@ -3,6 +3,8 @@ cimport cython
 from libc.math cimport INFINITY, M_PI, cos, floor, isinf, pow, sqrt
 from libc.stdint cimport int64_t
 
+import inspect
+
 from fastoptim import _checks
 
 cdef enum:
@@ -44,6 +46,11 @@ cdef class BuiltInSchedule:
 
     def __call__(self, k):
         return self.at(_checks.integer("the step number", k, 0))
+
+    @property
+    def __signature__(self):
+        """`inspect` cannot read that of a compiled `__call__`."""
+        return inspect.signature(lambda k: None)
 
     def __reduce__(self):
         return self.maker, self.arguments
