@@ -14,6 +14,7 @@ enum {
     REPEATED_WIDTH = 16, /* So are rows up to this wide, */
     MANY_REPEATS = 4,    /* if each has this many rows of values. */
     ROWS_PER_ID = 4,     /* With at most this many, narrow rows are summed in a whole table. */
+    ELEMENTS_PER_ID = 4, /* With at most this many, the step may read that table as it is. */
     CACHED_BYTES = 1 << 19, /* Fewer values than this stay in the second-level cache. */
     BOUND_TASK = 1 << 17,   /* elements */
     TERMS_PER_ROW = 3       /* Updating a row takes about as long as adding this many terms. */
@@ -115,15 +116,26 @@ static fo_format format_of_sums(const fo_tensor *tensor, const fo_array *values)
     return wide ? FO_FLOAT64 : fo_arithmetic_format(tensor->view.arrays[FO_WEIGHT].format);
 }
 
-static fo_outcome merge_in_table(fo_rows *rows, const fo_terms *terms, ptrdiff_t height,
-                                 const fo_threads *threads)
+/* With many ids, it is quicker to step every row and store only some than to gather those. A norm
+ * would then be summed in another order, and so would depend on the layout. */
+static bool steps_from_totals(const fo_rows *rows, const fo_source *source)
 {
+    const fo_view stepped = fo_select_operands(&source->tensor->view, ~(1u << FO_GRADIENT));
+    return rows->kernels->store_with_terms && stepped.size <= ELEMENTS_PER_ID * rows->term_count &&
+           !source->covers_all_rows && !source->needs_whole_rows && !source->wants_norm &&
+           fo_is_flat(&stepped) && !fo_rounds_stochastically(&stepped);
+}
+
+static fo_outcome merge_in_table(fo_rows *rows, const fo_terms *terms, const fo_source *source)
+{
+    const fo_view *view = &source->tensor->view;
     arena a = {0};
-    take_for_sums(&a, rows, height);
+    take_for_sums(&a, rows, view->shape[0]);
     if (!(rows->of_sums = borrow(&a, FO_MERGED_ROWS)))
         return FO_NO_MEMORY;
-    return fo_sum_by_id(rows, terms, take_for_sums(&a, rows, height), height, threads) ? FO_OK
-                                                                                       : FO_BAD_ROW;
+    double *const totals = take_for_sums(&a, rows, view->shape[0]);
+    rows->totals = steps_from_totals(rows, source) ? totals : NULL;
+    return fo_sum_by_id(rows, terms, totals, view->shape[0], source->threads) ? FO_OK : FO_BAD_ROW;
 }
 
 static fo_outcome find_places(fo_rows *rows, fo_terms *terms, const fo_id_search *search)
@@ -156,18 +168,19 @@ static fo_outcome merge_places(fo_rows *rows, const fo_terms *terms, bool adds_a
 }
 
 static fo_outcome merge(fo_rows *rows, fo_terms terms, const fo_id_search *search,
-                        const fo_threads *threads)
+                        const fo_source *source)
 {
     if (rows->term_count > FO_MAX_ROW_IDS || rows->value_count > FO_MAX_ROW_IDS)
         return FO_NO_MEMORY;
     const bool can_add = rows->width && fo_format_size(terms.values->format) >= (int)sizeof(float);
     const bool is_narrow = can_add && rows->width <= NARROW_WIDTH;
     if (is_narrow && search->way == FO_BY_BITMAP && search->height <= ROWS_PER_ID * search->count)
-        return merge_in_table(rows, &terms, search->height, threads);
+        return merge_in_table(rows, &terms, source);
     const fo_outcome outcome = find_places(rows, &terms, search);
     const bool repeats =
         can_add && rows->width <= REPEATED_WIDTH && rows->count * MANY_REPEATS <= rows->value_count;
-    return outcome == FO_OK ? merge_places(rows, &terms, is_narrow || repeats, threads) : outcome;
+    return outcome == FO_OK ? merge_places(rows, &terms, is_narrow || repeats, source->threads)
+                            : outcome;
 }
 
 fo_rows *fo_merge_rows(const fo_source *source, const fo_array *values, fo_result *result)
@@ -189,7 +202,7 @@ fo_rows *fo_merge_rows(const fo_source *source, const fo_array *values, fo_resul
                       .term_count = search.count,
                       .value_count = bags->offsets ? bags->count : search.count};
     const fo_terms terms = {search.count, NULL, search.ids, values, bags};
-    const fo_outcome outcome = merge(rows, terms, &search, source->threads);
+    const fo_outcome outcome = merge(rows, terms, &search, source);
     if (outcome == FO_OK)
         return rows;
     result->outcome = outcome;
@@ -236,6 +249,8 @@ static int exponent_of(const fo_rows *rows, const void *data, fo_format format, 
 
 int fo_rows_exponent(const fo_rows *rows, const fo_threads *threads)
 {
+    if (rows->totals) /* Rounding adds a bit. */
+        return 1 + exponent_of(rows, rows->totals, FO_FLOAT64, rows->count * rows->width, threads);
     if (rows->sums)
         return exponent_of(rows, rows->sums, rows->format, rows->count * rows->width, threads);
     const fo_term_lists *l = &rows->lists;

@@ -16,6 +16,8 @@ typedef struct {
      * from `lists` whenever they are read, so that no row of the values is copied or repeated. */
     char *sums;
     fo_term_lists lists;
+    /* Or, in place of `ids` and both of those, a total for every element of the table. */
+    const double *totals;
     const fo_row_kernels *kernels;
     ptrdiff_t term_count, value_count; /* the ids and the rows of values that were given */
     fo_memory *of_ids, *of_sums;

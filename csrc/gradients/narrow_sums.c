@@ -35,7 +35,7 @@ typedef struct {
     bool is_large;
 } variant;
 
-/* A total of -0 marks a row without terms. Adding +0 keeps any other from becoming -0. */
+/* Adding +0 keeps a total from becoming -0, which is FO_NO_TERMS. */
 INLINE void add_term(variant v, double *restrict totals, const char *restrict values, double weight)
 {
     for (ptrdiff_t c = 0; c < v.width; c++)
@@ -102,8 +102,7 @@ static void add_share(job *j, ptrdiff_t low, ptrdiff_t high)
 {
     const fo_terms *terms = j->terms;
     const fo_row_kernels *kernels = j->rows->kernels;
-    for (ptrdiff_t i = low * j->rows->width, end = high * j->rows->width; i < end; i++)
-        j->totals[i] = -0.0;
+    kernels->clear_totals(j->totals + low * j->rows->width, (high - low) * j->rows->width);
     block b;
     ptrdiff_t bag = 0;
     for (b.begin = 0; b.begin < terms->count; b.begin += BLOCK) {
@@ -157,12 +156,11 @@ INLINE ptrdiff_t pack(const job *j, ptrdiff_t low, ptrdiff_t high, ptrdiff_t wid
     char *const sums = j->rows->sums, *const ids = (char *)(j->totals + low * width);
     ptrdiff_t k = 0;
     for (int64_t id = low; id < high; id++) {
-        uint64_t bits;
-        memcpy(&bits, totals + id * width, sizeof bits);
+        const bool has_terms = fo_has_terms(totals[id * width]);
         for (ptrdiff_t c = 0; c < width; c++)
             store_sum(sums, format, (low + k) * width + c, totals[id * width + c]);
         memcpy(ids + k * sizeof id, &id, sizeof id);
-        k += bits != (uint64_t)1 << 63;
+        k += has_terms;
     }
     return k;
 }
@@ -174,6 +172,8 @@ static void sum_ids(void *context, ptrdiff_t share, int thread_index)
     const fo_rows *rows = j->rows;
     const ptrdiff_t low = first_row(j, share), high = first_row(j, share + 1);
     add_share(j, low, high);
+    if (rows->totals)
+        return;
     j->found[share] = rows->width > 1              ? pack(j, low, high, rows->width, rows->format)
                       : rows->format == FO_FLOAT32 ? pack(j, low, high, 1, FO_FLOAT32)
                                                    : pack(j, low, high, 1, FO_FLOAT64);
@@ -199,6 +199,10 @@ bool fo_sum_by_id(fo_rows *rows, const fo_terms *terms, double *totals, ptrdiff_
 {
     job j = {rows, terms, totals, .height = height};
     run_shares(&j, sum_ids, threads);
+    if (rows->totals) {
+        rows->count = height;
+        return !j.has_bad_id;
+    }
     const ptrdiff_t row_bytes = rows->width * fo_format_size(rows->format);
     rows->ids = (int64_t *)totals;
     rows->count = j.found[0];

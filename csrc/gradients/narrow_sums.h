@@ -37,8 +37,8 @@ void fo_sum_by_place(fo_rows *rows, const fo_terms *terms, double *totals,
                      const fo_threads *threads);
 
 /* Needs no places, since `totals` and the rows' `sums` each have room for a table of `height` rows.
- * It lists the distinct ids too, in ascending order, in the memory of the totals. Returns false if
- * an id is out of range. */
+ * It lists the distinct ids too, in ascending order, in the memory of the totals. If those are the
+ * rows' own `totals`, it only fills them in. Returns false if an id is out of range. */
 bool fo_sum_by_id(fo_rows *rows, const fo_terms *terms, double *totals, ptrdiff_t height,
                   const fo_threads *threads);
 

@@ -121,6 +121,46 @@ static void walk_packed(const fo_source *source, const fo_view *view, const fo_w
     }
 }
 
+/* The first element from `i` on that has terms, or that has none; or else `end`. */
+static ptrdiff_t next_with(bool terms, const double *totals, ptrdiff_t i, ptrdiff_t end)
+{
+    while (i < end && fo_has_terms(totals[i]) != terms)
+        i++;
+    return i;
+}
+
+/* For a table of totals. A walker that writes gets copies of all elements, and only those with
+ * terms are stored. One that reads must not see the others, so it gets short runs. */
+static void walk_totals(const fo_rows *rows, const fo_view *view, const fo_walker *walker,
+                        ptrdiff_t begin, ptrdiff_t end)
+{
+    const double *const totals = rows->totals;
+    for (ptrdiff_t stop; begin < end; begin = stop) {
+        begin = walker->written ? begin : next_with(true, totals, begin, end);
+        stop = smaller(begin + PACKED_ELEMENTS, end);
+        stop = walker->written ? stop : next_with(false, totals, begin, stop);
+        fo_run table, run;
+        fo_fill_flat_run(&table, walker, view, begin, stop);
+        run = table;
+        run.formats[FO_GRADIENT] = rows->format;
+        run.data[FO_GRADIENT] = (char *)(totals + begin);
+        if (rows->format == FO_FLOAT32)
+            rows->kernels->round_totals((float *)(run.data[FO_GRADIENT] = fo_row_buffer(walker)),
+                                        totals + begin, run.length);
+        for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
+            if (run.data[operand] && walker->written >> operand & 1)
+                run.data[operand] =
+                    memcpy(walker->scratch + operand * PACKED_BYTES, table.data[operand],
+                           run.length * fo_format_size(run.formats[operand]));
+        walker->visit(walker->context, &run);
+        for (int operand = FO_WEIGHT; operand < FO_OPERANDS; operand++)
+            if (run.data[operand] != table.data[operand])
+                rows->kernels->store_with_terms(table.data[operand], run.data[operand],
+                                                totals + begin, run.length,
+                                                fo_format_size(run.formats[operand]));
+    }
+}
+
 /* The row at which a range is cut. Rows that share a block of int8 state stay in one range. */
 static ptrdiff_t boundary(const fo_source *source, ptrdiff_t element)
 {
@@ -142,6 +182,10 @@ static void walk_rows(const fo_source *source, const fo_view *view, const fo_wal
     }
     const fo_rows *rows = source->data;
     const fo_view others = fo_select_operands(view, ~(1u << FO_GRADIENT));
+    if (rows->totals) {
+        walk_totals(rows, &others, walker, begin, end);
+        return;
+    }
     /* Stochastic rounding needs evenly spaced positions, which packed rows do not have. */
     const bool packs = rows->width <= PACKED_WIDTH && (view->ndim <= 2 || fo_is_flat(&others)) &&
                        !fo_rounds_stochastically(view);
@@ -156,8 +200,8 @@ static bool open_rows(fo_source *source, fo_result *result)
     if (!rows)
         return false;
     source->size = source->covers_all_rows ? view->size : rows->count * rows->width;
-    source->extra_work = (double)rows->count * ROW_WORK;
-    if (!rows->sums)
+    source->extra_work = rows->totals ? 0 : (double)rows->count * ROW_WORK;
+    if (rows->lists.starts)
         source->extra_work += (double)rows->term_count * rows->width;
     source->needs_scratch = true;
     source->has_float64_range = rows->format == FO_FLOAT64;

@@ -102,6 +102,52 @@ FO_INLINE void copy_rows_of_any_size(fo_row_copy c, bool to_table)
 static void gather(const fo_row_copy *copy) { copy_rows_of_any_size(*copy, false); }
 static void scatter(const fo_row_copy *copy) { copy_rows_of_any_size(*copy, true); }
 
+static void clear_totals(double *totals, ptrdiff_t length)
+{
+    for (ptrdiff_t i = 0; i < length; i++)
+        totals[i] = -0.0;
+}
+
+static void round_totals(float *restrict out, const double *restrict totals, ptrdiff_t length)
+{
+    for (ptrdiff_t i = 0; i < length; i++)
+        out[i] = (float)totals[i];
+}
+
+#if VECTOR_BYTES > 16
+FO_INLINE void store_vector_with_terms(void *to, const void *from, vec totals, int size)
+{
+#if VECTOR_BYTES == 64
+    const __mmask8 mask = _mm512_cmpneq_epi64_mask((__m512i)totals, _mm512_set1_epi64(FO_NO_TERMS));
+    if (size == 4)
+        _mm256_mask_storeu_ps(to, mask, _mm256_loadu_ps(from));
+    else
+        _mm512_mask_storeu_pd(to, mask, _mm512_loadu_pd(from));
+#else
+    const vec_mask mask = (vec_mask)totals != FO_NO_TERMS;
+    if (size == 4)
+        _mm_maskstore_ps(to, (__m128i) __builtin_convertvector(mask, LANES_OF(int32_t)),
+                         _mm_loadu_ps(from));
+    else
+        _mm256_maskstore_pd(to, (__m256i)mask, _mm256_loadu_pd(from));
+#endif
+}
+
+static void store_with_terms(char *to, const char *from, const double *totals, ptrdiff_t length,
+                             int size)
+{
+    ptrdiff_t i = 0;
+    for (; i + LANES <= length; i += LANES)
+        store_vector_with_terms(to + i * size, from + i * size,
+                                vec_load((const char *)totals, i, FO_FLOAT64), size);
+    for (; i < length; i++)
+        if (fo_has_terms(totals[i]))
+            memcpy(to + i * size, from + i * size, size);
+}
+#else
+#define store_with_terms NULL
+#endif
+
 /* What a copy of the summing loop is compiled for. */
 typedef struct {
     fo_format from, to;
@@ -219,19 +265,29 @@ static int exponent_above(const char *x, fo_format format, ptrdiff_t length)
     const int infinite = (1 << f->exponent_bits) - 1, shift = 15 - f->exponent_bits;
     const int per_element = f->size / 2;
     const ptrdiff_t bytes = length * f->size;
-    halves largest = {0}, bits;
-#define KEEP_LARGER(from)                                                                          \
+    halves found[4] = {0}, bits; /* Each waits for its last comparison, so four take turns. */
+#define KEEP_LARGER(largest, from)                                                                 \
     memcpy(&bits, from, sizeof bits);                                                              \
     bits &= 0x7fff;                                                                                \
     largest ^= (largest ^ bits) & (bits > largest)
     ptrdiff_t at = 0;
+    while (at + 4 * VECTOR_BYTES <= bytes)
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++, at += VECTOR_BYTES) {
+            prefetch(x, at + STREAM_AHEAD);
+            KEEP_LARGER(found[k], x + at);
+        }
     for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES) {
-        prefetch(x, at + STREAM_AHEAD);
-        KEEP_LARGER(x + at);
+        KEEP_LARGER(found[0], x + at);
     }
     vec_tail tail;
     tail_read(&tail, x + at, bytes - at);
-    KEEP_LARGER(tail.bytes);
+    KEEP_LARGER(found[1], tail.bytes);
+    halves largest = found[0];
+#pragma GCC unroll 3
+    for (int k = 1; k < 4; k++) {
+        KEEP_LARGER(largest, &found[k]);
+    }
 
     int field = 0;
     for (int lane = per_element - 1; lane < VECTOR_BYTES / 2; lane += per_element)
@@ -240,4 +296,5 @@ static int exponent_above(const char *x, fo_format format, ptrdiff_t length)
 }
 
 const fo_row_kernels FO_FOR_ISA(fo_row_kernels) = {
-    narrow_ids, find_in_range, rank_ids, sum_terms, exponent_above, gather, scatter};
+    narrow_ids, find_in_range, rank_ids,     sum_terms,    exponent_above,
+    gather,     scatter,       clear_totals, round_totals, store_with_terms};

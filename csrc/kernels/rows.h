@@ -2,10 +2,22 @@
 #ifndef FO_ROWS_KERNELS_H
 #define FO_ROWS_KERNELS_H
 
+#include <string.h>
+
 #include "fastoptim.h"
 
 /* The summing kernel prefetches this many terms ahead, so `sources` has as many spare zeros. */
 enum { FO_TERMS_AHEAD = 16 };
+
+/* In a table of totals, -0 marks an element without terms. These are its bits. */
+#define FO_NO_TERMS INT64_MIN
+
+static inline bool fo_has_terms(double total)
+{
+    int64_t bits;
+    memcpy(&bits, &total, sizeof bits);
+    return bits != FO_NO_TERMS;
+}
 
 /* For each merged row, the rows of `values` that it is the sum of. */
 typedef struct {
@@ -49,6 +61,12 @@ typedef struct fo_row_kernels {
     int (*exponent_above)(const char *x, fo_format format, ptrdiff_t length);
     void (*gather)(const fo_row_copy *copy);
     void (*scatter)(const fo_row_copy *copy);
+    void (*clear_totals)(double *totals, ptrdiff_t length);
+    void (*round_totals)(float *out, const double *totals, ptrdiff_t length);
+    /* Copies the elements, of 4 or 8 bytes, whose totals are not FO_NO_TERMS. It never writes the
+     * others, which another process may be updating. NULL without masked stores. */
+    void (*store_with_terms)(char *to, const char *from, const double *totals, ptrdiff_t length,
+                             int size);
 } fo_row_kernels;
 
 #endif

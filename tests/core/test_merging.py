@@ -83,6 +83,33 @@ def test_totals_that_threads_share(isa, threads, height, width, count, in_bags):
     assert_sums(bags if in_bags else fo.Rows(ids, values), ids, terms, height, np.float32)
 
 
+@pytest.mark.parametrize("rule", ["SGD", "Adam", "Adagrad", "FTRL"])
+@pytest.mark.parametrize(("height", "width"), [(37, 1), (2051, 2), (150_001, 1)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_ids_step_their_rows_alone_in_any_layout(isa, rule, height, width, dtype):
+    """A contiguous table is stepped whole and stored in part, and a strided one is gathered."""
+    rng = np.random.default_rng(0)
+    start = rng.normal(size=(height, width)).astype(dtype)
+    batches = rng.integers(height, size=(2, height * width // 3))
+    values = rng.normal(size=(batches.shape[1], width)).astype(dtype)
+    results = []
+    for p in start.copy(), np.repeat(start, 2, 0)[::2]:
+        opt = getattr(fo, rule)(p, lr=0.1, weight_decay=0.1, bounds=(-1, 1), ema=0.9)
+        for ids in batches:
+            opt.step(fo.Rows(ids, values))
+        results.append((p, opt.state_dict()["state"]))
+    assert_same_bits(*results)
+    idle = np.setdiff1d(np.arange(height), batches)
+    assert_same_bits(results[0][0][idle], start[idle])
+
+
+def test_an_idle_row_that_would_overflow_refuses_no_step(isa):
+    """The huge gradient gets a dry run, in which decay would overflow the last weight."""
+    p = np.float32([0, 0, 3e38])
+    fo.SGD(p, lr=1, weight_decay=4).step(fo.Rows([0, 1, 0], np.float32([1e30, 1, 1e30])))
+    np.testing.assert_array_equal(p, np.float32([-2e30, -1, 3e38]))
+
+
 def test_values_broadcast_over_a_bag_are_pooled():
     rng = np.random.default_rng(0)
     ids, values = rng.integers(50, size=(2, 3, 20)), rng.normal(size=(2, 3, 1, 8))
