@@ -1,12 +1,11 @@
 """`accumulate`. test_stages.py and test_stateful.py have it beside the other options."""
 
 import copy
-import io
 
 import numpy as np
 import pytest
 from array_cases import bfloat16
-from observing import bits, refused
+from observing import bits, refused, saved
 
 import fastoptim as fo
 
@@ -85,8 +84,7 @@ def test_checkpoints_keep_the_sum(way):
     for term in (ROW, np.full((3, 2), 0.1), ROW):
         opt.accumulate({"W": term, "b": None})
     if way == "file":
-        opt.save(file := io.BytesIO())
-        resumed.load(io.BytesIO(file.getvalue()))
+        resumed.load(saved(opt))
     elif way == "state dict":
         resumed.load_state_dict(opt.state_dict())
     else:

@@ -1,11 +1,11 @@
 """`all_reduce`, with threads as the ranks. tests/with_mpi has real processes."""
 
-import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from observing import saved
 
 import fastoptim as fo
 
@@ -67,9 +67,9 @@ def test_a_step_that_raises_calls_it_once(arguments):
 
 def test_checkpoints_do_not_record_it():
     (opt, _), _ = on_two_ranks([3, 4])
-    opt.save(file := io.BytesIO())
+    file = saved(opt)
     alone = fo.SGD({"own": np.zeros(1), "both": np.zeros(1)})
-    alone.load(io.BytesIO(file.getvalue()))
+    alone.load(file)
     assert (alone.all_reduce, alone.params["own"][0]) == (None, -3)
 
 

@@ -1,13 +1,11 @@
 """Assigning `params` and `groups`, and frozen parameters. test_stateful.py mixes them at random."""
 
 import copy
-import io
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
-from observing import bits, refused
+from observing import bits, refused, saved, traced_memory
 from optimizer_table import each_class, slots_of
 
 import fastoptim as fo
@@ -60,12 +58,12 @@ def test_a_freeze_equals_steps_without_a_gradient_across_a_checkpoint(variant, t
         opt.step({"base": model()["base"], "head": np.ones((2, 2))})
         twin.step({"base": None, "head": np.ones((2, 2))})
 
-    opt.save(file := io.BytesIO())
+    file = saved(opt)
     resumed = variant.build(model(), ema=0.9)
     train(resumed, 2 * (not trained_first))  # It has state where the file has none, or the reverse.
     resumed.groups = [FROZEN]
     resumed.params["base"] = resumed.params.pop("base")  # The order of a dict means nothing.
-    resumed.load(io.BytesIO(file.getvalue()))
+    resumed.load(file)
     train(twin)
     for run in (opt, resumed, pickle.loads(pickle.dumps(opt))):
         run.groups = None
@@ -113,18 +111,13 @@ def test_a_table_that_grew_goes_on_as_one_that_was_always_tall(state_dtype, widt
 
 def test_large_state_is_not_copied_by_a_change_and_is_freed_with_its_parameter():
     params = {name: np.zeros(2**21, np.float32) for name in "ab"}
-    tracemalloc.start()
-    try:
+    with traced_memory() as memory:
         opt = fo.Momentum(params, lr=1, beta=0.5)
         opt.step({"a": fo.Rows([0], [1]), "b": None})
-        held = tracemalloc.get_traced_memory()[0]
         opt.groups = [fo.Group("b", lr=0.5)]
         opt.params = {"a": params["a"]}
-        now, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 1.1 * held
-    assert now < 0.6 * held
+    assert memory.peak < 2.2 * params["a"].nbytes
+    assert memory.held < 1.2 * params["a"].nbytes
     opt.step({"a": fo.Rows([0], [0])})
     assert params["a"][0] == -0.75
 

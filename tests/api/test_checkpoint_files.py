@@ -12,13 +12,12 @@ import signal
 import stat
 import tempfile
 import threading
-import tracemalloc
 import zipfile
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from observing import bits, refused, run_python
+from observing import bits, refused, run_python, traced_memory
 
 import fastoptim as fo
 from fastoptim._checkpoint.npy import Stored
@@ -255,13 +254,10 @@ def test_save_and_load_take_little_memory_in_any_layout(tmp_path, layouts):
     p, q = (LARGE_LAYOUTS[layout]() for layout in layouts)
     saver, loader = fo.Momentum(p), fo.Momentum(q)
     saver.step(np.arange(p.size).reshape(p.shape))
-    tracemalloc.start()
-    try:
+    with traced_memory() as memory:
         saver.save(tmp_path / "run")
         loader.load(tmp_path / "run")
-        assert tracemalloc.get_traced_memory()[1] < p.nbytes / 4
-    finally:
-        tracemalloc.stop()
+    assert memory.peak < p.nbytes / 4
     assert bits([q, loader]) == bits([p, saver])
 
 
@@ -417,12 +413,9 @@ def test_a_huge_declared_array_is_refused_before_it_is_allocated(path, member, d
     declared = {"descr": dtype, "fortran_order": False, "shape": (2**30,)}
     np.lib.format.write_array_header_1_0(header, declared)
     rewrite(path, {f"{member}.npy": header.getvalue()})
-    tracemalloc.start()
-    try:
+    with traced_memory() as memory:
         assert_refused(path, message)
-        assert tracemalloc.get_traced_memory()[1] < 2**24
-    finally:
-        tracemalloc.stop()
+    assert memory.peak < 2**24
 
 
 def test_a_pickled_array_is_not_opened(path):

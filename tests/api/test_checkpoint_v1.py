@@ -6,6 +6,7 @@ import runpy
 import ml_dtypes
 import numpy as np
 import pytest
+from array_cases import widened
 from numpy.testing import assert_allclose, assert_array_equal
 from observing import ROOT, bits, refused
 from saved_runs import outcome, restore_weights
@@ -60,10 +61,6 @@ def by_reference(name, steps):
     return p, m, v, average / (1 - EMA**steps)
 
 
-def as_float64(array):
-    return (array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array).astype(float)
-
-
 @pytest.mark.parametrize("more_steps", [0, 3])
 def test_the_file_gives_the_values_of_the_reference(more_steps):
     leaves, opt = build()
@@ -76,7 +73,7 @@ def test_the_file_gives_the_values_of_the_reference(more_steps):
     for name, (_, tolerance) in KINDS.items():
         found = leaves[name], state[name]["m"], state[name]["v"], averages[name]
         expected = by_reference(name, STEPS + more_steps)
-        assert_allclose([*map(as_float64, found)], expected, rtol=tolerance, err_msg=name)
+        assert_allclose([*map(widened, found)], expected, rtol=tolerance, err_msg=name)
 
 
 def test_numpy_alone_reads_the_same_bits():

@@ -1,11 +1,10 @@
 """Files and state dicts in format 2 keep opening. tests/data/README.md says how they were made."""
 
-import io
 import runpy
 
 import numpy as np
 import pytest
-from observing import ROOT
+from observing import ROOT, saved
 from saved_runs import SAVED_AT, STEPS, assert_same_outcome, outcome, restore_weights
 
 RECIPES = runpy.run_path(str(ROOT / "tests/data/format_2.py"))
@@ -53,9 +52,9 @@ def test_a_run_goes_on_as_it_did_in_0_2_0(name, route, saved_again, until):
         opt.load_state_dict(state_dict)
         restore_weights(params, weights)
     if saved_again:
-        opt.save(file := io.BytesIO())
+        file = saved(opt)
         params, opt = RUNS[name].build(SAVED_AT)
-        opt.load(io.BytesIO(file.getvalue()))
+        opt.load(file)
     assert opt.step_count == SAVED_AT
     check(name, params, opt, until)
 

@@ -1,10 +1,8 @@
 """Complex parameters are pairs of reals."""
 
-import io
-
 import numpy as np
 import pytest
-from observing import bits, refused
+from observing import bits, refused, saved
 from optimizer_table import FULLEST, each_of
 
 import fastoptim as fo
@@ -35,9 +33,9 @@ def test_a_run_equals_that_of_the_pairs_and_resumes(variant, dtype):
         np.testing.assert_allclose(pairs(z), x, atol=1e-5)
     np.testing.assert_allclose(pairs(z), x, atol=1e-5)
 
-    opt.save(file := io.BytesIO())
+    file = saved(opt)
     resumed = variant.build(np.zeros_like(z), ema=0.9, clip_norm=3)
-    resumed.load(io.BytesIO(file.getvalue()))
+    resumed.load(file)
     assert bits([resumed.params, resumed]) == bits([z, opt])
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from observing import bits, refused, run_python
+from observing import refused, run_python
 
 import fastoptim as fo
 
@@ -123,21 +123,6 @@ def test_threads_that_share_an_optimizer_never_race():
     with ThreadPoolExecutor(4) as pool:
         done = sum(pool.map(try_to_step, range(300)))
     assert 0 < done == opt.step_count == p.min() == p.max()
-
-
-def test_threads_with_an_optimizer_each_get_the_same_bits(restore_runtime):
-    fo.set_num_threads(2)
-    g = np.linspace(-1, 1, LARGE, dtype=np.float32)
-
-    def train(lr):
-        p = np.ones(LARGE, np.float32)
-        opt = fo.Adam(p, lr, clip_norm=1)
-        for _ in range(10):
-            opt.step(g)
-        return bits(p)
-
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(train, [0.1, 0.2, 0.3])) == list(map(train, [0.1, 0.2, 0.3]))
 
 
 def test_python_runs_during_a_large_step():

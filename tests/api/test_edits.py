@@ -1,11 +1,9 @@
 """Weights that the user sets between steps stay set, and averages know an edit's age."""
 
-import io
-
 import ml_dtypes
 import numpy as np
 import pytest
-from observing import refused
+from observing import refused, saved
 
 import fastoptim as fo
 
@@ -23,9 +21,9 @@ def test_schedule_free_keeps_an_edit(dtype, resumes):
         opt.step(np.ones(3))
     opt.params[:] = 5
     if resumes:
-        opt.save(file := io.BytesIO())
+        file = saved(opt)
         opt = fo.ScheduleFreeAdamW(np.zeros(3, dtype))
-        opt.load(io.BytesIO(file.getvalue()))
+        opt.load(file)
     for _ in range(1000):
         opt.step(np.zeros(3))
     np.testing.assert_allclose([opt.params.astype(float), average_of(opt)], 5, atol=0.01)
@@ -75,7 +73,7 @@ def test_rows_that_were_put_off_keep_their_ema_through_a_load():
     opt.step(fo.Rows([0], [-1]))
     for _ in range(20):
         opt.step(fo.Rows([1], [0]))
-    opt.save(file := io.BytesIO())
+    file = saved(opt)
     slower = fo.SGD(np.zeros(2), lr=1, ema=0.999)
-    slower.load(io.BytesIO(file.getvalue()), strict=False)
+    slower.load(file, strict=False)
     assert average_of(slower)[0] == pytest.approx((1 - 0.5**21) / (1 - 0.5**22), abs=1e-9)

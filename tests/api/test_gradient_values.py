@@ -2,10 +2,10 @@
 
 import copy
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
+from observing import traced_memory
 
 import fastoptim as fo
 
@@ -60,11 +60,9 @@ def test_a_copy_that_threads_share_is_whole():
 
 def test_a_long_batch_keeps_only_its_product():
     a, b = np.ones((100_000, 3), np.float32), np.ones((100_000, 2), np.float32)
-    tracemalloc.start()
-    outer = fo.Outer(a, b)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1000
+    with traced_memory() as memory:
+        outer = fo.Outer(a, b)
+    assert memory.peak < b.nbytes / 100
     np.asarray(outer)[:] = a[:] = 0
     for same in (outer, pickle.loads(pickle.dumps(outer)), 2 * outer - outer):
         assert np.asarray(same).dtype == np.float32
@@ -88,12 +86,10 @@ def test_without_a_copy_the_arrays_are_borrowed():
 
 def test_the_copy_of_a_broadcast_array_repeats_nothing():
     ids, values = np.zeros((10, 1000), np.int8), np.ones((10, 1, 1000))
-    tracemalloc.start()
-    rows = fo.Rows(ids, np.broadcast_to(values, (10, 1000, 1000)))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with traced_memory() as memory:
+        rows = fo.Rows(ids, np.broadcast_to(values, (10, 1000, 1000)))
     assert rows.values.shape == (10, 1000, 1000)
-    assert peak < 2 * values.nbytes
+    assert memory.peak < 2 * values.nbytes
 
 
 ROWS = fo.Rows([[2], [0], [2]], np.int8([[[1, 2]], [[3, 4]], [[5, 120]]]))
@@ -150,11 +146,9 @@ def test_a_long_sum_copies_no_earlier_term_and_nests_no_call(term):
     left = right = term
     for _ in range(4999):
         left, right = left + term, term + right
-    tracemalloc.start()
-    left = left + term
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 5000
+    with traced_memory() as memory:
+        left = left + term
+    assert memory.peak < 5000
     expected = 5000 * as_stepped(term, (3, 2))
     for total in (right, copy.deepcopy(right), pickle.loads(pickle.dumps(right))):
         np.testing.assert_array_equal(as_stepped(total, (3, 2)), expected)

@@ -1,11 +1,8 @@
 """`scipy.sparse` gradients, and `Outer` with a sparse factor, against SciPy's own products."""
 
-import io
-import tracemalloc
-
 import numpy as np
 import pytest
-from observing import refused
+from observing import refused, saved, traced_memory
 from scipy import sparse
 
 import fastoptim as fo
@@ -94,9 +91,9 @@ def test_micro_batches_survive_refilling_and_a_checkpoint(with_dense):
     opt.accumulate(fo.Outer(a, b, copy=False))
     opt.accumulate(np.ones((5, 2)) if with_dense else None)
     a.indices[:], b[:] = 3, np.nan
-    opt.save(file := io.BytesIO())
+    file = saved(opt)
     resumed = fo.SGD(q := np.zeros((5, 2)), lr=1, maximize=True)
-    resumed.load(io.BytesIO(file.getvalue()))
+    resumed.load(file)
     for optimizer, weights in (opt, p), (resumed, q):
         optimizer.step(fo.Rows([3], [[0, 0]]))
         np.testing.assert_array_equal(weights, 3 * X.T @ D + with_dense)
@@ -105,12 +102,10 @@ def test_micro_batches_survive_refilling_and_a_checkpoint(with_dense):
 def test_no_row_of_the_dense_factor_is_repeated():
     a, b = sparse.csr_array(np.ones((4, 500))), np.ones((4, 1000))
     opt = fo.SGD(p := np.zeros((500, 1000)), lr=1)
-    tracemalloc.start()
-    opt.accumulate(fo.Outer(a, b) + fo.Outer(a, b) + fo.Rows([0], 0 * b[:1]))
-    opt.step(fo.Outer(a, b) / 2)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < p.nbytes / 4
+    with traced_memory() as memory:
+        opt.accumulate(fo.Outer(a, b) + fo.Outer(a, b) + fo.Rows([0], 0 * b[:1]))
+        opt.step(fo.Outer(a, b) / 2)
+    assert memory.peak < p.nbytes / 4
     assert (p == -10).all()
 
 

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 from interrupting import handling_sigint
-from observing import bits, run_python
+from observing import bits, run_python, saved
 
 import fastoptim as fo
 
@@ -50,12 +50,6 @@ def with_a_handler_at(moment, handler, action):
     return calls >= moment
 
 
-def saved(opt):
-    file = io.BytesIO()
-    opt.save(file)
-    return file.getvalue()
-
-
 ACTIONS = {
     "step": step,
     "save": saved,
@@ -63,7 +57,7 @@ ACTIONS = {
     "load": lambda opt: opt.load(io.BytesIO(LATER)),
     "load_state_dict": lambda opt: opt.load_state_dict(LATER_STATE),
 }
-LATER, LATER_STATE = saved(build(3)[1]), build(3)[1].state_dict()
+LATER, LATER_STATE = saved(build(3)[1]).getvalue(), build(3)[1].state_dict()
 
 
 def before_and_after(action):
@@ -83,9 +77,9 @@ def test_a_handler_saves_a_whole_run_at_any_moment(action):
         ):
             break
     assert len(files) > 3
-    for data in files:
+    for file in files:
         params, opt = build()
-        opt.load(io.BytesIO(data))
+        opt.load(file)
         assert bits([params, opt]) in outcomes
 
 

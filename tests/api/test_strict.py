@@ -8,7 +8,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-from observing import bits, refused
+from observing import bits, refused, saved
 from optimizer_table import FULLEST, each_variant, slots_of
 
 import fastoptim as fo
@@ -23,12 +23,6 @@ def run(cls=fo.AdamW, steps=0, shapes=SHAPES, **options):
     for _ in range(steps):
         opt.step({name: p + 1 for name, p in params.items()})
     return params, opt
-
-
-def saved(opt):
-    file = io.BytesIO()
-    opt.save(file)
-    return io.BytesIO(file.getvalue())
 
 
 def assert_both_refuse(saver, loader, message):

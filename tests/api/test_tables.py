@@ -2,16 +2,15 @@
 gradients, and must see the same."""
 
 import copy
-import io
 import pickle
 import random
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from interrupting import interrupts
+from observing import is_behind, saved, traced_memory
 
 import fastoptim as fo
 
@@ -43,10 +42,6 @@ class Run:
         for _ in range(steps):
             (opt or self.opt).step(self.gradient())
 
-    @property
-    def is_behind(self):
-        return self.is_table and not np.array_equal(self.table._array.copy(), self.table)
-
 
 def assert_close(ours, theirs):
     if isinstance(theirs, dict):
@@ -70,7 +65,7 @@ def check(scenario, waits=True, **options):
         run.train()
         seen = scenario(run)
         run.train()
-        assert run.is_behind == (is_table and waits)
+        assert not is_table or is_behind(run.table) == waits
         results.append([seen, np.array(run.table), run.opt.state_dict()])
     assert_close(*results)
 
@@ -118,9 +113,9 @@ def edit(run):
 
 
 def save_and_go_back(run):
-    run.opt.save(file := io.BytesIO())
+    file = saved(run.opt)
     run.train()
-    run.opt.load(io.BytesIO(file.getvalue()))
+    run.opt.load(file)
 
 
 def load_an_earlier_state(run):
@@ -274,9 +269,9 @@ def test_a_checkpoint_is_that_of_an_array():
     table, array = Run(True), Run(False)
     for source, target in (table, array), (array, table):
         source.train()
-        source.opt.save(file := io.BytesIO())
+        file = saved(source.opt)
         target.train()
-        target.opt.load(io.BytesIO(file.getvalue()))
+        target.opt.load(file)
         assert np.array_equal(target.table, source.table)
 
 
@@ -347,12 +342,9 @@ def test_a_step_inside_a_step_is_refused():
 
 def test_a_lookup_and_its_step_make_no_array_of_the_tables_size():
     run = Run(True)
-    tracemalloc.start()
-    try:
+    with traced_memory() as memory:
         run.train()
-        assert tracemalloc.get_traced_memory()[1] < HEIGHT * WIDTH
-    finally:
-        tracemalloc.stop()
+    assert memory.peak < HEIGHT * WIDTH
 
 
 def test_a_table_copies_its_values_in_any_layout():

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from array_cases import assert_same_bits, bfloat16, bits, widened
+from array_cases import as_unsigned, assert_same_bits, bfloat16, widened
 from observing import run_python
 from optimizer_table import VARIANTS, each_class, each_of, each_precision, each_variant, slots_of
 
@@ -102,8 +102,8 @@ def test_narrow_step_is_the_full_step_then_rounded(variant, dtype):
             if stored.itemsize > 2:
                 assert_same_bits(stored, values)
             else:
-                toward_zero = bits(values.astype(np.float32)) >> 16
-                assert (bits(stored) - toward_zero <= 1).all()
+                toward_zero = as_unsigned(values.astype(np.float32)) >> 16
+                assert (as_unsigned(stored) - toward_zero <= 1).all()
 
 
 def test_second_moment_decays_where_rounding_to_nearest_stalls():

@@ -3,11 +3,11 @@
 import io
 import itertools
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
 from array_cases import MATRIX_LAYOUTS, Layout, assert_same_bits, bfloat16, widened
+from observing import traced_memory
 from optimizer_table import each_class, each_variant, slots_of
 
 import fastoptim as fo
@@ -345,8 +345,6 @@ def test_a_load_that_converts_takes_little_memory(tmp_path):
     p = np.ones((50_000, 64), np.float32)
     fo.Adam(p).save(tmp_path / "run")
     opt = fo.Adam(p, state_dtype="int8")
-    tracemalloc.start()
-    opt.load(tmp_path / "run")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < p.nbytes / 5
+    with traced_memory() as memory:
+        opt.load(tmp_path / "run")
+    assert memory.peak < p.nbytes / 5

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from array_cases import assert_same_bits
+from observing import is_behind
 from optimizer_table import VARIANTS, Variant, each_of
 
 import fastoptim as fo
@@ -24,11 +25,6 @@ WAITING = [
     Variant(fo.Adam, {"amsgrad": True, "eps_mode": "inside"}),
     Variant(fo.AdamW, {"betas": (0.9, 0.95), "weight_decay": 0.1}),
 ]
-
-
-def is_behind(table):
-    stored = table._array.copy()
-    return not np.array_equal(stored, table)
 
 
 def errors(variant, dtype, steps, scale=1.0, every=1, change=None, **options):

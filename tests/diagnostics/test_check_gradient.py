@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from interrupting import interrupts
 from observing import bits
+from optimizer_table import each_precision
 
 import fastoptim as fo
 from fastoptim.training import check_gradient, softmax_cross_entropy
-
-both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
 def network(dtype, seed=0, scale=1, activation="relu", rows=50):
@@ -39,7 +38,7 @@ def named(loss_and_grads, params):
     return re.findall(r"parameter '(.*)':", str(caught.value))
 
 
-@both_dtypes
+@each_precision
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
 def test_a_right_gradient_passes_and_the_weights_are_as_they_were(dtype, activation, scale):
@@ -61,7 +60,7 @@ MISTAKES = {
 }
 
 
-@both_dtypes
+@each_precision
 @pytest.mark.parametrize(("name", "mistake"), MISTAKES.values(), ids=MISTAKES)
 def test_a_mistake_is_found_and_only_its_parameter_named(dtype, name, mistake):
     params, loss_and_grads = network(dtype)
@@ -83,7 +82,7 @@ def test_float64_finds_a_small_penalty_that_was_left_out_of_each_parameter():
     ]
 
 
-@both_dtypes
+@each_precision
 @pytest.mark.parametrize(
     ("function", "x"),
     [

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from optimizer_table import each_precision
 from scipy.optimize import minimize, rosen, rosen_der, rosen_hess, rosen_hess_prod
 from scipy.special import expit
 
@@ -14,7 +15,6 @@ from fastoptim.curvature import ConvergenceError
 
 MANY = 250
 NO_COLUMNS = {"max_products": 700}  # Too few for MANY weights to be measured by columns.
-both_dtypes = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 both_solvers = pytest.mark.parametrize("n", [6, MANY])
 
 
@@ -31,7 +31,7 @@ def assert_close_in_norm(found, expected, rtol):
     assert np.linalg.norm(found - expected) <= rtol * np.linalg.norm(expected)
 
 
-@both_dtypes
+@each_precision
 @pytest.mark.parametrize("n", [1, 2, 3, 40, MANY])
 def test_everything_on_a_quadratic(n, dtype):
     eigenvalues = np.linspace(2, 50, n)
@@ -52,7 +52,7 @@ def test_everything_on_a_quadratic(n, dtype):
     assert curvature.classify(grad, centre) == "minimum"
 
 
-@both_dtypes
+@each_precision
 @pytest.mark.parametrize("n", [2, 10, MANY])
 def test_rosenbrock_agrees_with_scipys_hessian(n, dtype):
     x, v = np.random.default_rng(n).uniform(-1.5, 1.5, (2, n)).astype(dtype)
@@ -94,7 +94,7 @@ def test_an_ill_conditioned_hessian(n, condition):
     assert_close_in_norm(curvature.newton_step(grad, x), centre, 1e-4)
 
 
-@both_dtypes
+@each_precision
 @both_solvers
 def test_a_singular_system_gives_no_step(n, dtype):
     diagonal = np.r_[0, np.linspace(1, 2, n - 1)].astype(dtype)
@@ -123,7 +123,7 @@ def test_running_out_of_products_is_an_error(solver):
         getattr(curvature, solver)(grad, np.zeros(MANY), max_products=5)
 
 
-@both_dtypes
+@each_precision
 @both_solvers
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_classify_whatever_the_scale_of_the_loss(first, others, kind, scale, n, 
     assert curvature.classify(grad, centre + dtype(0.1), **NO_COLUMNS) == "not critical"
 
 
-@both_dtypes
+@each_precision
 @pytest.mark.parametrize(
     ("grad", "x", "kind"),
     [
@@ -260,7 +260,7 @@ def test_a_small_correction_does_not_pass_for_a_solved_flat_direction(flat):
         assert_close_in_norm(step, centre - 1, 0.01)
 
 
-@both_dtypes
+@each_precision
 @pytest.mark.parametrize("n", [3, MANY, 2000])
 @pytest.mark.parametrize("last", [0.5, -0.5, -1e6])
 def test_a_steep_direction_does_not_hide_a_long_way_down_another(last, n, dtype):
@@ -313,7 +313,7 @@ def test_a_direction_without_curvature_gives_zero():
     assert_allclose(product, 0, atol=1e-9)
 
 
-@both_dtypes
+@each_precision
 def test_logistic_regression_is_measured_locally_not_at_its_quadratic_tails(dtype):
     rng = np.random.default_rng(0)
     data, w = rng.normal(size=(400, MANY)).astype(dtype), rng.normal(0, 0.1, MANY).astype(dtype)
@@ -428,7 +428,7 @@ def test_a_kink_that_only_a_later_product_crosses_does_no_harm(seed):
     assert_allclose(curvature.extreme_eigenvalues(grad, x), (1, 5), 1e-3)
 
 
-@both_dtypes
+@each_precision
 @pytest.mark.parametrize("n", [3, 30, 1500])
 def test_a_constant_gradient_has_an_exact_damped_step(n, dtype):
     with pytest.warns(UserWarning, match="constant"):

@@ -1,6 +1,5 @@
 """Curvature with weights and gradient functions as people really write them."""
 
-import tracemalloc
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 from interrupting import interrupts
 from numpy.testing import assert_allclose, assert_array_equal
-from observing import run_python
+from observing import run_python, traced_memory
 
 from fastoptim import curvature
 
@@ -242,14 +241,10 @@ def test_progress_is_shown_only_on_request(capsys):
 
 def test_memory_is_linear_in_the_weights():
     diagonal = np.r_[-3, np.ones(100_000), 7]
-    tracemalloc.start()
-    try:
+    with traced_memory() as memory:
         found = curvature.extreme_eigenvalues(lambda x: diagonal * x, np.ones_like(diagonal))
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
     assert_allclose(found, (-3, 7))
-    assert peak < 80 * diagonal.nbytes
+    assert memory.peak < 80 * diagonal.nbytes
 
 
 def test_without_scipy():

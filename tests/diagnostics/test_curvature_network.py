@@ -3,11 +3,11 @@
 import re
 import runpy
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from observing import ROOT
 from scipy.sparse.linalg import LinearOperator
 from scipy.special import softmax
 
@@ -16,7 +16,7 @@ from fastoptim import curvature
 
 @pytest.fixture(scope="module")
 def demo():
-    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "digits.py"))
+    return runpy.run_path(str(ROOT / "examples/digits.py"))
 
 
 def flat(layers):

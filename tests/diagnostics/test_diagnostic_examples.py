@@ -2,16 +2,16 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.image import imread
 from numpy.testing import assert_allclose
+from observing import ROOT
 from sklearn.decomposition import NMF
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture

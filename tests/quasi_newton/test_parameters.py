@@ -3,13 +3,13 @@
 import copy
 import dataclasses
 import threading
-import tracemalloc
 
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from objectives import bowl, rosenbrock
+from observing import traced_memory
 
 import fastoptim as fo
 
@@ -105,21 +105,17 @@ def test_each_parameter_may_have_its_own_bounds_and_they_may_be_assigned():
 @pytest.mark.parametrize(("bounds", "vectors"), [(None, 7), ((-1, 1), 10)])
 def test_memory_is_the_history_and_a_few_vectors(bounds, vectors):
     x, function = np.zeros(50_000), bowl(50_000)
-    tracemalloc.start()
-    opt = fo.LBFGS(x, history=4, bounds=bounds)
-    opt.minimize(lambda: function(x), 12)
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert held / x.nbytes == pytest.approx(2 * 4 + vectors, abs=0.5)
+    with traced_memory() as memory:
+        opt = fo.LBFGS(x, history=4, bounds=bounds)
+        opt.minimize(lambda: function(x), 12)
+    assert memory.held / x.nbytes == pytest.approx(2 * 4 + vectors, abs=0.5)
 
 
 def test_a_long_history_takes_memory_only_as_it_fills():
     x = np.zeros(100_000)
-    tracemalloc.start()
-    fo.LBFGS(x, history=1000).step(lambda: (np.sum((x - 1) ** 2), 2 * (x - 1)))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 20 * x.nbytes
+    with traced_memory() as memory:
+        fo.LBFGS(x, history=1000).step(lambda: (np.sum((x - 1) ** 2), 2 * (x - 1)))
+    assert memory.peak < 20 * x.nbytes
 
 
 @pytest.mark.huge

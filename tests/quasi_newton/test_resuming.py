@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from objectives import rosenbrock
+from observing import saved
 
 import fastoptim as fo
 
@@ -24,11 +25,6 @@ def closure_of(params):
         return loss, {"a": g[:5], "b": g[5:].reshape(2, 3)}
 
     return closure
-
-
-def saved(opt):
-    opt.save(file := io.BytesIO())
-    return io.BytesIO(file.getvalue())
 
 
 def through_a_file(opt):

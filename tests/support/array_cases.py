@@ -21,7 +21,7 @@ def exactly_summable(values):
     return np.round(values * 2**14) / 2**14
 
 
-def bits(array):
+def as_unsigned(array):
     array = np.asarray(array)
     return array.view(f"u{array.itemsize}")
 
@@ -36,8 +36,8 @@ def assert_same_bits(actual, expected):
             assert_same_bits(a, e)
     elif isinstance(expected, np.ndarray):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        if not np.array_equal(bits(actual), bits(expected)):
-            np.testing.assert_array_equal(bits(actual), bits(expected))
+        if not np.array_equal(as_unsigned(actual), as_unsigned(expected)):
+            np.testing.assert_array_equal(as_unsigned(actual), as_unsigned(expected))
     else:
         assert actual == expected
 
@@ -67,7 +67,7 @@ class Layout:
 
 def assert_sentinels_intact(view):
     """Destroys the contents of a view from `Layout.place`."""
-    bits(view)[...] = np.full(view.itemsize, _SENTINEL, "u1").view(f"u{view.itemsize}")[0]
+    as_unsigned(view)[...] = np.full(view.itemsize, _SENTINEL, "u1").view(f"u{view.itemsize}")[0]
     assert (view.base == _SENTINEL).all()
 
 

@@ -1,13 +1,16 @@
 """Helpers that watch an optimizer, or a fresh interpreter, from outside."""
 
 import contextlib
+import io
 import os
 import re
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,6 +40,30 @@ def refused(kind, message, *untouched):
     with pytest.raises(kind, match=re.escape(message)):
         yield
     assert bits(untouched) == before
+
+
+def saved(opt):
+    """What `opt.save` writes, as a file that is ready to load."""
+    opt.save(file := io.BytesIO())
+    return io.BytesIO(file.getvalue())
+
+
+def is_behind(table):
+    """Whether some rows of a `Table` are waiting. Reading it brings them up to date."""
+    stored = table._array.copy()
+    return not np.array_equal(stored, table)
+
+
+@contextlib.contextmanager
+def traced_memory():
+    """After the block, `peak` and `held` are the most bytes that it had, and those it still has."""
+    memory = SimpleNamespace()
+    tracemalloc.start()
+    try:
+        yield memory
+        memory.held, memory.peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
 
 
 def run_python(code, *arguments, status=0, **variables):
