@@ -15,6 +15,8 @@ from benchmarks.corners.steps import plain_step, twins
     ("Adam", "clip_norm", 900, 1300, 24, True),
     ("Adafactor", "defaults", 512, 512, 128, True),
     ("Adafactor", "defaults", 900, 1300, 11, True),
+    ("Adafactor", "defaults", 12, 14_000, 2, True),
+    ("Adafactor", "Fortran weights", 14_000, 12, 2, True),
     ("LAMB", "defaults", 512, 512, 128, True),
     ("Adam", "defaults", 1024, 1024, 1024, True),
     ("Adam", "defaults", 100, 1, 10_000, True),
@@ -25,6 +27,8 @@ from benchmarks.corners.steps import plain_step, twins
 )
 def _(name, option, m, n, batch, copy):
     (p, q, _), a, b = twins(m, n), normal(batch, m), normal(batch, n, seed=1)
+    if option == "Fortran weights":
+        p, q = p.copy("F"), q.copy("F")
     options = {"clip_norm": 1} if option == "clip_norm" else {}
     ours, plain = (getattr(fo, name)(x, **options) for x in (p, q))
     return lambda: ours.step(fo.Outer(a, b, copy=copy)), lambda: plain.step(a.T @ b), p, q

@@ -16,6 +16,9 @@ enum { SHORT_SIDE = 25 };
  * The limit is higher where tiles have costs of their own: a short side, a norm, or other terms. */
 enum { FEW_ELEMENTS = 1 << 15 };
 
+/* Where each row of a tile is visited by itself, a shorter row costs more than its elements. */
+enum { SHORT_ROW = 256 };
+
 /* With a longer batch, forming the product again takes longer than writing and reading it. */
 enum { REFORMED_BATCH = 12, REFORMED_BATCH_IN_CACHE = 3, CACHED_ELEMENTS = 1 << 21 };
 
@@ -82,8 +85,28 @@ static bool pack_in_precision(fo_source *source)
     return wide || source->exponent < FLT_MAX_EXP || fo_pack_outer(source, FO_FLOAT64);
 }
 
+static bool takes_transposed_tiles(const fo_source *source)
+{
+    const fo_tensor *tensor = source->tensor;
+    return !source->in_c_order && !tensor->gradient.row_ids && is_in_fortran_order(&tensor->view);
+}
+
+/* Whether the layout of the weights would cut tiles into short runs. That includes all strided rows
+ * which share a block of int8 state. */
+static bool has_short_runs(const fo_source *source)
+{
+    const fo_view view = fo_select_operands(&source->tensor->view, ~(1u << FO_GRADIENT));
+    if (takes_transposed_tiles(source))
+        return fo_rounds_stochastically(&view) && view.shape[0] < SHORT_ROW;
+    const fo_array *weight = &view.arrays[FO_WEIGHT];
+    if (weight->strides && weight->strides[1] != fo_format_size(weight->format))
+        return true;
+    return !fo_is_flat(&view) && (view.shape[1] < SHORT_ROW || fo_rows_per_segment(&view) > 1);
+}
+
 /* Tiles spare a product a trip to memory. That gains nothing if it is small, or no larger
- * than its factors; and it loses if the product is needed twice and is slow to form. */
+ * than its factors; and it loses if the product is needed twice and is slow to form, or if its runs
+ * are short. */
 static bool is_worth_storing(const fo_source *source)
 {
     const fo_tensor *tensor = source->tensor;
@@ -98,7 +121,9 @@ static bool is_worth_storing(const fo_source *source)
     const ptrdiff_t few = is_narrow || source->wants_norm || fo_has_other_terms(tensor)
                               ? 4 * FEW_ELEMENTS
                               : FEW_ELEMENTS;
-    return size && (size <= few || size <= factors || (is_needed_twice && batch > reformed));
+    const bool is_slow_to_form = is_narrow || batch > reformed;
+    return size && (size <= few || size <= factors || has_short_runs(source) ||
+                    (is_needed_twice && is_slow_to_form));
 }
 
 static bool open_outer(fo_source *source, fo_result *result)
@@ -113,8 +138,7 @@ static bool open_outer(fo_source *source, fo_result *result)
         return false;
     }
     outer->is_stored = is_worth_storing(source);
-    const bool t = outer->transposed =
-        !outer->is_stored && !source->in_c_order && !g->row_ids && is_in_fortran_order(view);
+    const bool t = outer->transposed = !outer->is_stored && takes_transposed_tiles(source);
     outer->product = (fo_product){.a = t ? g->b : g->a,
                                   .b = t ? g->a : g->b,
                                   .depth = g->batch,

@@ -93,15 +93,6 @@ static void visit_tile(tiling *t, const fo_tile *tile)
         visit(t, tile->data, tile->row, 0, tile->rows * tile->columns);
         return;
     }
-    if (t->rows_per_segment > 1) {
-        const fo_format precision = t->outer->product.precision;
-        ptrdiff_t shape[2], steps[] = {tile->row_step, fo_format_size(precision)};
-        fo_view part = fo_slice_view(&t->view, tile->row, tile->rows, shape);
-        part.arrays[FO_GRADIENT] = (fo_array){tile->data, steps, .format = precision};
-        t->relay.position = tile->row * t->shape[1];
-        fo_walk(&t->relay, &part, 0, part.size);
-        return;
-    }
     if (t->flat && !t->outer->transposed && !fo_has_int8_state(&t->view)) {
         visit_rows_directly(t, tile);
         return;

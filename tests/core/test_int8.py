@@ -255,7 +255,9 @@ def test_rows_that_own_their_blocks_step_as_dense_ones_do(width):
 
 
 @pytest.mark.parametrize("layout", ["C", "Fortran"])
-@pytest.mark.parametrize("shape", [(700, 1), (700, 3), (700, 9), (99, 33), (50, 130), (20, 4500)])
+@pytest.mark.parametrize(
+    "shape", [(700, 1), (700, 3), (15_000, 9), (99, 33), (50, 130), (30, 4500)]
+)
 def test_outer_steps_as_its_product_does(shape, layout):
     rng = np.random.default_rng(0)  # Small integers make the product exact.
     grads = [fo.Outer(*(rng.integers(-9, 9, (4, n)).astype("f") for n in shape)) for _ in range(3)]
