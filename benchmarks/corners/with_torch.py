@@ -204,16 +204,20 @@ def _(name, search):
     ("Embedding", 40_000, 40, 50),
     ("Embedding", 2100, 750, 1000),
     ("EmbeddingBag", 40_000, 40, 9000),
+    ("lazy sparse Embedding", 200_000, 32, 2000),
+    ("lazy sparse EmbeddingBag", 200_000, 32, 1500),
 )
 def _(layer, m, n, batch):
     import torch
 
     import fastoptim.torch
 
+    *traits, layer = layer.split()
+    make = partial(getattr(torch.nn, layer), m, n, **{"sparse": True} if traits else {})
     x = torch.from_numpy(normal(batch, m)) if layer == "Linear" else torch.arange(batch) ** 2 % m
     x = x.view(-1, 30) if layer == "EmbeddingBag" else x
-    models = [(torch.manual_seed(0), getattr(torch.nn, layer)(m, n))[1] for _ in range(2)]
-    fastoptim.torch.defer_gradients(models[0])
+    models = [(torch.manual_seed(0), make())[1] for _ in range(2)]
+    fastoptim.torch.defer_gradients(models[0], lazy=bool(traits))
 
     def iteration(model, opt):
         opt.zero_grad()

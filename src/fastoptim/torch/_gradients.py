@@ -13,6 +13,10 @@ from fastoptim.torch._tensors import as_real, is_deferred
 
 _IN_NUMPY = torch.float32, torch.float64
 
+# An attribute of a lazy table's weight: whether its last sparse gradient moved every row. If not,
+# no row has a step to wait for, and `defer` leaves the next gradient to torch.
+MOVES_ALL_ROWS = "_fastoptim_moves_all_rows"
+
 
 def why_wrong_kind(spec: TorchSpec, group: Group, is_sparse: bool) -> str | None:
     """Why torch's class refuses a gradient, as the end of a sentence about it."""

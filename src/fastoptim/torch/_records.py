@@ -122,7 +122,10 @@ class RecordList:
             self.set_up_for_step(record)
         elif is_sparse or is_deferred(grad):  # The engine judges other tensors by itself.
             is_for_all_rows = _gradients.moves_all_rows(spec, group, is_sparse)
-            if is_sparse and not _takes_rows(spec, record, is_for_all_rows):
+            takes_rows = not is_sparse or _takes_rows(spec, record, is_for_all_rows)
+            if is_sparse and _gradients.MOVES_ALL_ROWS in (notes := vars(record.weight)):
+                notes[_gradients.MOVES_ALL_ROWS] = is_for_all_rows and takes_rows
+            if not takes_rows:
                 self.set_up_for_step(record)
                 return
             if (is_for_all_rows or not is_sparse) and is_deferred(grad) and record.arrays is None:

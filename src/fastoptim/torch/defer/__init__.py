@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from fastoptim import _checks
+from fastoptim.torch._gradients import MOVES_ALL_ROWS
 from fastoptim.torch.defer import _embedding, _private, _waiting
 from fastoptim.torch.defer._embedding import IS_LAZY, defer_rows
 from fastoptim.torch.defer._linear import SMALLEST_LAYER, defer_output
@@ -89,4 +90,4 @@ def _restore(layer: nn.Module) -> None:
     _private.remove_forward_hook(layer, defer_rows)
     if vars(layer).pop(IS_LAZY, False):
         for weight in layer.parameters():
-            _waiting.reveal(weight)
+            vars(_waiting.reveal(weight)).pop(MOVES_ALL_ROWS, None)

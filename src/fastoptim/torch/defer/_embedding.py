@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastoptim.torch._gradients import MOVES_ALL_ROWS
 from fastoptim.torch.defer import _private, _waiting
 from fastoptim.torch.defer._gradient import DTYPES, DeferredGradient
 from fastoptim.torch.defer._private import Recorded
@@ -38,8 +39,13 @@ def is_large(weight_count: int, is_lazy: bool) -> bool:
     return weight_count * (2 if is_lazy else 1) >= SMALLEST_TABLE
 
 
-def _has_small_sparse_gradient(output: Tensor, table: Tensor) -> bool:
-    return 0 < _private.rows_of_sparse_gradient(output) * table.shape[1] < SMALLEST_SPARSE_GRADIENT
+def _gains(output: Tensor, table: Tensor, is_lazy: bool) -> bool:
+    """A gradient that torch would keep sparse gains only if rows wait, or large bags repeat them."""
+    count = _private.rows_of_sparse_gradient(output)
+    if not count or (is_lazy and vars(table).setdefault(MOVES_ALL_ROWS, True)):
+        return is_large(table.numel(), is_lazy)
+    is_repeated = _private.is_pooled(output) and count * table.shape[1] >= SMALLEST_SPARSE_GRADIENT
+    return is_repeated and is_large(table.numel(), is_lazy)
 
 
 def _after_lookup(layer: nn.Module, output: Tensor) -> Tensor:
@@ -49,10 +55,9 @@ def _after_lookup(layer: nn.Module, output: Tensor) -> Tensor:
     if (
         type(weight) is nn.Parameter
         and _private.is_plain_autograd()  # first, since a trace would record what follows
+        and _gains(output, weight, is_lazy)
         and weight.is_cpu
         and weight.dtype in DTYPES
-        and is_large(weight.numel(), is_lazy)
-        and (is_lazy or not _has_small_sparse_gradient(output, weight))
         and weight.is_contiguous()
         and _private.sees_output_first(layer, defer_rows)
         and not _private.has_hooks(output)

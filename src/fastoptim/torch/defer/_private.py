@@ -167,6 +167,10 @@ def rows_of_sparse_gradient(output: Tensor) -> int:
     return int(node._saved_indices.numel()) if node._saved_sparse else 0
 
 
+def is_pooled(output: Tensor) -> bool:
+    return type(output.grad_fn) is _BAGS_NODE
+
+
 def recorded_lookup(output: Tensor, table: Tensor) -> Recorded:
     node: Any = output.grad_fn
     shape, padding = table.shape, node._saved_padding_idx
