@@ -18,7 +18,7 @@ from torch import nn
 
 import fastoptim.torch as ft
 from examples import recommender
-from fastoptim.torch.defer import _waiting
+from fastoptim.torch.defer import _embedding, _waiting
 
 RULES = {
     "SGD": {"lr": 0.1, "weight_decay": 0.1},
@@ -508,3 +508,17 @@ def test_the_example_trains_as_torch_does(monkeypatch):
 def test_lazy_is_a_flag():
     with pytest.raises(TypeError, match="lazy"):
         ft.defer_gradients(table(), lazy="no")
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_sparse_gradient_is_deferred_only_while_its_steps_move_every_row(kind, monkeypatch):
+    monkeypatch.setattr(_embedding, "SMALLEST_SPARSE_GRADIENT", ROWS)
+    runs = [Run(ours, "Adagrad", partial(table, kind, sparse=True)) for ours in (True, False)]
+    for run in runs:
+        run.train(3)
+    assert type(runs[0].model.weight.grad) is torch.Tensor
+    for run in runs:
+        run.optimizer = (ft if run.ours else torch.optim).AdamW(run.model.parameters())
+        run.train(3)
+    assert runs[0].waits
+    assert_close(*(run.everything() for run in runs), 1e-9)
