@@ -40,7 +40,7 @@ def is_large(weight_count: int, is_lazy: bool) -> bool:
 
 
 def _gains(output: Tensor, table: Tensor, is_lazy: bool) -> bool:
-    """A gradient that torch would keep sparse gains only if rows wait, or large bags repeat them."""
+    """Where torch keeps it sparse, deferring gains only if rows wait or many are pooled."""
     count = _private.rows_of_sparse_gradient(output)
     if not count or (is_lazy and vars(table).setdefault(MOVES_ALL_ROWS, True)):
         return is_large(table.numel(), is_lazy)
