@@ -89,9 +89,7 @@ def test_reordered_rows_go_on_as_before(variant, state_dtype):
     opt.step(start[order])
     twin.step(start)
     with opt.averaged(), twin.averaged():
-        moved = np.abs(twin.params - start).max()
-        atol = moved * (0.05 if state_dtype else 1e-6)
-        np.testing.assert_allclose(opt.params, twin.params[order], rtol=0, atol=atol)
+        np.testing.assert_array_equal(opt.params, twin.params[order])
 
 
 def test_a_new_rows_average_starts_at_its_weights():

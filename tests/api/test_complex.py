@@ -15,7 +15,7 @@ def pairs(z):
 @each_of(FULLEST, lambda v: v.cls not in (fo.Adafactor, fo.Muon))
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 def test_a_run_equals_that_of_the_pairs_and_resumes(variant, dtype):
-    rng = np.random.default_rng(0)
+    rng, tolerance = np.random.default_rng(0), 50 * float(np.finfo(dtype).eps)
 
     def draw():
         return rng.normal(size=(4, 6)).view(complex).astype(dtype)
@@ -27,11 +27,11 @@ def test_a_run_equals_that_of_the_pairs_and_resumes(variant, dtype):
         opt.accumulate(g)
         twin.accumulate(pairs(g))
         assert opt.step(g, report=True)[""] == pytest.approx(
-            twin.step(pairs(g), report=True)[""], rel=1e-5
+            twin.step(pairs(g), report=True)[""], rel=tolerance
         )
     with opt.averaged(), twin.averaged():
-        np.testing.assert_allclose(pairs(z), x, atol=1e-5)
-    np.testing.assert_allclose(pairs(z), x, atol=1e-5)
+        np.testing.assert_allclose(pairs(z), x, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(pairs(z), x, rtol=0, atol=tolerance)
 
     file = saved(opt)
     resumed = variant.build(np.zeros_like(z), ema=0.9, clip_norm=3)

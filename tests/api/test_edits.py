@@ -1,4 +1,4 @@
-"""Weights that the user sets between steps stay set, and averages know an edit's age."""
+"""Weights that the user sets between steps stay set, and enter an average from that step on."""
 
 import ml_dtypes
 import numpy as np

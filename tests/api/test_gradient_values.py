@@ -51,7 +51,7 @@ def test_ids_are_copied_too(container):
     assert as_stepped(rows, 2).tolist() == [5, 0]
 
 
-def test_a_copy_that_threads_share_is_whole():
+def test_a_copy_that_threads_share_is_whole(threads):
     values = np.arange(700_001, dtype=np.float32)
     rows = fo.Rows(np.zeros(len(values), int), values)
     assert np.array_equal(rows.values, values)

@@ -152,8 +152,7 @@ _SCHEDULED |= {"weight_decay": 0.3, "ema": 0.6}
 
 @each_class
 def test_what_schedulers_assign_is_used_except_where_a_group_overrides_it(variant):
-    """These names take a short way, which leaves the rest of the settings as they are."""
-
+    """Assigning one of these takes a fast path, which does not rebuild the other settings."""
     cls = variant.cls
 
     def run(name, first, assigned):

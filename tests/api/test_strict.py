@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from observing import bits, refused, saved
-from optimizer_table import FULLEST, each_variant, slots_of
+from optimizer_table import FULLEST, VARIANTS, each_of, slots_of
 
 import fastoptim as fo
 from fastoptim.schedules import cosine, warmup
@@ -59,7 +59,7 @@ def test_every_shared_hyperparameter_counts(key):
     assert other[1].load(saved(other[1])) == ([], [])
 
 
-@each_variant
+@each_of(VARIANTS, lambda v: v.options)
 def test_every_option_of_every_class_counts(variant):
     plain, other = run(variant.cls), run(variant.build)
     for key in (k for k, value in variant.options.items() if value != getattr(plain[1], k)):

@@ -303,8 +303,9 @@ def test_threads_read_whole_steps_while_two_optimizers_step_two_tables():
             opt.step(nothing)
 
     def read():
+        rng = np.random.default_rng(0)
         while not done.is_set():
-            rows = a[np.random.default_rng().integers(HEIGHT, size=1100)]
+            rows = a[rng.integers(HEIGHT, size=1100)]
             assert rows.min() == rows.max()
 
     with ThreadPoolExecutor(3) as pool:

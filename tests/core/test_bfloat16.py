@@ -120,7 +120,7 @@ def test_second_moment_decays_where_rounding_to_nearest_stalls():
 
 @each_variant
 def test_narrow_state_takes_no_wild_step_under_a_steady_gradient(variant):
-    """There a centered variance is a small difference of two rounded numbers."""
+    """A centered variance is then a small difference of two rounded numbers."""
     grads = 1 + 0.1 * np.random.default_rng(0).standard_normal((500, 128), np.float32)
     largest = []
     for state_dtype in (None, "bfloat16"):

@@ -164,10 +164,10 @@ def steady(grads):
 
 @each_class
 @pytest.mark.parametrize(
-    "shape", [spike_beside_tiny, dead_units, rare_features, every_scale, steady]
+    "distort", [spike_beside_tiny, dead_units, rare_features, every_scale, steady]
 )
-def test_no_step_is_wild(variant, shape):
-    shape(grads := noisy(400, 128))
+def test_no_step_is_wild(variant, distort):
+    distort(grads := noisy(400, 128))
     full, narrow = (abs(m).max(0) for m in moves(variant.build, grads))
     assert (narrow <= 4 * full).all()
 

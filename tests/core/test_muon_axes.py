@@ -72,7 +72,7 @@ def test_a_stack_has_the_same_bits_on_any_number_of_threads(restore_runtime):
     [(None, None, 1), ((1, 0), None, 2), (None, "spectral_unclamped", 0.5)],
 )
 def test_the_adjustment_counts_outputs_over_inputs(axes, adjust_lr_fn, adjustment):
-    p, g = np.zeros((2, 8)), np.full((2, 8), 0.25)  # Its norm is 1, so no iteration leaves it.
+    p, g = np.zeros((2, 8)), np.full((2, 8), 0.25)  # Its norm is 1, so scaling keeps it.
     fo.Muon(p, lr=1, ns_steps=0, matrix_axes=axes, adjust_lr_fn=adjust_lr_fn).step(g)
     assert_close(p, -adjustment * g)
 

@@ -22,12 +22,13 @@ STAGES = {
     "maximize": st.booleans(),
     "bounds": st.sampled_from([None, None, (0, None), (-0.5, 0.75)]),
     "ema": st.sampled_from([None, 0.9, 0.5, 0.0]),
+    "weight_decay": st.sampled_from([0.0, 0.05]),
 }
-decays = st.sampled_from([0.0, 0.05])
+all_stages, some_stages = st.fixed_dictionaries(STAGES), st.fixed_dictionaries({}, optional=STAGES)
 
 
-def draw_gradient(draw, rng, p):
-    kind = draw(st.sampled_from(["dense", "rows", "none"] if p.ndim else ["dense", "none"]))
+def random_gradient(rng, p):
+    kind = rng.choice(["dense", "rows", "none"] if p.ndim else ["dense", "none"])
     if kind == "none":
         return None
     ids = rng.integers(len(p), size=rng.integers(7)) if kind == "rows" else None
@@ -49,14 +50,13 @@ def spoil(grads, rng, value):
 
 def draw_optimizers(draw, cls, params):
     variant = draw(st.sampled_from([v for v in VARIANTS if v.cls is cls]))
-    shared = draw(st.fixed_dictionaries(STAGES | {"weight_decay": decays}))
+    shared = draw(all_stages)
     whole_step = {
         "clip_norm": draw(st.sampled_from([None, None, 2.0, 8.0, math.inf])),
         "nonfinite": draw(st.sampled_from(["raise", "skip", "propagate"])),
     }
     members = {"*b*e": ["table", "cube"], "*b*": ["table", "cube", "bias"]}
-    overrides = st.fixed_dictionaries({}, optional=STAGES | {"weight_decay": decays})
-    groups = {glob: draw(overrides) for glob in members} if draw(st.booleans()) else {}
+    groups = {glob: draw(some_stages) for glob in members} if draw(st.booleans()) else {}
 
     options = dict.fromkeys(params, shared)
     for glob, values in reversed(groups.items()):
@@ -88,9 +88,7 @@ def test_any_combination_of_options(restore_runtime, cls, data, isa, seed):
     variant, opt, model = draw_optimizers(draw, cls, params)
 
     for _ in range(8):
-        grads = {
-            k: variant.gradient(draw_gradient(draw, rng, p), p.shape) for k, p in params.items()
-        }
+        grads = {k: variant.gradient(random_gradient(rng, p), p.shape) for k, p in params.items()}
         if rng.random() < 0.15:
             opt.accumulate(grads)
             model.accumulate(grads)

@@ -60,7 +60,9 @@ def test_any_size_of_gradient_from_the_first_step(variant, dtype, scale):
         lr = fo.schedules.warmup(fo.schedules.cosine(0.01, steps + 9), 2)
         error, waited = errors(variant, dtype, steps, scale, lr=lr)
         assert error < TOLERANCES[dtype]
-    assert waited == (variant.cls is not fo.Adagrad and variant != WAITING[4]), "those move no more"
+    # Without momentum or decay, a row with no gradient stands still, so it never falls behind.
+    stands_still = variant.cls in (fo.Adagrad, fo.RMSprop) and "momentum" not in variant.options
+    assert waited != stands_still
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

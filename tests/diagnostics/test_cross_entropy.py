@@ -23,14 +23,14 @@ def test_cross_entropy_agrees_with_scipy_for_every_form_of_label(shape):
     for form in forms + ([hot, hot > 0] if len(shape) > 1 else []):
         loss, gradient = softmax_cross_entropy(logits, form)
         assert_allclose(loss, -(hot * log_softmax(logits, -1)).sum(-1).mean(), 1e-12)
-        assert_allclose(gradient, (softmax(logits, -1) - hot) / labels.size, atol=1e-15)
+        assert_allclose(gradient, (softmax(logits, -1) - hot) / labels.size, 0, 1e-15)
 
 
 def test_soft_labels():
     logits, labels = np.array([[1.0, 2, 4], [0, -1, 3]]), np.array([[0.2, 0.3, 0.5], [0.9, 0.1, 0]])
     loss, gradient = softmax_cross_entropy(logits, labels)
-    assert_allclose(loss, -(labels * log_softmax(logits, 1)).sum() / 2)
-    assert_allclose(gradient, (softmax(logits, 1) - labels) / 2)
+    assert_allclose(loss, -(labels * log_softmax(logits, 1)).sum() / 2, 1e-14)
+    assert_allclose(gradient, (softmax(logits, 1) - labels) / 2, 1e-14)
     assert labels[0, 2] == 0.5
 
 
@@ -47,7 +47,7 @@ def test_huge_logits_in_every_dtype(dtype):
 @pytest.mark.parametrize("labels", [[0], [[1, 0]]])
 def test_a_tiny_loss_keeps_its_digits(labels):
     loss, gradient = softmax_cross_entropy([[100.0, 0]], labels)
-    assert_allclose([loss, -gradient[0, 0], gradient[0, 1]], math.exp(-100))
+    assert_allclose([loss, -gradient[0, 0], gradient[0, 1]], math.exp(-100), 1e-14)
 
 
 @pytest.mark.parametrize("labels", [[0], [[1, 0, 0]]])
@@ -102,8 +102,8 @@ def test_binary_logits_are_refused_with_both_spellings(logits, labels):
 def test_the_spelling_for_binary_logits_is_the_logistic_loss():
     z, labels = np.array([2, -1, 0.5]), np.array([0, 1, 0])
     loss, gradient = softmax_cross_entropy(np.stack([np.zeros_like(z), z], axis=-1), labels)
-    assert_allclose(loss, np.mean(np.logaddexp(0, z) - labels * z))
-    assert_allclose(gradient[..., 1], (expit(z) - labels) / 3)
+    assert_allclose(loss, np.mean(np.logaddexp(0, z) - labels * z), 1e-14)
+    assert_allclose(gradient[..., 1], (expit(z) - labels) / 3, 1e-14)
 
 
 @pytest.mark.parametrize("padding", [-100, 0, 4])

@@ -169,15 +169,16 @@ def test_a_table_is_kept_and_restored_with_its_waiting_rows_current(with_optimiz
 
 
 def test_large_weights_are_copied_whole_and_subnormal_numbers_survive_it(threads):
-    weights = np.arange(400_003.0)
+    counts = np.arange(400_003, dtype=np.int64)
+    weights = counts.view(float)  # As floats, these bits are all subnormal.
     stopper = EarlyStopping(weights, patience=1)
     for loss in (2, 1):
-        weights += 1
+        counts += 1
         stopper.update(loss)
     weights[...] = 0
     stopper.restore()
-    assert (weights == np.arange(2, 400_005)).all()
-    assert np.float64(5e-324).item() * 2 > 0
+    assert (counts == np.arange(2, 400_005)).all()
+    assert weights[0] * 2 > 0, "the caller was left flushing subnormal numbers"
 
 
 @pytest.mark.parametrize("swaps", [False, True])

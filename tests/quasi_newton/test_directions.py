@@ -25,11 +25,11 @@ def iterates(opt, function, count):
 def test_lbfgs_tries_the_two_loop_direction(isa, size, history, dtype, tolerance):
     opt = fo.LBFGS(np.zeros(size, dtype), history=history)
     x, g, trials = iterates(opt, bowl(size, 1e3, dtype), 14)
-    assert_allclose(trials[0] - x[0], -g[0] / np.linalg.norm(g[0]), atol=tolerance)
+    assert_allclose(trials[0] - x[0], -g[0] / np.linalg.norm(g[0]), 0, tolerance)
     for k in range(1, len(x)):
         s, y = (np.diff(a[: k + 1], axis=0)[-history:] for a in (x, g))
         expected = fo.reference.lbfgs_direction(g[k], s, y)
-        assert_allclose(trials[k] - x[k], expected, atol=tolerance * abs(expected).max())
+        assert_allclose(trials[k] - x[k], expected, 0, tolerance * abs(expected).max())
 
 
 def test_with_bounds_the_direction_is_that_of_the_free_weights(isa):
@@ -41,7 +41,7 @@ def test_with_bounds_the_direction_is_that_of_the_free_weights(isa):
     for k in range(1, len(x)):
         s, y = (np.diff(a[: k + 1, ~fixed], axis=0)[-4:] for a in (x, g))
         expected = fo.reference.lbfgs_direction(g[k, ~fixed], s, y)
-        assert_allclose((trials[k] - x[k])[~fixed], expected, atol=1e-12)
+        assert_allclose((trials[k] - x[k])[~fixed], expected, 0, 1e-12)
 
 
 @pytest.mark.parametrize("self_scaling", [True, False])
@@ -53,7 +53,7 @@ def test_bfgs_tries_the_direction_of_the_whole_matrix(isa, size, self_scaling):
     h = np.eye(size) * (s[0] @ y[0]) / (y[0] @ y[0])
     for k in range(1, len(x)):
         h = fo.reference.bfgs_update(h, s[k - 1], y[k - 1], self_scaling=self_scaling and k > 1)
-        assert_allclose(trials[k] - x[k], -h @ g[k], atol=1e-9 * abs(h @ g[k]).max())
+        assert_allclose(trials[k] - x[k], -h @ g[k], 0, 1e-11 * abs(h @ g[k]).max())
 
 
 def test_the_two_references_agree_and_meet_the_secant_equation():
@@ -63,8 +63,8 @@ def test_the_two_references_agree_and_meet_the_secant_equation():
     h = np.eye(7) * (s[-1] @ y[-1]) / (y[-1] @ y[-1])
     for pair in zip(s, y, strict=True):
         h = fo.reference.bfgs_update(h, *pair, self_scaling=False)
-    assert_allclose(h @ y[-1], s[-1])
-    assert_allclose(fo.reference.lbfgs_direction(g, s, y), -h @ g)
+    assert_allclose(h @ y[-1], s[-1], 1e-12)
+    assert_allclose(fo.reference.lbfgs_direction(g, s, y), -h @ g, 1e-12)
 
 
 @pytest.mark.parametrize("bounds", [None, (-0.5, 0.7)])

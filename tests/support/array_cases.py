@@ -1,6 +1,7 @@
 """Arrays in the formats and memory layouts that users make, and comparison of their bits."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -79,6 +80,7 @@ MATRIX_LAYOUTS = {
 }
 
 
+@cache
 def layouts(ndim):
     steps = st.sampled_from([1, 1, 1, -1, 2, -2, 3] if ndim < 4 else [1, 1, 1, -1, -1, 2])
     return st.builds(

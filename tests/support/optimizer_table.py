@@ -115,7 +115,7 @@ class Variant:
         return self.takes_rows and not self.options.get("rowwise")
 
     def ema(self, ema):
-        """That value, for a class that takes it."""
+        """`ema`, or None for a rule that keeps an average itself."""
         return None if self.cls is fo.ScheduleFreeAdamW else ema
 
     def gradient(self, g, shape):
@@ -143,7 +143,7 @@ class Variant:
         return Variant(self.cls, self.options | options)
 
     def build(self, params, **options):
-        """It leaves out `ema` for a rule that keeps an average itself."""
+        """The optimizer, with `options` on top of the variant's own."""
         if "ema" in options:
             options["ema"] = self.ema(options["ema"])
         return self.cls(params, **self.options | options)
