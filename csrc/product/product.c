@@ -90,7 +90,8 @@ fo_threads fo_threads_for_product(const fo_threads *threads, const fo_product *p
      * part of a vector as much as a whole one. */
     const bool transposes = p->b.row_step < p->b.column_step && !has_contiguous_columns(p);
     const double per_k = (double)(larger(p->rows, 8) + 16 * transposes) * larger(p->columns, 16);
-    const double useful = p->depth * per_k / MULTIPLY_ADDS_PER_THREAD;
+    /* Writing the product costs as much as eight more terms. */
+    const double useful = (p->depth + 8) * per_k / MULTIPLY_ADDS_PER_THREAD;
     return fo_at_most(threads, useful < FO_MAX_THREADS ? (ptrdiff_t)useful : FO_MAX_THREADS);
 }
 
