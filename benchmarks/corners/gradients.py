@@ -24,6 +24,7 @@ from benchmarks.corners.steps import plain_step, twins
     ("Adam", "defaults", 3, 1, 99_000, False),
     ("Adam", "clip_norm", 200, 100, 128, True),
     ("SGD", "defaults", 5000, 16, 8, True),
+    ("SGD", "defaults", 5942, 6, 19, True),
 )
 def _(name, option, m, n, batch, copy):
     (p, q, _), a, b = twins(m, n), normal(batch, m), normal(batch, n, seed=1)
@@ -88,14 +89,17 @@ def _(*shape):
     return partial(fo.Adafactor(p, lr=0.1).step, g), plain_step("adafactor", q, g), p, q
 
 
-@case("torch.SGD with momentum, {:,} sparse rows of {:,} x {}", (256, 60_000, 32), (40, 900, 4))
-def _(count, height, width):
+@case(
+    "torch.SGD with momentum, {:,} sparse rows of {:,} x {}, first {} steps",
+    *((256, 60_000, 32, 30), (256, 60_000, 32, 4), (40, 900, 4, 30), (40, 900, 4, 4)),
+)
+def _(count, height, width, steps):
     import torch
 
     import fastoptim.torch
 
     shape, values = (height, width), torch.from_numpy(normal(count, width))
-    batches = torch.randint(height, (30, 1, count), generator=torch.Generator().manual_seed(0))
+    batches = torch.randint(height, (steps, 1, count), generator=torch.Generator().manual_seed(0))
     grads = [torch.sparse_coo_tensor(i, values, shape, check_invariants=True) for i in batches]
 
     def train(cls, p):

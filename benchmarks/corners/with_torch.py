@@ -200,6 +200,7 @@ def _(name, search):
     ("Linear", 30, 7, 5),
     ("Linear", 900, 700, 300),
     ("Linear", 300, 4000, 20),
+    ("bfloat16 Linear", 1100, 1000, 8),
     ("Embedding", 9000, 12, 4000),
     ("Embedding", 40_000, 40, 50),
     ("Embedding", 2100, 750, 1000),
@@ -213,11 +214,14 @@ def _(layer, m, n, batch):
     import fastoptim.torch
 
     *traits, layer = layer.split()
-    make = partial(getattr(torch.nn, layer), m, n, **{"sparse": True} if traits else {})
-    x = torch.from_numpy(normal(batch, m)) if layer == "Linear" else torch.arange(batch) ** 2 % m
+    dtype = torch.bfloat16 if "bfloat16" in traits else torch.float32
+    options = {"sparse": True} if "sparse" in traits else {}
+    make = partial(getattr(torch.nn, layer), m, n, dtype=dtype, **options)
+    x = torch.arange(batch) ** 2 % m
+    x = torch.from_numpy(normal(batch, m)).to(dtype) if layer == "Linear" else x
     x = x.view(-1, 30) if layer == "EmbeddingBag" else x
     models = [(torch.manual_seed(0), make())[1] for _ in range(2)]
-    fastoptim.torch.defer_gradients(models[0], lazy=bool(traits))
+    fastoptim.torch.defer_gradients(models[0], lazy="lazy" in traits)
 
     def iteration(model, opt):
         opt.zero_grad()

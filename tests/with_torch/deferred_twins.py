@@ -8,12 +8,12 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import fastoptim.torch as ft
-from fastoptim.torch.defer import _embedding
+from fastoptim.torch.defer import _embedding, _linear
 
 INPUTS, OUTPUTS = 1031, 1020  # just large enough to be deferred
 ROWS, WIDTH = 8200, 32
 _embedding.SMALLEST_TABLE = ROWS * WIDTH  # At its true value these tests take three times as long.
-_embedding.SMALLEST_SPARSE_GRADIENT = 0
+_embedding.SMALLEST_SPARSE_GRADIENT = _linear.SMALLEST_BFLOAT16_LAYER = 0
 
 
 @functools.cache

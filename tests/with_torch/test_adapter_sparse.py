@@ -135,17 +135,18 @@ def test_complex_tables(momentum):
 
 
 @pytest.mark.parametrize("sparse_dim", [1, 2])
-def test_a_momentum_buffer_becomes_dense_as_it_fills(sparse_dim):
+@pytest.mark.parametrize(("height", "early"), [(900, torch.strided), (8000, torch.sparse_coo)])
+def test_a_momentum_buffer_becomes_dense_as_it_fills(sparse_dim, height, early):
     options = {"lr": 0.1, "momentum": 0.9, "dampening": 0.2}
-    pair, layouts = Pair("SGD", options, lambda: parameters([(900, 40)])), []
+    pair, layouts = Pair("SGD", options, lambda: parameters([(height, 40)])), []
     for step in range(8):
         for optimizer in pair:
             (p,) = params_of(optimizer)
-            rows = torch.arange(900) % 70 == step
+            rows = torch.arange(height) % 500 == step
             p.grad = (p.detach().sin() * rows[:, None]).to_sparse(sparse_dim)
             optimizer.step()
         layouts += [state["momentum_buffer"].layout for state in pair.ours.state.values()]
-    assert (layouts[1], layouts[-1]) == (torch.sparse_coo, torch.strided)
+    assert (layouts[1], layouts[-1]) == (early, torch.strided)
     torch.testing.assert_close(*map(params_of, pair), rtol=1e-12, atol=1e-12)
 
 

@@ -17,9 +17,11 @@ from fastoptim.torch._tensors import FULL_PRECISION
 
 _KEY = "momentum_buffer"
 
-# An entry of a sparse buffer takes about as long to step as this many of a dense one. So a buffer
-# with more than that share of its entries is made dense, unless it has very few.
-_DENSE_RATIO, _ALWAYS_SPARSE = 24, 1024
+# A buffer is made dense once that is quicker to step. Counted in elements of a dense step, a sparse
+# one has a fixed cost and a cost for each entry, which is lower where dense steps miss the cache.
+_FIXED_COST, _ENTRY_COST, _ENTRY_COST_BEYOND_CACHE = 1 << 18, 24, 8
+_CACHED = 1 << 22
+_ALWAYS_SPARSE = 1024  # A parameter this small keeps torch's form of state, whatever it costs.
 
 
 def variant(spec: Spec, options: Mapping[str, Any]) -> Spec:
@@ -49,11 +51,11 @@ def prepare(setup: Setup) -> None:
 
 
 def _stays_sparse(buffer: Tensor | None, grad: Tensor) -> bool:
-    if buffer is None or not grad.sparse_dim():
-        return bool(grad.sparse_dim())
-    if not buffer.is_sparse or buffer.sparse_dim() != grad.sparse_dim():
+    held, size = grad if buffer is None else buffer, grad.numel()
+    if not (held.is_sparse and held.sparse_dim() == grad.sparse_dim() > 0):
         return False
-    return sparse_values(buffer).numel() <= max(_ALWAYS_SPARSE, buffer.numel() // _DENSE_RATIO)
+    per_entry = _ENTRY_COST if size <= _CACHED else _ENTRY_COST_BEYOND_CACHE
+    return size <= _ALWAYS_SPARSE or _FIXED_COST + per_entry * sparse_values(held).numel() <= size
 
 
 def _widen_buffer(setup: Setup, buffer: Tensor | None) -> None:

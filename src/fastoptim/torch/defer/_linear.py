@@ -15,6 +15,7 @@ from fastoptim.torch.defer._gradient import DTYPES, DeferredGradient
 from fastoptim.torch.defer._terms import Terms, are_factors_worth_keeping
 
 SMALLEST_LAYER = 1 << 20  # weights; below this, the Python calls cost more than the gradient
+SMALLEST_BFLOAT16_LAYER = 1 << 22  # Its stored gradient is half as large, and quicker to step.
 
 _LINEAR_FORWARD = nn.Linear.forward
 
@@ -55,6 +56,7 @@ def _can_defer(layer: nn.Linear, inputs: tuple[Any, ...], output: Any) -> bool:
         and not x.is_nested
         and weight.ndim == 2
         and weight.numel() >= SMALLEST_LAYER
+        and (weight.dtype is not torch.bfloat16 or weight.numel() >= SMALLEST_BFLOAT16_LAYER)
         and weight.is_contiguous()
         and are_factors_worth_keeping(x.numel() / weight.shape[1], weight.shape)
         and getattr(layer.forward, "__func__", None) is _LINEAR_FORWARD
