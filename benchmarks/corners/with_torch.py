@@ -229,4 +229,4 @@ def _(layer, m, n, batch):
         opt.step()
 
     steps = [partial(iteration, m, fastoptim.torch.SGD(m.parameters())) for m in models]
-    return *steps, *(model.weight for model in models)
+    return *steps, *(model.weight.double for model in models)
