@@ -81,14 +81,14 @@ INLINE double as_double(scalar x, fo_format format)
         return x.i16;
     case FO_INT32:
         return x.i32;
-    case FO_INT64:
-        return (double)x.i64;
+    case FO_UINT64:
+        return (double)x.u64;
     case FO_BOOL:
         return x.u64 != 0;
     case FO_LONG_DOUBLE:
         return (double)x.wide;
-    default: /* unsigned, and zero beyond its size */
-        return (double)x.u64;
+    default: /* int64, or unsigned and zero beyond its size */
+        return (double)x.i64;
     }
 }
 
@@ -107,6 +107,8 @@ INLINE void convert(fo_grid buffer, fo_grid source, fo_format format, bool swapp
                     ptrdiff_t columns, ptrdiff_t rows)
 {
     const int size = fo_formats[format].size;
+    swapped =
+        size > 1 && (swapped || fo_formats[format].loadable); /* a constant for most formats */
     for (ptrdiff_t row = 0; row < rows; row++)
 #pragma GCC unroll 4
         for (ptrdiff_t column = 0; column < columns; column++) {
