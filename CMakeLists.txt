@@ -11,12 +11,13 @@ install(TARGETS fastoptim_core LIBRARY DESTINATION fastoptim/_core RUNTIME DESTI
 string(REPLACE -O3 -O2 CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}") # no slower, and half the time
 file(GLOB sources CONFIGURE_DEPENDS src/fastoptim/_core/*.pyx)
 
+# binding=False makes plain built-in functions, which takes 100 KB off the wheel.
 foreach(source ${sources})
   cmake_path(GET source STEM module)
   add_custom_command(
     OUTPUT ${module}.c
     COMMAND Python::Interpreter -m cython --depfile --warning-errors -3
-            -X freethreading_compatible=True,auto_pickle=False,cdivision=True
+            -X freethreading_compatible=True,auto_pickle=False,cdivision=True,binding=False
             "${source}" -o ${module}.c
     DEPENDS "${source}"
     DEPFILE ${module}.c.dep

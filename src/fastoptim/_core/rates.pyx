@@ -3,7 +3,7 @@ cimport cython
 from libc.math cimport INFINITY, M_PI, cos, floor, isinf, pow, sqrt
 from libc.stdint cimport int64_t
 
-import inspect
+from inspect import Parameter, Signature
 
 from fastoptim import _checks
 
@@ -50,7 +50,7 @@ cdef class BuiltInSchedule:
     @property
     def __signature__(self):
         """`inspect` cannot read that of a compiled `__call__`."""
-        return inspect.signature(lambda k: None)
+        return Signature([Parameter("k", Parameter.POSITIONAL_OR_KEYWORD)])
 
     def __reduce__(self):
         return self.maker, self.arguments
