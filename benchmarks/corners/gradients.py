@@ -64,6 +64,16 @@ def _(count, size):
     return lambda: opt.step(fo.Rows(ids, g)), lambda: np.subtract.at(q, ids, 0.1 * g), p, q
 
 
+@case(
+    "Adagrad, Rows of {:,} ids in a vector of {:,}", (3000, 10_000), (9001, 7001), (70_001, 200_003)
+)
+def _(count, size):
+    (p, q, _), g = twins(size), normal(count)
+    ids = np.random.default_rng(0).integers(size, size=count)
+    ours, plain = fo.Adagrad(p, lr=0.1), fo.Adagrad(q, lr=0.1)
+    return lambda: ours.step(fo.Rows(ids, g)), lambda: plain.step(np.bincount(ids, g, size)), p, q
+
+
 @case("SGD, sum() of {:,} Rows of 200 x 16", 300, 3000)
 def _(count):
     p, q, _ = twins(50_000, 16)
