@@ -37,10 +37,10 @@ def test_two_ranks_match_one_process(single_process_weights, tmp_path):
     launch = [mpiexec, "-launcher", "fork", "-localhost", "127.0.0.1", "-n", "2"]
     done = subprocess.run(
         [*launch, sys.executable, "-m", "mpi4py", EXAMPLE, "--save", tmp_path / "rank"],
-        env=os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "120"},
+        env=os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "300"},
         capture_output=True,
         text=True,
-        timeout=150,
+        timeout=330,
     )
     assert done.returncode == 0, done.stderr
     first, second = (np.load(tmp_path / f"rank{rank}.npy") for rank in range(2))

@@ -351,8 +351,9 @@ def test_assigned_float16_weights_train_on():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("cls", [MLPClassifier, MLPRegressor])
 def test_the_estimator_checks(cls):
+    estimator = cls(hidden_layer_sizes=(16,), learning_rate_init=0.03, max_iter=25, random_state=0)
     with threadpool_limits(1):  # On a busy machine, BLAS's spinning threads stall small fits.
-        check_estimator(cls(hidden_layer_sizes=(16,), learning_rate_init=0.03, max_iter=25))
+        check_estimator(estimator)
 
 
 def test_imports_are_lazy_and_patch_nothing():

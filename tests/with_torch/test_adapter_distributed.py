@@ -27,7 +27,9 @@ def finished(tmp_path_factory):
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     command = [sys.executable, __file__, folder]
-    run = subprocess.run(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True)
+    run = subprocess.run(
+        command, env=os.environ | variables, stderr=subprocess.PIPE, text=True, timeout=900
+    )
     return folder, run.stderr
 
 

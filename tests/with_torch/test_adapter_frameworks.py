@@ -44,9 +44,12 @@ def test_groups_that_torch_made_can_be_assigned(name, options, extras):
     ours.load_state_dict(run(ours, 1).state_dict())
 
 
-@pytest.mark.parametrize(
-    "wrap", [LightningOptimizer, lambda o: Fabric(accelerator="cpu").setup_optimizers(o)]
-)
+def set_up_by_fabric(optimizer):
+    """Left to detect its environment, Lightning would start MPI in this process."""
+    return Fabric(accelerator="cpu", plugins=LightningEnvironment()).setup_optimizers(optimizer)
+
+
+@pytest.mark.parametrize("wrap", [LightningOptimizer, set_up_by_fabric])
 @pytest.mark.filterwarnings("ignore::UserWarning")  # of an idle GPU
 def test_lightnings_wrappers_see_the_optimizer_as_it_is(wrap):
     optimizer = ft.AdamW(parameters(), nonfinite="skip")

@@ -4,7 +4,9 @@ import copy
 import gc
 import io
 import random
+import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -434,6 +436,14 @@ def test_a_table_that_is_read_at_every_step_is_not_hidden():
     assert check_runs(scenario).waited
 
 
+def repeat_until(is_done, action):
+    """For what depends on when another thread gets to run."""
+    deadline = time.monotonic() + 120
+    while not is_done():
+        assert time.monotonic() < deadline
+        action()
+
+
 def test_a_table_is_not_hidden_under_another_threads_operations():
     run, done = Run(True), threading.Event()
 
@@ -445,8 +455,9 @@ def test_a_table_is_not_hidden_under_another_threads_operations():
     with ThreadPoolExecutor(1) as pool:
         reader = pool.submit(read, run.model.weight)
         try:
-            while not reader.done() and "another thread has read it" not in repr(run.handle):
-                run.train(1)
+            repeat_until(
+                lambda: reader.done() or "another thread has read it" in repr(run.handle), run.train
+            )
         finally:
             done.set()
         reader.result()
@@ -461,15 +472,31 @@ def test_rows_do_not_wait_while_a_thread_stays_in_an_unknown_call(is_plainly_blo
         started.set()
         gate.acquire() if is_plainly_blocked else unknown_call()
 
+    def is_staying():
+        """Until it has left `started.set()`, the thread seems blocked in `threading`."""
+        return any(frame.f_code is stay.__code__ for frame in sys._current_frames().values())
+
     def scenario(run):
         run.model.weight.detach()
         with ThreadPoolExecutor(1) as pool, (gate := threading.Lock()):
             pool.submit(stay, started := threading.Event(), gate)
             started.wait()
+            repeat_until(is_staying, partial(time.sleep, 0.001))
             run.train(6)
             assert run.waits == (run.ours and is_plainly_blocked)
 
     assert check_runs(scenario).waited
+
+
+def test_rows_wait_beside_an_idle_worker_and_one_that_waits_for_an_event():
+    run, done = Run(True), threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            pool.submit(done.wait)
+            pool.submit(int).result()
+            repeat_until(lambda: run.waits, run.train)
+        finally:
+            done.set()
 
 
 def test_remove():
