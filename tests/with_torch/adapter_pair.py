@@ -94,6 +94,11 @@ def snapshot(optimizer):
     return [p.detach().clone() for p in params_of(optimizer)], state
 
 
+def averages(optimizer):
+    with optimizer.averaged():
+        return [p.detach().clone() for p in params_of(optimizer)]
+
+
 def versions(optimizer):
     return [p._version for p in params_of(optimizer)]
 
@@ -102,9 +107,11 @@ def assert_same_bits(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
 
 
-def through_a_file(state_dict):
+def through_a_file(value):
+    """The file must open without fastoptim."""
     file = io.BytesIO()
-    torch.save(state_dict, file)
+    torch.save(value, file)
+    assert b"fastoptim" not in file.getvalue()
     file.seek(0)
     return torch.load(file, weights_only=True)
 

@@ -6,9 +6,7 @@ They are Adafactor, Muon, FTRL, LAMB, schedule-free AdamW and row-wise Adagrad.
 import pytest
 import schedulefree
 import torch
-from adapter_pair import (
-    parameters,
-)
+from adapter_pair import parameters
 
 import fastoptim.torch as ft
 

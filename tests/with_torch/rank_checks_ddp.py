@@ -12,16 +12,7 @@ import torch
 import torch.distributed as dist
 from adapter_pair import assert_same_bits
 from observing import ROOT
-from ranks import (
-    RANKS,
-    check,
-    meshes,
-    network,
-    reductions_in_a_step,
-    train,
-    weights,
-    zero_over,
-)
+from ranks import RANKS, check, meshes, network, reductions_in_a_step, train, weights, zero_over
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel

@@ -1,7 +1,6 @@
 """Ways to read or edit a table's weight or state. Each takes the tensor and returns what it saw."""
 
 import copy
-import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
@@ -9,18 +8,11 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import safetensors.torch
 import torch
+from adapter_pair import through_a_file
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.dlpack import to_dlpack
-
-
-def through_a_file(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    assert b"fastoptim.torch" not in file.getvalue()
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def as_data_of_another(w):

@@ -7,6 +7,7 @@ import torch
 from adapter_pair import (
     Pair,
     assert_same_bits,
+    averages,
     every_case,
     give_gradients,
     parameters,
@@ -19,11 +20,6 @@ from interrupting import interrupts
 from torch.testing import assert_close
 
 import fastoptim.torch as ft
-
-
-def averages(optimizer):
-    with optimizer.averaged():
-        return [p.detach().clone() for p in params_of(optimizer)]
 
 
 def mean_of(history, decay):

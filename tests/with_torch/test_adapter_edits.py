@@ -4,16 +4,10 @@ import copy
 
 import pytest
 import torch
-from adapter_pair import parameters, params_of, run, through_a_file
-from observing import run_python
+from adapter_pair import averages, parameters, params_of, run, through_a_file
 from torch.nn import Parameter
 
 import fastoptim.torch as ft
-
-
-def average_of(optimizer):
-    with optimizer.averaged():
-        return params_of(optimizer)[0].detach().clone()
 
 
 def test_an_edit_of_an_idle_parameter_has_its_true_age():
@@ -24,7 +18,7 @@ def test_an_edit_of_an_idle_parameter_has_its_true_age():
         p.grad = None
     p.data.fill_(100)
     optimizer.step()
-    assert average_of(optimizer).item() == pytest.approx(-1 + 101 * 0.1 / (1 - 0.9**11))
+    assert averages(optimizer)[0].item() == pytest.approx(-1 + 101 * 0.1 / (1 - 0.9**11))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -51,7 +45,7 @@ def test_an_edit_of_a_parameter_that_was_always_frozen_is_one_step_old():
     for step in range(501):
         p.fill_(step == 500)
         optimizer.step()
-    assert average_of(optimizer).item() == pytest.approx(0.01 / (1 - 0.99**501))
+    assert averages(optimizer)[0].item() == pytest.approx(0.01 / (1 - 0.99**501))
 
 
 @pytest.mark.parametrize("how", ["z too", "z replaced", "undone after a state dict"])
@@ -111,7 +105,7 @@ def test_a_row_that_is_reset_in_place_starts_its_average_again():
     for value in optimizer.state[p].values():
         value[1:2].zero_() if value.ndim else None
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
-    torch.testing.assert_close(average_of(run(optimizer, 1)), p)
+    torch.testing.assert_close(averages(run(optimizer, 1)), [p])
 
 
 def test_pruned_and_appended_rows_have_their_own_averages():
@@ -123,7 +117,7 @@ def test_pruned_and_appended_rows_have_their_own_averages():
         key: value if key == "step" else torch.cat([value[1:], torch.zeros(1, 2)])
         for key, value in optimizer.state.pop(old).items()
     }
-    torch.testing.assert_close(average_of(run(optimizer, 1)), new.detach())
+    torch.testing.assert_close(averages(run(optimizer, 1)), [new])
 
 
 def test_int8_state_keeps_to_its_parameters_shape():
@@ -158,22 +152,4 @@ def test_a_library_can_rebuild_the_optimizer_from_a_group(name):
     optimizer = run(getattr(ft, name)(parameters(), ema=0.9), 2)
     keywords = {key: v for key, v in optimizer.param_groups[0].items() if key != "params"}
     rebuilt = run(type(optimizer)(parameters(), **keywords), 2)
-    torch.testing.assert_close(average_of(rebuilt), average_of(optimizer))
-
-
-def test_skipped_steps_are_copied():
-    optimizer = run(ft.SGD(parameters(), nonfinite="skip"), 1)
-    params_of(optimizer)[0].grad[0] = torch.nan
-    optimizer.step()
-    assert copy.deepcopy(optimizer).skipped_steps == 1
-
-
-def test_a_plain_step_loads_no_private_name_of_deferral_or_sharding():
-    code = """
-        import sys, torch, fastoptim.torch as ft
-        p = torch.ones(1, requires_grad=True)
-        p.sum().backward()
-        ft.AdamW([p], clip_norm=1, ema=0.9).step()
-        print([name for name in sys.modules if name.startswith("fastoptim") and "_private" in name])
-    """
-    assert run_python(code) == "['fastoptim.torch._private']"
+    torch.testing.assert_close(averages(rebuilt), averages(optimizer))

@@ -4,13 +4,7 @@ import warnings
 
 import pytest
 import torch
-from adapter_pair import (
-    assert_same_bits,
-    parameters,
-    params_of,
-    run,
-    snapshot,
-)
+from adapter_pair import assert_same_bits, parameters, params_of, run, snapshot
 from torch.nn import Parameter
 
 import fastoptim.torch as ft

@@ -2,14 +2,7 @@
 
 import pytest
 import torch
-from adapter_pair import (
-    DENSE,
-    assert_same_bits,
-    parameters,
-    params_of,
-    run,
-    snapshot,
-)
+from adapter_pair import DENSE, assert_same_bits, parameters, params_of, run, snapshot
 from torch.nn import Parameter
 
 import fastoptim.torch as ft

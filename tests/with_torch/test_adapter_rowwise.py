@@ -3,13 +3,7 @@
 import deferred_twins
 import pytest
 import torch
-from adapter_pair import (
-    give_gradients,
-    parameters,
-    params_of,
-    run,
-    snapshot,
-)
+from adapter_pair import give_gradients, parameters, params_of, run, snapshot
 from adapter_rules import assert_close, build
 
 import fastoptim.torch as ft

@@ -6,21 +6,8 @@ from functools import partial
 import deferred_twins
 import pytest
 import torch
-from adapter_pair import (
-    assert_same_bits,
-    parameters,
-    params_of,
-    run,
-    snapshot,
-    through_a_file,
-)
-from adapter_rules import (
-    RULES,
-    assert_close,
-    build,
-    every_rule,
-    settings_of,
-)
+from adapter_pair import assert_same_bits, parameters, params_of, run, snapshot, through_a_file
+from adapter_rules import RULES, assert_close, build, every_rule, settings_of
 
 import fastoptim as fo
 import fastoptim.torch as ft

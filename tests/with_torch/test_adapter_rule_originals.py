@@ -14,13 +14,7 @@ from adapter_pair import (
     snapshot,
     through_a_file,
 )
-from adapter_rules import (
-    MATRICES,
-    ORIGINALS,
-    assert_close,
-    build,
-    settings_of,
-)
+from adapter_rules import MATRICES, ORIGINALS, assert_close, build, settings_of
 
 import fastoptim.torch as ft
 

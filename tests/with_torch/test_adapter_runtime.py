@@ -160,3 +160,16 @@ def test_a_missing_or_old_torch_is_named(torch_module, message):
     )
     assert "needs torch 2.10 or later" in said
     assert message in said
+
+
+def test_a_plain_step_imports_neither_deferral_nor_the_private_names_of_sharding():
+    code = """
+        import sys, torch, fastoptim.torch as ft
+        p = torch.ones(1, requires_grad=True)
+        p.sum().backward()
+        ft.AdamW([p], clip_norm=1, ema=0.9).step()
+        print([name for name in sys.modules if name.startswith("fastoptim") and "_private" in name])
+        assert "fastoptim.torch.defer" not in sys.modules
+        assert ft.defer_gradients is sys.modules["fastoptim.torch.defer"].defer_gradients
+    """
+    assert run_python(code) == "['fastoptim.torch._private']"

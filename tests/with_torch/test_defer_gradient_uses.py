@@ -1,26 +1,18 @@
 """Whatever uses a deferred `.grad` sees what it would see in an ordinary model."""
 
 import copy
-import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from adapter_pair import through_a_file
 from deferred_twins import backward, batch, check_twins, gradients, network
 from torch import nn
 
 import fastoptim as fo
 import fastoptim.torch as ft
-
-
-def through_a_file(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    assert b"fastoptim" not in file.getvalue()
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def stepped_by_numpy_class(g):

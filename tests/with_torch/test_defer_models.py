@@ -2,8 +2,6 @@
 
 import copy
 import io
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -401,18 +399,6 @@ def test_remove():
     backward(model)
     assert {type(p.grad) for p in model.parameters()} == {torch.Tensor}
     assert not any(layer._forward_hooks for layer in model)
-
-
-def test_deferral_is_imported_on_first_use():
-    program = """
-import sys, torch, fastoptim.torch as ft
-p = torch.ones(3, requires_grad=True)
-p.sum().backward()
-ft.AdamW([p]).step()
-assert "fastoptim.torch.defer" not in sys.modules
-assert ft.defer_gradients is sys.modules["fastoptim.torch.defer"].defer_gradients
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_only_a_model_is_taken():
