@@ -3,13 +3,7 @@
 from dataclasses import replace
 
 from benchmarks import contenders as c
-from benchmarks.cases.common import (
-    BOTH,
-    LARGE,
-    MILLION,
-    against_itself,
-    vector,
-)
+from benchmarks.cases.common import BOTH, LARGE, MILLION, against_itself, vector
 from benchmarks.contenders import Contender
 from benchmarks.harness.row import Family, Row, Table, Target
 from benchmarks.report import layouts

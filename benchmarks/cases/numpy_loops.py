@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from benchmarks import contenders as c
-from benchmarks.cases.common import (
-    BOTH,
-    dense_peers,
-)
+from benchmarks.cases.common import BOTH, dense_peers
 from benchmarks.harness.row import Family, Row, Target
 from benchmarks.workloads import Workload
 

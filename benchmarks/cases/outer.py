@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from benchmarks import contenders as c
-from benchmarks.cases.common import (
-    dense_peers,
-    without,
-)
+from benchmarks.cases.common import dense_peers, without
 from benchmarks.harness.row import Family, Row, Table, Target
 from benchmarks.report import layouts
 from benchmarks.workloads import Workload

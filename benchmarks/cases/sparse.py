@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 from benchmarks import contenders as c
-from benchmarks.cases.common import (
-    BOTH,
-)
+from benchmarks.cases.common import BOTH
 from benchmarks.harness.row import Family, Row, Target
 from benchmarks.workloads import Workload
 

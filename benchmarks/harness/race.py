@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.contenders import Contender
 from benchmarks.harness.row import Row, Target
-from benchmarks.harness.timing import SLOW
+from benchmarks.harness.timing import SLOW, STATISTICS
 from benchmarks.harness.worker import ContenderError, Workers
 
 Result = dict[str, Any]
@@ -153,7 +153,7 @@ class _Race:
 
 def summary_of(row: Row, turns: list[Result], ours: dict[str, list[Result]]) -> Result:
     """A ratio is this contender's time over one of ours, in the rounds that both ran."""
-    typical = {"median": statistics.median, "mean": statistics.fmean}[row.statistic]
+    typical = STATISTICS[row.statistic]
     summary: Result = {"cores": statistics.median(turn["cores"] for turn in turns)}
     if turns[0].get("loss") is not None:
         summary |= {key: turns[0][key] for key in ("loss", "peak_bytes")}

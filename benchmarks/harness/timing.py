@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 SLOW = 0.2  # A call of more seconds than this needs no warming up, and gets fewer rounds.
+STATISTICS = {"median": statistics.median, "mean": statistics.fmean}
 
 
 class WrongResultError(Exception):
@@ -36,7 +37,7 @@ class Trial:
 
     def turn(self, seconds: float, statistic: str) -> Turn:
         """Warms up for half of `seconds`, then times calls for `seconds`."""
-        summary = {"median": statistics.median, "mean": statistics.fmean}[statistic]
+        summary = STATISTICS[statistic]
         gc.disable()
         try:
             samples, cores = self._timed(seconds / 2, 1)

@@ -44,9 +44,8 @@ def with_pylbfgs(objective: Objective, x: Array, history: int) -> None:
     def fill(x: Array, gradient: Array) -> float:
         try:
             loss, gradient[:] = objective(x)
-        except (
-            _EnoughError
-        ):  # An exception cannot pass through PyLBFGS, but a minimum ends its run.
+        except _EnoughError:
+            # An exception cannot pass through PyLBFGS, but a minimum ends its run.
             loss, gradient[:] = -1e300, 0
         return loss
 
