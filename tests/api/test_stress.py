@@ -45,7 +45,7 @@ def test_python_threads_that_share_an_optimizer():
     survives("one_shared_optimizer", 10_000, 500_000)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="relies on glibc's stack size")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="sets glibc's stack size")
 def test_thread_creation_failing():
     survives("thread_creation_failing", 10, 1_000)
 

@@ -1,6 +1,7 @@
 """Hard use of the thread pool and the binding. test_stress.py runs each in a process of its own."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import mmap
@@ -146,11 +147,17 @@ def one_shared_optimizer(steps):
     assert (p == -done).all()
 
 
+def set_default_stack_size(size):
+    libc, attributes = ctypes.CDLL(None), (ctypes.c_long * 16)()
+    assert libc.pthread_attr_init(attributes) == 0
+    assert libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(size)) == 0
+    assert libc.pthread_setattr_default_np(attributes) == 0
+
+
 def thread_creation_failing(steps):
     import resource
 
     expected = on_one_thread(checksum, 0, 3 * steps)
-    fo.set_num_threads(4)  # Their scratch space must fit in the spare bytes.
     p, opt = new_run()
     gradients = itertools.cycle([GRADIENT, GRADIENT.T])
     limits = resource.getrlimit(resource.RLIMIT_AS)
@@ -163,8 +170,9 @@ def thread_creation_failing(steps):
         resource.setrlimit(resource.RLIMIT_AS, limits)
         return thread_count() - 1
 
-    # glibc maps a thread's stack whole, at the size of this limit, or 2 MB if there is none.
-    stack = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 2 << 20)
+    # glibc maps a thread's stack whole. One this large leaves the step's scratch space room in
+    # the spare bytes, whatever `ulimit -s` says.
+    set_default_stack_size(stack := 32 << 20)
     assert workers_after_steps(stack * 3 // 4) == 0
     assert workers_after_steps(stack * 7 // 4) == 1
     assert workers_after_steps() > 1
