@@ -147,16 +147,16 @@ def main() -> None:
     path = options.out / "results.json"
     earlier = json.loads(path.read_text())["rows"] if options.append and path.exists() else []
     run: Result = {"machine": _machine(options.threads), "rows": earlier}
+    raced = [r for r in rows if not _FAMILY_OF[r.name].program]
+    by_programs = [r for r in rows if _FAMILY_OF[r.name].program]
     results = itertools.chain(
-        _results(
-            [r for r in rows if not _FAMILY_OF[r.name].program], wanted, options.threads, rounds
-        ),
-        _program_results([r for r in rows if _FAMILY_OF[r.name].program], rounds),
+        _results(raced, wanted, options.threads, rounds), _program_results(by_programs, rounds)
     )
     _record(run, results, len(rows), path)
     _write_report(Runs([run]), options.out, with_chart=not options.rows)
     print(f"\n{scorecard.targets(run)}\nThe results are in {options.out}")
-    if any(row["contenders"][n]["status"] != "ok" for row in run["rows"] for n in row["ours"]):
+    statuses = {row["contenders"][n]["status"] for row in run["rows"] for n in row["ours"]}
+    if statuses - {"ok"} or {r.name for r in by_programs} - {row["name"] for row in run["rows"]}:
         sys.exit("fastoptim itself was not timed on every row")
 
 
