@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from adapter_pair import give_gradients, parameters, params_of, run, snapshot, versions
+from interrupting import handling_sigint
 
 import fastoptim.torch as ft
 
@@ -24,17 +25,16 @@ def interrupted_at(line, action):
             signal.raise_signal(signal.SIGINT)
         return trace if frame.f_code.co_filename.startswith(WATCHED) else None
 
-    tracer, handler = sys.gettrace(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    tracer = sys.gettrace()
     try:
         # A tracer, unlike a signal, can come between the end of a `with` block and its exit.
-        with torch.enable_grad():
+        with handling_sigint(), torch.enable_grad():
             sys.settrace(trace)
             action()
     except KeyboardInterrupt:
         return True
     finally:
         sys.settrace(tracer)
-        signal.signal(signal.SIGINT, handler)
     return False
 
 
