@@ -134,7 +134,8 @@ static fo_outcome merge_in_table(fo_rows *rows, const fo_terms *terms, const fo_
     if (!(rows->of_sums = borrow(&a, FO_MERGED_ROWS)))
         return FO_NO_MEMORY;
     double *const totals = take_for_sums(&a, rows, view->shape[0]);
-    rows->totals = steps_from_totals(rows, source) ? totals : NULL;
+    if (steps_from_totals(rows, source))
+        rows->totals = totals, rows->sums = NULL;
     return fo_sum_by_id(rows, terms, totals, view->shape[0], source->threads) ? FO_OK : FO_BAD_ROW;
 }
 

@@ -107,8 +107,8 @@ INLINE void convert(fo_grid buffer, fo_grid source, fo_format format, bool swapp
                     ptrdiff_t columns, ptrdiff_t rows)
 {
     const int size = fo_formats[format].size;
-    swapped =
-        size > 1 && (swapped || fo_formats[format].loadable); /* a constant for most formats */
+    /* A loadable format comes here only if it is swapped, so its loop needs no branch. */
+    swapped = size > 1 && (swapped || fo_formats[format].loadable);
     for (ptrdiff_t row = 0; row < rows; row++)
 #pragma GCC unroll 4
         for (ptrdiff_t column = 0; column < columns; column++) {
