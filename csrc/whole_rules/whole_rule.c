@@ -89,8 +89,11 @@ double fo_norm_of_weights(fo_step *step, fo_item *item, double sum_squares)
 
 void fo_run_last_pass(fo_step *step, fo_item *item, fo_part_handler *handler, void *context)
 {
-    fo_run_pass(step, (fo_pass){handler, context, item, FO_WHOLE_RULE_TASK,
-                                .sums = step->options->reports});
+    /* A few long tasks would load the threads unevenly. A report's sums need a fixed length. */
+    const bool reports = step->options->reports;
+    const bool has_few = item->source.size < 16 * FO_WHOLE_RULE_TASK && step->threads.count > 1;
+    const ptrdiff_t task_size = FO_WHOLE_RULE_TASK / (has_few && !reports ? 4 : 1);
+    fo_run_pass(step, (fo_pass){handler, context, item, task_size, .sums = reports});
 }
 
 static void update_part(void *context, const fo_part *part)
