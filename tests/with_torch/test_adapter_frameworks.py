@@ -113,6 +113,10 @@ def test_the_trainer_recipes_train_as_the_trainers_own_choice_does(optim, name, 
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(config).double()
     theirs = transformers.Trainer(copy.deepcopy(model), args, train_dataset=data)
+    # The keys' bias has a gradient of zero but for rounding, which Adafactor would magnify.
+    for each in (model, theirs.model):
+        bias = each.transformer.h[0].attn.c_attn.bias
+        bias.register_hook(lambda grad: grad.index_fill(0, torch.arange(8, 16), 0))
     theirs.train()
     ours = recipe(f"optimizer_cls_and_kwargs=({name}", model=model, args=args, data=data)["trainer"]
     ours.train()
