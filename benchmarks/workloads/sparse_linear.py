@@ -23,6 +23,9 @@ class Ours(Training):
     def fit(self) -> tuple[Array, Array]:
         return sparse_linear.train(self.X, self.y, lr=LR, l1=L1)
 
+    def check(self) -> None:
+        self.fit()  # A first fit imports scikit-learn or compiles numba's loop, which is not timed.
+
     def new_run(self) -> Run:
         model: list[Array] = []
         return (
@@ -64,9 +67,6 @@ def _ftrl_loop(starts: Array, columns: Array, data: Array, y: Array, order: Arra
 
 
 class Numba(Ours):
-    def check(self) -> None:
-        self.fit()  # Compiles the loop.
-
     def fit(self) -> tuple[Array, Array]:
         X, order = self.X, np.random.default_rng(0).permutation(TRAINED)
         table = np.zeros((X.shape[1] + 1, 3), np.float32)
